@@ -1,0 +1,191 @@
+"""A policy after sealing: resolved, frozen and hashed.
+
+Everything that enforces a policy reads these types. They need only the standard library, so a
+process that is handed a sealed policy pays for neither YAML nor pydantic.
+"""
+
+import hashlib
+import json
+from typing import Any, Literal, NamedTuple
+
+from sandbox_policy.errors import PolicyError
+from sandbox_policy.rules import Rule, parse_rule
+
+SEAL_VERSION = 1
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+Api = Literal["anthropic", "openai", "gemini"]
+Runtime = Literal["namespaces", "gvisor", "microvm"]
+Response = Literal["log", "quarantine", "rebuild"]
+
+
+class Filesystem(NamedTuple):
+    """Paths are absolute and may hold `*`, `?` and `**`; a run expands them once, at creation."""
+
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+    absent: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()
+    rootfs: str | None = None
+    image: str | None = None
+    home: str | None = None
+    devices: tuple[str, ...] = ()
+
+
+class KeySource(NamedTuple):
+    """Where the gateway reads a secret. Exactly one of `env`, `file` and `command` is set."""
+
+    env: str | None = None
+    file: str | None = None
+    command: tuple[str, ...] = ()
+    ttl: float = 300.0  # Seconds before a file or command is read again.
+
+
+class Credential(NamedTuple):
+    env: str  # The variable that holds the placeholder inside.
+    key: KeySource
+    scopes: tuple[Rule, ...]  # Each reads `ANY,WS host/path -> allow`.
+    header: str = "authorization"
+    user: str | None = None  # If set, the secret goes as this user's basic password.
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+
+class NetworkLimits(NamedTuple):
+    """Per sandbox. Sizes are bytes and times are seconds."""
+
+    header_size: int = 64 * KIB
+    url_length: int = 16 * KIB
+    connections: int = 1024
+    streams: int = 128
+    body: int = 32 * MIB  # Only for a body that must be read to be decided.
+    idle: float = 300.0  # A connection with no request under way.
+    reply: float = 900.0  # Silence from an upstream, before or within a reply.
+    ask: float = 120.0
+
+
+class Network(NamedTuple):
+    proxy: str = "embedded"
+    rules: tuple[Rule, ...] = ()
+    private: tuple[str, ...] = ()
+    tunnels: tuple[Endpoint, ...] = ()
+    publish: tuple[int, ...] = ()
+    credentials: tuple[Credential, ...] = ()
+    limits: NetworkLimits = NetworkLimits()
+
+
+class Limits(NamedTuple):
+    """For the whole process tree. Sizes are bytes and `time` is seconds."""
+
+    cpu: float = 4.0
+    memory: int = 4 * GIB
+    pids: int = 2048
+    open_files: int = 8192
+    scratch: int = 2 * GIB
+    time: float = 24 * 3600.0
+    written: tuple[str, ...] = ()  # The fields above that the file set: enforced, or no run.
+
+
+class Process(NamedTuple):
+    daemons: tuple[str, ...] = ()  # Programs that may detach.
+    env: tuple[str, ...] = ()  # Host variables passed in.
+    values: tuple[tuple[str, str], ...] = ()  # Variables that the policy sets.
+    allow_syscalls: tuple[str, ...] = ()
+    deny_syscalls: tuple[str, ...] = ()
+    limits: Limits = Limits()
+
+
+class Backend(NamedTuple):
+    api: Api
+    url: str  # As the API's SDK spells it, with no trailing slash. The next four are its parts.
+    scheme: str
+    host: str
+    port: int
+    path: str  # "" or "/v1".
+    key: KeySource | None = None
+    models: tuple[str, ...] = ()  # Globs.
+    allow: tuple[str, ...] = ()  # Provider-side features.
+    routes: tuple[Rule, ...] = ()  # Further routes, written `GET /v1/files` from the host's root.
+
+
+class Budget(NamedTuple):
+    tokens: int = 100_000_000
+    requests: int = 10_000
+
+
+class Inference(NamedTuple):
+    backends: tuple[Backend, ...] = ()
+    budget: Budget = Budget()
+
+
+class OnViolation(NamedTuple):
+    filesystem: Response = "log"
+    network: Response = "log"
+    process: Response = "log"
+    inference: Response = "log"
+
+
+class Policy(NamedTuple):
+    workdir: str
+    runtime: Runtime = "namespaces"
+    filesystem: Filesystem = Filesystem()
+    network: Network = Network()
+    process: Process = Process()
+    inference: Inference = Inference()
+    on_violation: OnViolation = OnViolation()
+    digest: str = ""  # Set by `seal`.
+    source: str | None = None  # The file it came from, which is not part of the seal.
+
+
+def seal(policy: Policy) -> Policy:
+    """Return `policy` with the SHA-256 of its canonical JSON as its digest."""
+    return policy._replace(digest=hashlib.sha256(to_json(policy).encode()).hexdigest())
+
+
+def to_json(policy: Policy) -> str:
+    """The canonical text of a policy: the bytes that its digest covers."""
+    fields = _plain(policy)
+    del fields["digest"], fields["source"]
+    return json.dumps({"v": SEAL_VERSION, **fields}, sort_keys=True, separators=(",", ":"))
+
+
+def from_json(text: str | bytes) -> Policy:
+    """Read what `to_json` wrote. The digest is computed again, never taken on trust."""
+    try:
+        fields = json.loads(text)
+        version = fields.pop("v")
+        if version != SEAL_VERSION:
+            raise PolicyError(
+                f"the sealed policy has version {version!r}, and this build reads {SEAL_VERSION}",
+                "use the same release of sandbox-gateway on both sides",
+            )
+        return seal(_typed(Policy, fields))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise PolicyError(
+            f"this is not a sealed policy ({error!r})", "seal the policy file again"
+        ) from None
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is Rule:
+        return str(value)
+    if hasattr(value, "_fields"):
+        return {name: _plain(item) for name, item in value._asdict().items()}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return value
+
+
+def _typed(kind: Any, value: Any) -> Any:
+    """Undo `_plain`, led by the annotations above."""
+    if kind is Rule:
+        return parse_rule(value)
+    if isinstance(value, list):
+        return tuple([_typed(kind.__args__[0], item) for item in value])
+    if isinstance(value, dict):
+        record = kind if hasattr(kind, "_fields") else kind.__args__[0]  # `X | None`
+        return record(**{k: _typed(record.__annotations__[k], v) for k, v in value.items()})
+    return value
