@@ -1,0 +1,1 @@
+"""Tools that help a person write the next policy. Nothing here enforces one."""
