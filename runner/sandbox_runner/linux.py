@@ -1,0 +1,53 @@
+"""The system calls that Python's `os` lacks. Each raises OSError, as `os` would."""
+
+import ctypes
+import os
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWUTS = 0x04000000
+CLONE_NEWIPC = 0x08000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
+PR_SET_NAME = 15
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.syscall.restype = ctypes.c_long
+
+
+def call(name: str, *args: object) -> int:
+    """Call the C library's function `name`. Text goes as a C string, and None as NULL."""
+    result: int = getattr(libc, name)(*map(_argument, args))
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def syscall(number: int, *args: object) -> int:
+    """For calls that an older C library does not wrap. From 424 up, all CPUs share numbers."""
+    return call("syscall", number, *args)
+
+
+def unshare(flags: int) -> None:
+    call("unshare", flags)
+
+
+def setns(fd: int, kind: int) -> None:
+    call("setns", fd, kind)
+
+
+def prctl(option: int, value: int | str) -> int:
+    return call("prctl", option, value, 0, 0, 0)
+
+
+def _argument(value: object) -> object:
+    if isinstance(value, int):
+        return ctypes.c_long(value)  # A bare int would leave half of the register undefined.
+    if isinstance(value, str):
+        return os.fsencode(value)
+    return value

@@ -1,0 +1,14 @@
+"""The `namespaces` runtime.
+
+    supervisor (host) ── keeper (user namespace; both network namespaces)
+                            └─ init (pid 1; mount, pid, ipc, uts and cgroup namespaces) ── commands
+
+The keeper is a fresh interpreter, so neither it nor init ever holds the policy or a key. It makes
+the namespaces, forks init, and then only waits, out of the sandbox's sight and reach, to kill init
+if the supervisor dies.
+
+keeper.py     what the keeper, and init before it serves, do; in order
+handle.py     the supervisor's end of the keeper
+network.py    the veth, addresses and routes
+box.py        the runtime, as the supervisor sees it
+"""

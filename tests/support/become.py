@@ -1,0 +1,33 @@
+"""become.py UID CLOSED PROGRAM...: run PROGRAM as UID, with the checkout and Python in reach.
+
+They may lie under a directory such as /root. In a mount namespace that ends with PROGRAM, each such
+directory is replaced by an open one that holds just those paths. Nothing changes on the host.
+"""
+
+import json
+import os
+import signal
+import sys
+
+from sandbox_runner import linux
+
+MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
+
+uid, closed, program = int(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:]
+linux.unshare(linux.CLONE_NEWNS)
+linux.call("mount", None, "/", None, MS_REC | MS_SLAVE, None)
+umask = os.umask(0o022)
+for directory, needed in closed.items():
+    if directory in needed:
+        needed = [os.path.join(directory, name) for name in os.listdir(directory)]
+    sources = {path: os.open(path, os.O_PATH) for path in sorted(needed) if os.path.isdir(path)}
+    linux.call("mount", "tmpfs", directory, "tmpfs", 0, "mode=755")
+    for path, fd in sources.items():
+        os.makedirs(path, exist_ok=True)
+        linux.call("mount", f"/proc/self/fd/{fd}", path, None, MS_BIND | MS_REC, None)
+os.umask(umask)
+os.setgroups([])
+os.setresgid(uid, uid, uid)
+os.setresuid(uid, uid, uid)
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+os.execvp(program[0], program)
