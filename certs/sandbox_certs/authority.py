@@ -1,0 +1,225 @@
+"""The gateway's certificate authority, and the leaves that it shows to clients."""
+
+import fcntl
+import ipaddress
+import os
+import ssl
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import Self
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from sandbox_policy.errors import PolicyError
+
+CERT_FILE, KEY_FILE = "ca.pem", "ca.key"
+ALPN = ("h2", "http/1.1")
+
+# PEM readers skip text before the first block, so the key file can carry the folder's version.
+_VERSION_PREFIX = b"sandbox-gateway CA, version "
+_VERSION = b"1"
+_CA_LIFE = timedelta(days=3650)
+_LEAF_LIFE = timedelta(days=30)
+_CLOCK_SKEW = timedelta(days=1)
+_REISSUE_AFTER = _LEAF_LIFE.total_seconds() / 2
+_CACHED_LEAVES = 512  # A client can ask for any number of names.
+
+SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
+
+
+class Authority:
+    """Signs a leaf for any host. The extensions satisfy OpenSSL's strict checks (RFC 5280)."""
+
+    def __init__(self, certificate: x509.Certificate, key: SigningKey) -> None:
+        self.certificate = certificate
+        self.ca_pem = certificate.public_bytes(serialization.Encoding.PEM)
+        self.prepare: Callable[[ssl.SSLContext], None] | None = None  # Run on each cached context.
+        self._key = key
+        self._leaf_key = ec.generate_private_key(ec.SECP256R1())
+        self._contexts: dict[tuple[str, tuple[str, ...]], tuple[ssl.SSLContext, float]] = {}
+
+    @classmethod
+    def ephemeral(cls) -> Self:
+        """A new CA whose key exists only in this process."""
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = _name(f"sandbox-gateway CA {os.urandom(4).hex()}")
+        certificate = (
+            _builder(name, name, key, _CA_LIFE)
+            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+            .add_extension(_key_usage(ca=True), critical=True)
+            .sign(key, hashes.SHA256())
+        )
+        return cls(certificate, key)
+
+    @classmethod
+    def create(cls, directory: str | os.PathLike[str]) -> Self:
+        """The CA in `directory`, made first if there is none. An existing one is only read."""
+        os.makedirs(directory, 0o700, exist_ok=True)
+        paths = [os.path.join(directory, name) for name in (KEY_FILE, CERT_FILE)]
+        lock = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Gateways that start together must agree on one.
+            if not any(map(os.path.lexists, paths)):
+                new = cls.ephemeral()
+                _write(paths[0], new.key_file(), 0o600)
+                _write(paths[1], new.ca_pem, 0o644)
+            return cls.load(directory)
+        finally:
+            os.close(lock)
+
+    @classmethod
+    def load(cls, directory: str | os.PathLike[str]) -> Self:
+        key_path, cert_path = os.path.join(directory, KEY_FILE), os.path.join(directory, CERT_FILE)
+        fix = f"restore {CERT_FILE} and {KEY_FILE}, or name an empty folder to get a new CA"
+        try:
+            with open(key_path, "rb") as key_file, open(cert_path, "rb") as cert_file:
+                key_pem, cert_pem = key_file.read(), cert_file.read()
+                mode = os.fstat(key_file.fileno()).st_mode
+        except OSError as error:
+            raise PolicyError(
+                f"cannot read the CA: {error.strerror}", fix, error.filename
+            ) from None
+        if mode & 0o006:
+            raise PolicyError("every user can reach the CA's key", "chmod 600 it", key_path)
+        first = key_pem.partition(b"\n")[0].strip()
+        if first.startswith(_VERSION_PREFIX) and first != _VERSION_PREFIX + _VERSION:
+            raise PolicyError("another release wrote this CA", "upgrade sandbox-gateway", key_path)
+        try:
+            key = serialization.load_pem_private_key(key_pem, None)
+        except (TypeError, ValueError, UnsupportedAlgorithm):
+            key = None
+        if not isinstance(key, SigningKey):
+            raise PolicyError("this is not an unencrypted EC or RSA key in PEM", fix, key_path)
+        try:
+            certificate = x509.load_pem_x509_certificate(cert_pem)
+            is_ca = certificate.extensions.get_extension_for_class(x509.BasicConstraints).value.ca
+        except (ValueError, x509.ExtensionNotFound):
+            is_ca = False
+        if not is_ca:
+            raise PolicyError("this is not a CA certificate in PEM", fix, cert_path)
+        if certificate.public_key() != key.public_key():
+            raise PolicyError(f"this certificate does not belong to {KEY_FILE}", fix, cert_path)
+        if certificate.not_valid_after_utc < datetime.now(UTC):
+            raise PolicyError("this CA has expired", fix, cert_path)
+        return cls(certificate, key)
+
+    def key_file(self) -> bytes:
+        """The contents of `ca.key`."""
+        return _VERSION_PREFIX + _VERSION + b"\n" + _key_pem(self._key)
+
+    def context_for(self, host: str, alpn: tuple[str, ...] = ALPN) -> ssl.SSLContext:
+        """A cached server context with a leaf for `host`, a canonical name or an IP address."""
+        now = time.time()
+        entry = self._contexts.pop((host, alpn), None)
+        if entry is None or entry[1] < now:
+            entry = self.new_context([host], alpn), now + _REISSUE_AFTER
+            if self.prepare:
+                self.prepare(entry[0])
+            if len(self._contexts) >= _CACHED_LEAVES:
+                del self._contexts[next(iter(self._contexts))]
+        self._contexts[host, alpn] = entry  # Last in the dict is the most recently used.
+        return entry[0]
+
+    def new_context(self, hosts: list[str], alpn: tuple[str, ...] = ALPN) -> ssl.SSLContext:
+        """A server context that is the caller's own to change."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.options |= ssl.OP_NO_RENEGOTIATION
+        context.num_tickets = 1
+        context.set_alpn_protocols(alpn)
+        leaf = self._sign(hosts, self._leaf_key, ExtendedKeyUsageOID.SERVER_AUTH)
+        # `ssl` loads keys only from a path, and this one must never touch a disk.
+        with open(os.memfd_create("leaf"), "wb", buffering=0) as file:
+            file.write(leaf + _key_pem(self._leaf_key))
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        return context
+
+    def issue(
+        self, hosts: list[str], *, client: bool = False, life: timedelta = _LEAF_LIFE
+    ) -> tuple[bytes, bytes]:
+        """A certificate and a key of its own, in PEM. The first host is its common name."""
+        key = ec.generate_private_key(ec.SECP256R1())
+        use = ExtendedKeyUsageOID.CLIENT_AUTH if client else ExtendedKeyUsageOID.SERVER_AUTH
+        return self._sign(hosts, key, use, life), _key_pem(key)
+
+    def _sign(
+        self,
+        hosts: list[str],
+        key: SigningKey,
+        use: x509.ObjectIdentifier,
+        life: timedelta = _LEAF_LIFE,
+    ) -> bytes:
+        try:
+            own = self.certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier)
+            issuer_id = x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(own.value)
+        except x509.ExtensionNotFound:
+            issuer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+        return (
+            _builder(_name(hosts[0][:64]), self.certificate.subject, key, life)
+            .add_extension(x509.SubjectAlternativeName(map(_alt_name, hosts)), critical=False)
+            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .add_extension(_key_usage(ca=False), critical=True)
+            .add_extension(x509.ExtendedKeyUsage([use]), critical=False)
+            .add_extension(issuer_id, critical=False)
+            .sign(self._key, hashes.SHA256())
+            .public_bytes(serialization.Encoding.PEM)
+        )
+
+
+def _builder(
+    subject: x509.Name, issuer: x509.Name, key: SigningKey, life: timedelta
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - _CLOCK_SKEW)
+        .not_valid_after(now + life)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+    )
+
+
+def _name(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+
+
+def _alt_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _key_usage(*, ca: bool) -> x509.KeyUsage:
+    return x509.KeyUsage(
+        digital_signature=True,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=ca,
+        crl_sign=ca,
+        encipher_only=False,
+        decipher_only=False,
+    )
+
+
+def _key_pem(key: SigningKey) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
+def _write(path: str, data: bytes, mode: int) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())

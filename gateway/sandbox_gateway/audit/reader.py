@@ -1,0 +1,40 @@
+"""Read the events of an audit log. Their text came from a sandbox: show it with `printable`."""
+
+import json
+import os
+from collections.abc import Iterator
+
+from sandbox_gateway.audit.writer import VERSION, Event
+from sandbox_policy.errors import PolicyError
+
+_REQUIRED = ("time", "sandbox", "policy", "domain", "decision", "reason")
+
+
+def parse_event(line: bytes | str, file: str | None = None, number: int | None = None) -> Event:
+    fix = "name a file that --audit-log wrote; `sandbox-gateway audit verify` checks one"
+    try:
+        event = json.loads(line)
+    except (ValueError, RecursionError):
+        event = None
+    if not isinstance(event, dict) or "v" not in event:
+        raise PolicyError("this line is not an audit event", fix, file, number)
+    if event["v"] != VERSION:
+        cause = f"this event has version {event['v']!r}, and this build reads {VERSION}"
+        raise PolicyError(cause, "upgrade sandbox-gateway", file, number)
+    for field in _REQUIRED:
+        if not isinstance(event.get(field), str):
+            raise PolicyError(f"this event has no `{field}`", fix, file, number)
+    return event
+
+
+def read_events(path: str | os.PathLike[str]) -> Iterator[Event]:
+    """Each event in file order. An unfinished last line, which is being written, is left out."""
+    with open(path, "rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.isspace():
+                continue
+            try:
+                yield parse_event(line, os.fspath(path), number)
+            except PolicyError:
+                if line.endswith(b"\n") or not line.startswith(b'{"v":'):
+                    raise

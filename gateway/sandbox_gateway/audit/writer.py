@@ -1,0 +1,120 @@
+"""Append hash-chained events to a log. Standard library only: the runner writes with it too."""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from hashlib import sha256
+from typing import Any
+
+VERSION = 1
+BATCH = 256  # Records that may wait in memory before a write is forced.
+
+Event = dict[str, Any]
+
+# ASCII only, so that no text from a sandbox can end a line or steer a terminal.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=str).encode
+
+
+def open_log(path: str | os.PathLike[str]) -> int:
+    """Open a log for appending, private to this user if it is new."""
+    # An earlier run may have left a link here, to make us write where it cannot.
+    follow = 0 if os.fspath(path).startswith("/dev/") else os.O_NOFOLLOW
+    fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | follow, 0o600)
+    os.set_blocking(fd, True)
+    return fd
+
+
+def label(sandbox: str, policy: str) -> str:
+    """The fields that say whose event it is, encoded once."""
+    return _encode({"sandbox": sandbox, "policy": policy})[1:-1]
+
+
+class AuditWriter:
+    """One chain. The caller owns `fd`, and uses the writer from one thread at a time.
+
+    Without `schedule`, each record is written at once. With it, records wait: `schedule` is
+    called when the first one does, and must see that `flush` follows.
+
+    A failed write never raises. It sets `error` and keeps the lines for the next `flush`.
+    """
+
+    def __init__(
+        self, fd: int, sandbox: str, policy: str, schedule: Callable[[], object] | None = None
+    ) -> None:
+        self.fd = fd
+        self.id = os.urandom(6).hex()
+        self.hash = ""
+        self.error: OSError | None = None
+        self._label = label(sandbox, policy)
+        self._schedule = schedule
+        self._seq = 0
+        self._waiting: list[tuple[float, str, Event]] = []
+        self._unwritten = b""
+
+    def record(self, event: Event, whose: str | None = None) -> None:
+        """Add `event`, which has `domain`, `decision` and `reason`, and must not change later.
+
+        The writer adds `v`, `time`, `sandbox` and `policy`; `whose` is a `label` for the last two.
+        """
+        waiting = self._waiting
+        waiting.append((time.time(), whose or self._label, event))
+        if self._schedule is None or len(waiting) >= BATCH:
+            self.flush()
+        elif len(waiting) == 1:
+            self._schedule()
+
+    @property
+    def backlog(self) -> int:
+        """Bytes that failed writes have left in memory."""
+        return len(self._unwritten)
+
+    def flush(self) -> bool:
+        """Write all that waits, in one append, and say whether that worked."""
+        try:
+            if self._waiting:
+                self._unwritten += self._chain(os.fstat(self.fd).st_size + len(self._unwritten))
+            while self._unwritten:
+                self._unwritten = self._unwritten[os.write(self.fd, self._unwritten) :]
+        except OSError as error:
+            self.error = error
+            return False
+        self.error = None
+        return True
+
+    def close(self, *chains: str, **fields: object) -> str:
+        """End the chain and return its last hash. `chains` are closing hashes that it vouches for.
+
+        Raises OSError if the log is left incomplete.
+        """
+        event: Event = {"domain": "audit", "decision": "allow", "reason": "log closed", **fields}
+        event["kind"] = "close"
+        if any(chains):
+            event["chains"] = [chain for chain in chains if chain]
+        self._waiting.append((time.time(), self._label, event))
+        self.flush()
+        if self.error:
+            raise self.error
+        return self.hash
+
+    def _chain(self, offset: int) -> bytes:
+        lines = []
+        last, seq, writer = self.hash, self._seq, self.id
+        second, stamp = -1, ""
+        for moment, whose, event in self._waiting:
+            millis = int(moment * 1000)
+            if millis // 1000 != second:
+                second = millis // 1000
+                stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+            body = (
+                f'{{"v":{VERSION},"time":"{stamp}.{millis % 1000:03}Z",{whose},'
+                f'{_encode(event)[1:-1]},"writer":"{writer}","seq":{seq},"at":{offset}'
+            )
+            last = sha256((last + body).encode()).hexdigest()
+            line = f'{body},"hash":"{last}"}}\n'
+            lines.append(line)
+            offset += len(line)
+            seq += 1
+        self.hash, self._seq = last, seq
+        self._waiting.clear()
+        return "".join(lines).encode()
