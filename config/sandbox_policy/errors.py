@@ -1,7 +1,7 @@
 """The errors that a person can fix by editing a policy or a URL."""
 
 
-class PolicyError(Exception):
+class PolicyError(ValueError):
     """What is wrong and how to fix it, with the file and line once they are known."""
 
     def __init__(

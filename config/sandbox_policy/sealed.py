@@ -8,6 +8,7 @@ import hashlib
 import json
 from typing import Any, Literal, NamedTuple
 
+from sandbox_policy.collector import paused_collector
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.rules import Rule, parse_rule
 
@@ -157,16 +158,17 @@ def from_json(text: str | bytes) -> Policy:
     try:
         fields = json.loads(text)
         version = fields.pop("v")
-        if version != SEAL_VERSION:
-            raise PolicyError(
-                f"the sealed policy has version {version!r}, and this build reads {SEAL_VERSION}",
-                "use the same release of sandbox-gateway on both sides",
-            )
-        return seal(_typed(Policy, fields))
+        if version == SEAL_VERSION:
+            with paused_collector():
+                return seal(_typed(Policy, fields))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise PolicyError(
             f"this is not a sealed policy ({error!r})", "seal the policy file again"
         ) from None
+    raise PolicyError(
+        f"the sealed policy has version {version!r}, and this build reads {SEAL_VERSION}",
+        "use the same release of sandbox-gateway on both sides",
+    )
 
 
 def _plain(value: Any) -> Any:

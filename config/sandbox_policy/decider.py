@@ -1,0 +1,102 @@
+"""Every decision that follows from a sealed policy alone: requests, names and addresses."""
+
+from functools import lru_cache
+from ipaddress import ip_network
+
+from sandbox_policy.addresses import destination, non_public_kind
+from sandbox_policy.canonical import is_address
+from sandbox_policy.endpoints import endpoint, is_model_host
+from sandbox_policy.matching import AMBIGUOUS, Decision
+from sandbox_policy.ports import policy_ports, service
+from sandbox_policy.readings import readings
+from sandbox_policy.rules import REFUSING, rule_for
+from sandbox_policy.sealed import Policy
+from sandbox_policy.trie import Trie
+
+__all__ = ["Decider", "Decision", "policy_ports", "rule_for"]
+
+_UNAPPROVED = Decision(
+    "deny", "it is a model host that inference.backends does not approve", domain="inference"
+)
+_NOT_A_ROUTE = Decision(
+    "deny", "it is not an inference route, nor in the backend's `routes`", domain="inference"
+)
+_is_model_host = lru_cache(maxsize=4096)(is_model_host)
+
+
+class Decider:
+    def __init__(self, policy: Policy) -> None:
+        network, backends = policy.network, policy.inference.backends
+        self.policy = policy
+        self._trie = Trie(network.rules)
+        self._backends = [(backend, Trie(backend.routes)) for backend in backends]
+        self._pinned = {service(backend.host, backend.port) for backend in backends}
+        self._tunnels = frozenset(network.tunnels)
+        self._private = [ip_network(text) for text in network.private]
+        self._names = {rule.host for rule in network.rules if rule.action not in REFUSING}
+        self._names.update(item.host for item in (*backends, *network.tunnels))
+        denied = {(rule.host, rule.port) for rule in network.rules if rule.action in REFUSING}
+        self._denied = {destination(host) for host, _ in denied if is_address(host)}
+        self._denied_local_ports = {port for host, port in denied if host == "localhost"}
+
+    def decide(
+        self, method: str, scheme: str, host: str, port: int, path: str, query: str = ""
+    ) -> Decision:
+        """Decide on a canonical host and path and a raw query. An upgrade's method is "WS"."""
+        decision = self._trie.decide(method, scheme, host, port, path, query)
+        pinned = bool(self._pinned) and service(host, port) in self._pinned
+        if not pinned and not _is_model_host(host):
+            return decision
+        # A rule can narrow a backend, and can never open one.
+        if decision.action in REFUSING and decision.rule is not None:
+            return decision._replace(domain="inference")
+        if not pinned:
+            return _UNAPPROVED
+        if decision is AMBIGUOUS or _may_climb(path):
+            return AMBIGUOUS._replace(domain="inference")
+        for backend, routes in self._backends:
+            if (backend.scheme, backend.host, backend.port) != (scheme, host, port):
+                continue
+            name = endpoint(backend, method, path)
+            if name or routes.decide(method, scheme, host, port, path, query).action == "allow":
+                if decision.action != "ask":
+                    decision = Decision("allow", "allowed by an inference backend")
+                return decision._replace(domain="inference", backend=backend, endpoint=name)
+        return _NOT_A_ROUTE
+
+    def could_allow(self, host: str) -> bool:
+        """Whether any request or tunnel to `host` might be allowed."""
+        if host in self._names:
+            return True
+        while host := host.partition(".")[2]:
+            if f"*.{host}" in self._names:
+                return True
+        return False
+
+    def tunnel(self, host: str, port: int) -> bool:
+        return (host, port) in self._tunnels
+
+    def address_refusal(self, host: str, port: int, ip: str, own: bool = False) -> str | None:
+        """Why an allowed `host` must not be dialled at `ip`. `own`: it is this machine's."""
+        address = destination(ip)
+        if is_address(host):
+            return None if destination(host) == address else f"{ip} is not {host}"
+        kind = non_public_kind(address)
+        if host == "localhost":
+            return None if kind == "loopback" else f"localhost resolves to {ip}, not to loopback"
+        found = f"{host} resolves to {address}"
+        if address in self._denied or (kind == "loopback" and port in self._denied_local_ports):
+            return f"{found}, which a rule denies"
+        if service(str(address), port) in self._pinned:
+            if service(host, port) not in self._pinned:
+                return f"{found}, which is a pinned inference backend"
+        if (kind or own) and not any(address in network for network in self._private):
+            what = f"a {kind} address" if kind else "an address of this machine"
+            return f"{found}, {what} that network.private does not list"
+        return None
+
+
+def _may_climb(path: str) -> bool:
+    """Whether a server could leave an endpoint through its variable part, such as a model's id."""
+    found = readings(path)
+    return found is None or any(".." in reading.split("/") for reading in found)

@@ -1,0 +1,99 @@
+"""YAML text as plain data, with a way back from any value to its line.
+
+Every scalar stays text, and the model decides what it means. So `no`, `~` and `1.10` are never
+silently a boolean, a null and 1.1.
+"""
+
+import codecs
+from typing import Any
+
+import yaml
+from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from sandbox_policy.errors import PolicyError
+
+_Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_NULLS = ("", "null", "Null", "NULL")
+_FIXES = {
+    "alias": "put quotes around a value that starts with `*`",
+    "cannot start any token": "indent with spaces, not tabs, and quote a value that starts with @",
+    "tab character": "indent with spaces, not tabs",
+    "another document": "keep one policy in a file",
+}
+
+
+def decode(data: bytes, name: str) -> str:
+    """The text of a file saved as UTF-8 or, with a byte-order mark, as UTF-16."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise PolicyError("the file is not UTF-8 text", "save it as UTF-8", name, line) from None
+
+
+class Document:
+    def __init__(self, text: str, name: str) -> None:
+        self._text, self._name = text.removeprefix("\ufeff"), name
+        try:
+            self._root: Node | None = yaml.compose(self._text, _Loader)
+            self.data = self._plain(self._root) if self._root else {}
+        except yaml.MarkedYAMLError as error:
+            problem = " ".join(filter(None, (error.context, error.problem)))
+            fix = next((fix for hint, fix in _FIXES.items() if hint in problem), None)
+            raise self._error(
+                error.problem_mark.line + 1 if error.problem_mark else 1,
+                f"this is not valid YAML: {problem}",
+                fix or "check the indentation, brackets and quotes on this line and the one above",
+            ) from None
+        except (yaml.YAMLError, UnicodeError):
+            lines = enumerate(self._text.replace("\t", " ").replace("\r", "").split("\n"), 1)
+            line = next((n for n, text in lines if not text.isprintable()), 1)
+            raise self._error(
+                line, "the file holds a control character", "remove it, and save as UTF-8"
+            ) from None
+        except RecursionError:
+            raise self._error(1, "a value contains itself", "remove the YAML alias") from None
+
+    def _plain(self, node: Node) -> Any:
+        if type(node) is ScalarNode:
+            return node.value
+        if type(node) is SequenceNode:
+            return [self._plain(item) for item in node.value]
+        found: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if type(key) is not ScalarNode:
+                raise self._error(line, "this key is not a word", "check the brackets")
+            if key.value in lines:
+                raise self._error(
+                    line,
+                    f"`{key.value}` is given twice, here and on line {lines[key.value]}",
+                    "merge the two into one",
+                )
+            lines[key.value] = line
+            empty = type(value) is ScalarNode and not value.style and value.value in _NULLS
+            found[key.value] = None if empty else self._plain(value)
+        return found
+
+    def error_at(self, place: tuple[str | int, ...], cause: str, fix: str) -> PolicyError:
+        """An error on the line of the deepest part of `place` that the file holds."""
+        node = self._root
+        line = node.start_mark.line if node else 0
+        for step in place:
+            if isinstance(node, SequenceNode) and isinstance(step, int) and step < len(node.value):
+                marked = node = node.value[step]
+            elif isinstance(node, MappingNode) and any(k.value == step for k, _ in node.value):
+                marked, node = next(pair for pair in node.value if pair[0].value == step)
+            else:
+                break
+            line = marked.start_mark.line
+        error = self._error(line + 1, cause, fix)
+        if "key" in place or "credentials" in place:
+            error.text = ""  # A real key may have been pasted there by mistake.
+        return error
+
+    def _error(self, line: int, cause: str, fix: str) -> PolicyError:
+        text = "".join(self._text.splitlines()[line - 1 : line]).strip().expandtabs(1)
+        return PolicyError(cause, fix, self._name, line, text[:200])

@@ -1,0 +1,113 @@
+"""What it means for a rule to match, and how the verdicts on a path's readings combine.
+
+The trie and the plain scan differ only in how they find the first rule that matches.
+"""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from sandbox_policy.readings import (
+    find_unusual,
+    fold,
+    query_may_have,
+    query_surely_has,
+    readings,
+    split,
+)
+from sandbox_policy.rules import REFUSING, Action, Rule, covers_method
+from sandbox_policy.sealed import Backend
+
+Pattern = tuple[str | None, ...]  # None stands for any one segment.
+
+
+class Decision(NamedTuple):
+    action: Action
+    reason: str
+    rule: Rule | None = None
+    index: int = -1  # type: ignore[assignment]  # Of the rule, from 0.
+    domain: Literal["network", "inference"] = "network"
+    backend: Backend | None = None
+    endpoint: str | None = None
+
+
+NO_RULE = Decision("deny", "no rule allows it")
+AMBIGUOUS = Decision("deny", "servers read this URL in different ways, and not all are allowed")
+_REASONS = {
+    "allow": "allowed by a rule",
+    "deny": "denied by a rule",
+    "ask": "a rule asks for approval",
+    "drop": "dropped by a rule",
+}
+
+
+def by_rule(rule: Rule, index: int) -> Decision:
+    return Decision(rule.action, _REASONS[rule.action], rule, index)
+
+
+def patterns(rule: Rule) -> list[Pattern]:
+    """The readings of a rule's own path, the literal one first. `/a%2Fb` is `/a/b` to some."""
+    path = "/" + "/".join(rule.segments)
+    if not find_unusual(path):
+        if "*" not in path:
+            return [rule.segments]
+        return [tuple([None if segment == "*" else segment for segment in rule.segments])]
+    # NUL is in no canonical path, so it can mark the wildcards while %2A is decoded.
+    marked = path.replace("*", "\0")
+    found = readings(marked) or [marked]
+    return [tuple(None if s == "\0" else s for s in split(reading)) for reading in found]
+
+
+def verdict(
+    decision: Decision,
+    pattern: Pattern,
+    literal_pattern: bool,
+    method: str,
+    segments: list[str],
+    literal_reading: bool,
+    query: str,
+) -> Decision | None:
+    """What one rule says of one reading of a request to its host; None if it does not match."""
+    rule = decision.rule
+    assert rule is not None
+    if len(segments) < len(pattern) or (rule.exact and len(segments) > len(pattern)):
+        return None
+    if not covers_method(rule, method):
+        return None
+    pairs = [(p, s) for p, s in zip(pattern, segments, strict=False) if p is not None and p != s]
+    refusing = rule.action in REFUSING
+    if (
+        not refusing
+        and not pairs
+        and (literal_pattern or not literal_reading)  # Allowing /a%2Fb does not allow /a/b.
+        and (not rule.query or query_surely_has(query, rule.query))
+    ):
+        return decision
+    if (
+        (refusing or rule.guarded)
+        and all(fold(p) == fold(s) for p, s in pairs)
+        and (not rule.query or query_may_have(query, rule.query))
+    ):
+        # Another spelling must not slip past a guarded rule to a plain allow below it.
+        return decision if refusing else AMBIGUOUS
+    return None
+
+
+def over_readings(path: str, first_match: Callable[[list[str], bool], Decision]) -> Decision:
+    """The strictest of the decisions on each reading of `path`."""
+    found = readings(path)
+    if found is None:
+        return AMBIGUOUS
+    result = first_match(split(found[0]), True)
+    if result.action in REFUSING:
+        return result
+    for reading in found[1:]:
+        other = first_match(split(reading), False)
+        if other.rule is None:
+            return AMBIGUOUS
+        if other.action in REFUSING:
+            return other
+        if other.rule.guarded and other != result:
+            if result.rule is not None and result.rule.guarded:
+                return AMBIGUOUS
+            result = other
+    return result

@@ -1,0 +1,140 @@
+"""The rules, compiled: a decision costs the URL's length and the wildcards on its way.
+
+Nodes are keyed by folded segments, so one walk finds every rule that could match under any letter
+case. Each rule found is then confirmed, and the earliest wins.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+
+from sandbox_policy.collector import paused_collector
+from sandbox_policy.matching import (
+    NO_RULE,
+    Decision,
+    Pattern,
+    by_rule,
+    over_readings,
+    patterns,
+    verdict,
+)
+from sandbox_policy.readings import find_unusual, fold, split
+from sandbox_policy.rules import METHODS, Action, Rule, covers_method
+
+# The rule's rank, its decision, one reading of its path, whether that is the literal one, and the
+# methods for which reaching its node with a lower-case path is a match with no further check.
+_Entry = tuple[int, Decision, Pattern, bool, frozenset[str]]
+_Origin = tuple[str, int, str]
+_UNRANKED = 1 << 29
+
+
+class _Node:
+    __slots__ = ("children", "entries", "star")
+
+    def __init__(self) -> None:
+        self.children: dict[str, _Node] = {}
+        self.entries: list[_Entry] = []
+        self.star: _Node | None = None
+
+
+class Trie:
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._hosts: dict[_Origin, _Node] = {}
+        self._suffixes: dict[_Origin, _Node] = {}  # `*.example.com` is under "example.com".
+        rank = 0
+        with paused_collector():
+            for index, rule in enumerate(rules):
+                decision = by_rule(rule, index)
+                for n, pattern in enumerate(patterns(rule)):
+                    self._insert(rule, rank, decision, pattern, n == 0)
+                    rank += 1
+
+    def _insert(
+        self, rule: Rule, rank: int, decision: Decision, pattern: Pattern, literal: bool
+    ) -> None:
+        table = self._suffixes if rule.host[0] == "*" else self._hosts
+        origin = (rule.host.removeprefix("*."), rule.port, rule.scheme)
+        node = table.get(origin) or table.setdefault(origin, _Node())
+        simple = literal and not rule.exact and not rule.query
+        for segment in pattern:
+            if segment is None:
+                node.star = node.star or _Node()
+                node = node.star
+            else:
+                key = fold(segment)
+                simple = simple and key == segment
+                node = node.children.get(key) or node.children.setdefault(key, _Node())
+        methods = _covered(rule.methods, rule.action) if simple else _NO_METHODS
+        node.entries.append((rank, decision, pattern, literal, methods))
+
+    def decide(
+        self, method: str, scheme: str, host: str, port: int, path: str, query: str = ""
+    ) -> Decision:
+        """Decide on a canonical host and path and a raw query. An upgrade's method is "WS"."""
+        origin = (host, port, scheme)
+        if find_unusual(path):
+            return self._decide_unusual(method, origin, path, query)
+        lower = path.lower()
+        keys = lower[1:].split("/")
+        if not keys[-1]:
+            keys.pop()
+        return self._walk(method, origin, keys, keys if lower == path else split(path), True, query)
+
+    def _decide_unusual(self, method: str, origin: _Origin, path: str, query: str) -> Decision:
+        def first_match(segments: list[str], literal: bool) -> Decision:
+            keys = [fold(segment) for segment in segments]
+            return self._walk(method, origin, keys, segments, literal, query)
+
+        return over_readings(path, first_match)
+
+    def _walk(
+        self,
+        method: str,
+        origin: _Origin,
+        keys: list[str],
+        segments: list[str],
+        literal: bool,
+        query: str,
+    ) -> Decision:
+        best, result, depth, end = _UNRANKED, NO_RULE, 0, len(keys)
+        node = self._hosts.get(origin)
+        pending = self._wildcard_roots(*origin) if self._suffixes else []
+        while True:
+            while node is not None:
+                if node.entries:
+                    for rank, decision, pattern, own, methods in node.entries:
+                        if rank > best:
+                            break
+                        if method in methods and keys is segments:
+                            best, result = rank, decision
+                            break
+                        upper = method.upper()
+                        if found := verdict(
+                            decision, pattern, own, upper, segments, literal, query
+                        ):
+                            best, result = rank, found
+                            break
+                if depth == end:
+                    break
+                if node.star is not None:
+                    pending.append((node.star, depth + 1))
+                node = node.children.get(keys[depth])
+                depth += 1
+            if not pending:
+                return result
+            node, depth = pending.pop()
+
+    def _wildcard_roots(self, host: str, port: int, scheme: str) -> list[tuple[_Node, int]]:
+        roots = []
+        while host := host.partition(".")[2]:
+            if node := self._suffixes.get((host, port, scheme)):
+                roots.append((node, 0))
+        return roots
+
+
+_NO_METHODS: frozenset[str] = frozenset()
+
+
+@cache
+def _covered(methods: frozenset[str], action: Action) -> frozenset[str]:
+    rule = Rule(methods, "", "", 0, (), action=action)
+    return frozenset(method for method in METHODS if covers_method(rule, method))

@@ -1,0 +1,62 @@
+"""Sizes and durations as people write them."""
+
+import re
+
+from sandbox_policy.errors import PolicyError
+
+_NUMBER = r"([0-9]{1,15}(?:\.[0-9]+)?)"
+_SIZE = re.compile(_NUMBER + r"\s*(?:([kmgt])(ib|i|b)?|b)?")
+_TIME = re.compile(_NUMBER + r"\s*([a-z]*)\s*")
+_SECONDS = {
+    name: seconds
+    for names, seconds in {
+        "ms": 0.001,
+        "s sec secs second seconds": 1,
+        "m min mins minute minutes": 60,
+        "h hr hrs hour hours": 3600,
+        "d day days": 86400,
+    }.items()
+    for name in names.split()
+}
+
+
+def parse_size(value: object) -> int:
+    """Bytes. `512M`, `512Mi` and `512MiB` are the same."""
+    match = _SIZE.fullmatch(str(value).strip().lower())
+    if match is None:
+        raise PolicyError(f"{value!r} is not a size", "write it like 512MiB or 2GiB")
+    number, prefix, rest = match.groups()
+    if rest == "b":
+        raise PolicyError(
+            f"{value!r} means powers of 1000 to some tools and of 1024 to others",
+            f"write {number}{prefix.upper()}iB",
+        )
+    return int(float(number) * 1024 ** " kmgt".index(prefix or " "))
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from `90`, `45s` or `1h30m`."""
+    text = str(value).strip().lower()
+    parts = _TIME.findall(text)
+    if not parts or _TIME.sub("", text):
+        parts = [("", "?")]
+    elif len(parts) == 1 and not parts[0][1]:
+        return float(text)
+    if any(unit not in _SECONDS for _, unit in parts):
+        raise PolicyError(f"{value!r} is not a length of time", "write it like 45s, 10m or 1h30m")
+    return float(sum(float(number) * _SECONDS[unit] for number, unit in parts))
+
+
+def format_size(size: int) -> str:
+    """The shortest spelling that `parse_size` reads back exactly."""
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size and size % (1 << power) == 0:
+            return f"{size >> power}{unit}"
+    return f"{size}B"
+
+
+def format_duration(seconds: float) -> str:
+    for length, unit in ((3600, "h"), (60, "m")):
+        if seconds and seconds % length == 0:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:g}s"

@@ -1,0 +1,5 @@
+import sys
+
+from sandbox_gateway.cli import main
+
+sys.exit(main())
