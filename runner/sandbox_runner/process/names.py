@@ -1,0 +1,61 @@
+"""System call names and numbers, through libseccomp, and the check of those a policy names."""
+
+import functools
+import os
+from typing import Any
+
+from sandbox_policy.errors import PolicyError
+from sandbox_policy.sealed import Process
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.process import syscalls
+
+
+@functools.cache
+def libseccomp() -> Any:
+    # The argument checks assume a 64-bit ABI with no multiplexed calls and clone's flags first.
+    if (machine := os.uname().machine) not in ("x86_64", "aarch64"):
+        raise SandboxError(f"there is no seccomp filter for {machine}", "use x86_64 or aarch64")
+    try:
+        import pyseccomp
+    except (OSError, RuntimeError) as error:
+        raise SandboxError(
+            f"libseccomp did not load ({error})", "install it: sudo apt-get install libseccomp2"
+        ) from None
+    return pyseccomp
+
+
+def number(name: str) -> int | None:
+    """None if this architecture has no such call."""
+    call: int = syscalls.NUMBERS.get(name) or libseccomp().resolve_syscall(0, name)
+    return call if call >= 0 else None
+
+
+def name_of(call: int, arch: int = 0) -> str | None:
+    """None if the call is newer than both libseccomp and our tables."""
+    try:
+        return str(libseccomp().resolve_syscall(arch, call).decode()) if call >= 0 else None
+    except ValueError:
+        return next((name for name, known in syscalls.NUMBERS.items() if known == call), None)
+
+
+def validate(process: Process) -> None:
+    """Raise PolicyError if `process.syscalls` asks for something that the filter will not do."""
+    for name in (*process.allow_syscalls, *process.deny_syscalls):
+        # -1 is "unknown". Other negative numbers are calls of other architectures.
+        if name not in syscalls.NUMBERS and libseccomp().resolve_syscall(0, name) == -1:
+            raise PolicyError(
+                f"process.syscalls: {name!r} is not a system call", "spell it as syscalls(2) does"
+            )
+    for name in process.allow_syscalls:
+        if name in syscalls.NEVER:
+            why = f"{syscalls.NEVER[name]} stays refused"
+        elif name in syscalls.CHECKED:
+            why = "it is allowed already, and the checks on its arguments stay"
+        else:
+            continue
+        raise PolicyError(f"process.syscalls.allow names {name}: {why}", "remove it from the list")
+    for name in syscalls.NEEDED.intersection(process.deny_syscalls):
+        raise PolicyError(
+            f"process.syscalls.deny names {name}, without which no command can be started",
+            "remove it from the list",
+        )
