@@ -1,0 +1,170 @@
+"""Init: a small server that starts commands, reaps them, and kills daemons.
+
+It runs under the same controls as the commands. It is not dumpable, so they cannot read its memory
+or take its descriptors, and as pid 1 it gets no signal from them that it has not asked for. It
+returns when the supervisor hangs up, and any failure ends the sandbox.
+
+The supervisor sends    and init answers, with the same `id`
+  checklist               reply (results)
+  spawn                   started (with the pty's master, if any), stopped, exit (status or errno)
+  dial                    reply (with a socket, if something listens on that port)
+  signal, resize          nothing
+Unasked, init sends `event` for each daemon that it kills.
+"""
+
+import errno
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import warnings  # noqa: F401  (C code imports it on demand, when nothing can be imported.)
+from collections.abc import Iterable
+from functools import partial
+
+from sandbox_runner.inside import spawn, transfer, wire
+from sandbox_runner.probes.inside import run_checklist
+from sandbox_runner.process import daemons
+from sandbox_runner.process.rlimits import scratch_is_full
+
+_JOBS = {"read": transfer.read, "write": transfer.write}
+
+
+def serve(channel: socket.socket, allowed_daemons: Iterable[str] = ()) -> None:
+    """Call this with every control in place, in the process that orphans fall to."""
+    # From here on the files are the command's, so nothing more may be imported from them.
+    sys.path.clear()
+    sys.meta_path.clear()
+    try:
+        _Server(channel, daemons.Watch(allowed_daemons)).run()
+    except (ConnectionError, EOFError):
+        pass
+
+
+class _Server:
+    def __init__(self, channel: socket.socket, watch: daemons.Watch) -> None:
+        self._channel, self._watch = channel, watch
+        self._running: dict[int, int] = {}  # A request's id, by pid.
+        self._master: int | None = None
+        self._next_scan: float | None = None  # None while init has no child, and can sleep.
+
+    def run(self) -> None:
+        woken, waker = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        handlers = {
+            "checklist": self._checklist,
+            "spawn": self._spawn,
+            "signal": self._signal,
+            "resize": self._resize,
+            "dial": self._dial,
+        }
+        while True:
+            pause = None if self._next_scan is None else max(0, self._next_scan - time.monotonic())
+            readable = select.select([self._channel, woken], [], [], pause)[0]
+            if woken in readable:
+                os.read(woken, 1 << 16)
+                self._reap()
+            if self._channel in readable:
+                message, fds = wire.receive(self._channel)
+                handlers[message["op"]](message, fds)
+                for fd in fds:
+                    os.close(fd)
+            if self._next_scan is not None and time.monotonic() >= self._next_scan:
+                self._next_scan = time.monotonic() + daemons.INTERVAL
+                for event in self._watch.scan():
+                    wire.send(self._channel, {"op": "event", "event": event})
+
+    def _checklist(self, message: wire.Message, fds: list[int]) -> None:
+        # A watch of its own: the policy's exceptions are not what is being tested.
+        results = run_checklist(message["targets"], daemons.Watch().scan)
+        wire.send(self._channel, {"op": "reply", "id": message["id"], "results": results})
+
+    def _spawn(self, message: wire.Message, fds: list[int]) -> None:
+        number, stage, given = message["id"], "setup", iter(list(fds))
+        try:
+            opened = {}
+            if "null" in message["stdio"]:
+                opened["null"] = os.open(os.devnull, os.O_RDWR)
+                fds.append(opened["null"])
+            if "pty" in message["stdio"]:
+                # Init keeps the slave open, or the master would read as hung up between jobs.
+                self._master, opened["pty"] = spawn.open_terminal(**message["terminal"])
+                started = {"op": "started", "id": number, "fds": ["rw"]}
+                wire.send(self._channel, started, [self._master])
+            stdio = [next(given) if kind == "fd" else opened[kind] for kind in message["stdio"]]
+            stage = "cwd"
+            os.chdir(message["cwd"])
+            stage = "exec"
+            if "job" in message:
+                pid = spawn.fork(partial(_JOBS[message["job"]], message["path"]), stdio)
+            elif "pty" in opened:
+                pid = spawn.start_on_terminal(message["argv"], message["env"], stdio, opened["pty"])
+            else:
+                pid = spawn.start(message["argv"], message["env"], stdio)
+        except (OSError, ValueError) as error:
+            code = getattr(error, "errno", None) or errno.EINVAL
+            wire.send(self._channel, {"op": "exit", "id": number, "errno": code, "stage": stage})
+            return
+        self._running[pid] = number
+        self._watch.started(pid)
+        if self._next_scan is None:
+            self._next_scan = time.monotonic() + daemons.INTERVAL
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
+            except ChildProcessError:
+                self._next_scan = None
+                return
+            if pid == 0:
+                return
+            if pid not in self._running:
+                continue
+            if os.WIFSTOPPED(status):
+                wire.send(self._channel, {"op": "stopped", "id": self._running[pid]})
+                continue
+            answer = {
+                "op": "exit",
+                "id": self._running.pop(pid),
+                "status": os.waitstatus_to_exitcode(status),
+                "scratch_full": scratch_is_full(),
+            }
+            wire.send(self._channel, answer)
+
+    def _signal(self, message: wire.Message, fds: list[int]) -> None:
+        pid = next((pid for pid, number in self._running.items() if number == message["id"]), 0)
+        try:
+            if pid and message["whom"] == "tree":
+                spawn.kill_tree(pid)
+            elif pid and message["whom"] == "group":
+                os.killpg(os.getpgid(pid), message["signal"])
+            elif pid:
+                os.kill(pid, message["signal"])
+        except ProcessLookupError:
+            pass
+
+    def _resize(self, message: wire.Message, fds: list[int]) -> None:
+        if self._master is not None:
+            spawn.resize(self._master, message["size"])
+
+    def _dial(self, message: wire.Message, fds: list[int]) -> None:
+        reply = {"op": "reply", "id": message["id"]}
+        # Node and others bind "localhost" to ::1 alone.
+        for family, host in ((socket.AF_INET, b"127.0.0.1"), (socket.AF_INET6, b"::1")):
+            try:
+                with socket.socket(family) as sock:
+                    # On loopback a refusal is known at once, so init need never wait.
+                    sock.setblocking(False)
+                    if sock.connect_ex((host, message["port"])) not in (0, errno.EINPROGRESS):
+                        continue
+                    if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                        wire.send(self._channel, {**reply, "fds": ["rw"]}, [sock.fileno()])
+                        return
+            except OSError:
+                continue
+        wire.send(self._channel, reply)

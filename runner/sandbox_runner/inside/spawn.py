@@ -1,0 +1,145 @@
+"""How init starts a command, and how it ends one with all that the command started."""
+
+import errno
+import fcntl
+import os
+import signal
+import termios
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+_CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+_KILL_ROUNDS = 20
+
+
+def start(argv: Sequence[str], env: Mapping[str, str], stdio: Sequence[int]) -> int:
+    """Start a command in a session of its own. posix_spawn copies no page tables, as fork would."""
+    actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
+    return _search(
+        lambda path, words: os.posix_spawn(
+            path, words, env, file_actions=actions, setsid=True, setsigdef=_CATCHABLE, setsigmask=()
+        ),
+        argv,
+        env,
+    )
+
+
+def start_on_terminal(
+    argv: Sequence[str], env: Mapping[str, str], stdio: Sequence[int], terminal: int
+) -> int:
+    """Start a command as the foreground job of init's terminal, as a shell would.
+
+    Were it a session leader, its group would be orphaned, and the kernel would ignore Ctrl-Z.
+    """
+    reader, writer = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.setpgid(0, 0)
+            signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+            os.tcsetpgrp(terminal, os.getpid())
+            for fd, number in zip(stdio, range(3), strict=True):
+                os.dup2(fd, number)
+            for caught in _CATCHABLE:
+                signal.signal(caught, signal.SIG_DFL)
+            _search(lambda path, words: os.execve(path, list(words), env), argv, env)
+        except OSError as error:
+            os.write(writer, str(error.errno).encode())
+        finally:
+            os._exit(127)
+    os.close(writer)
+    failure = os.read(reader, 16)
+    os.close(reader)
+    if failure:
+        raise OSError(int(failure), os.strerror(int(failure)))
+    return pid
+
+
+def open_terminal(modes: list[Any], size: str) -> tuple[int, int]:
+    """Make a pty, and take it as init's controlling terminal. Return its master and slave."""
+    master, slave = os.openpty()
+    termios.tcsetattr(slave, termios.TCSANOW, modes)
+    resize(master, size)
+    if os.getsid(0) != os.getpid():
+        os.setsid()
+    fcntl.ioctl(slave, termios.TIOCSCTTY, 0)
+    return master, slave
+
+
+def resize(master: int, size: str) -> None:
+    fcntl.ioctl(master, termios.TIOCSWINSZ, bytes.fromhex(size))
+
+
+def fork(job: Callable[[], None], stdio: Sequence[int]) -> int:
+    """Run `job` in a copy of init that holds only `stdio`. Its exit status is an errno."""
+    pid = os.fork()
+    if pid == 0:
+        _run(job, stdio)
+    return pid
+
+
+def kill_tree(leader: int) -> None:
+    """Kill the session that `leader` began, and every descendant of its members."""
+    for _ in range(_KILL_ROUNDS):  # A victim may fork between the listing and its signal.
+        children: dict[int, list[int]] = {}
+        victims = []
+        for pid, parent, session in _processes():
+            children.setdefault(parent, []).append(pid)
+            if leader in (pid, session):
+                victims.append(pid)
+        if not victims:
+            return
+        for pid in victims:
+            victims.extend(children.pop(pid, ()))
+            try:
+                os.kill(pid, signal.SIGKILL)
+            except ProcessLookupError:
+                pass
+
+
+def _processes() -> Iterator[tuple[int, int, int]]:
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb") as file:
+                state, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
+        except (OSError, ValueError):
+            continue
+        if state != b"Z":
+            yield int(name), int(parent), int(session)
+
+
+def _run(job: Callable[[], None], stdio: Sequence[int]) -> NoReturn:
+    status = errno.EIO
+    try:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.setsid()
+        for number, fd in enumerate(stdio):
+            os.dup2(fd, number)
+        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+        job()
+        status = 0
+    except OSError as error:
+        status = error.errno or errno.EIO
+    finally:
+        os._exit(status)
+
+
+def _search(
+    run: Callable[[str, Sequence[str]], int], argv: Sequence[str], env: Mapping[str, str]
+) -> int:
+    """As execvp does, but along the command's PATH and not init's."""
+    name = argv[0]
+    directories = env.get("PATH", os.defpath).split(":")
+    paths = [name] if "/" in name else [os.path.join(each or ".", name) for each in directories]
+    failure = errno.ENOENT
+    for path in paths:
+        if "/" not in name and not os.path.isfile(path):
+            continue
+        try:
+            return run(path, argv)
+        except OSError as error:
+            if error.errno == errno.ENOEXEC:
+                return run("/bin/sh", ["sh", path, *argv[1:]])
+            failure = error.errno or failure
+    raise OSError(failure, os.strerror(failure))

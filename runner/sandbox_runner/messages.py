@@ -1,0 +1,58 @@
+"""What `sandbox-run` itself says. All of it goes to stderr, and all of it is made printable."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from sandbox_policy.errors import printable
+from sandbox_runner.relay import write_all
+from sandbox_runner.runtime import Event
+
+if TYPE_CHECKING:
+    from sandbox_gateway.authoring.summary import Summary
+
+_LINES_PER_KIND = 5
+_WIDTH = 300
+
+
+class Console:
+    def __init__(self) -> None:
+        self.is_raw: Callable[[], bool] = bool  # Whether the terminal needs a carriage return.
+        self.refused = 0
+        self._said: dict[tuple[object, object], set[str]] = {}
+        self._summary: Summary | None = None
+
+    def say(self, text: str) -> None:
+        self.show(f"sandbox-run: {text}".splitlines())
+
+    def show(self, lines: list[str]) -> None:
+        end = "\r\n" if self.is_raw() and os.isatty(2) else "\n"
+        text = "".join(printable(line) + end for line in lines)
+        try:
+            write_all(2, text.encode(errors="backslashreplace"))
+        except OSError:
+            pass  # Nobody is listening.
+
+    def refusal(self, event: Event) -> None:
+        """Give the first few refusals of each kind a line at once. The summary has the rest."""
+        from sandbox_gateway.authoring import summary
+
+        if event.get("probe") or event.get("quiet"):
+            return
+        if event.get("violation"):
+            self.refused += 1
+            self._summary = self._summary or summary.Summary()
+            self._summary.add(event)
+        elif event.get("domain") == "process" and event.get("kind") == "syscall":
+            return  # A call that programs try, and do without.
+        what = summary.subject(event).partition("?")[0][:_WIDTH]
+        said = self._said.setdefault((event.get("domain"), event.get("kind")), set())
+        if what not in said and len(said) < _LINES_PER_KIND:
+            said.add(what)
+            verb = "refused" if event.get("violation") else "failed"
+            reason = str(event.get("reason"))[:_WIDTH]
+            self.show([f"sandbox-run: {verb}: {what}: {reason}"])
+
+    def sum_up(self, audit_log: str | None) -> None:
+        if self._summary:
+            self.show(self._summary.lines(audit_log))
