@@ -1,0 +1,142 @@
+"""The real keys: read from the host's environment, a file or a command, and again on expiry."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import stat
+import subprocess
+import time
+from collections.abc import Mapping
+
+from sandbox_policy.errors import PolicyError
+from sandbox_policy.sealed import KeySource, Policy
+
+MIN_LENGTH = 8  # Masking anything shorter would damage honest replies.
+_MAX_LENGTH = 16 * 1024
+_COMMAND_SECONDS = 60.0
+_RETRY_SECONDS = 2.0  # Bounds how often a sandbox can make the host run a key's command.
+_REMEMBERED = 4
+
+
+class Key:
+    def __init__(self, source: KeySource, environ: Mapping[str, str]) -> None:
+        self.values: tuple[bytes, ...] = ()  # Newest first; an older one may still be valid.
+        self._source, self._environ = source, environ
+        self._read_at = self._expires = float("-inf")
+        self._reading: asyncio.Task[PolicyError | None] | None = None
+
+    async def value(self) -> bytes:
+        """The current value, or a PolicyError. Concurrent callers share one reading."""
+        if self._reading is None or (self._reading.done() and time.monotonic() >= self._expires):
+            self._reading = asyncio.create_task(self._refresh())
+        if error := await asyncio.shield(self._reading):
+            raise PolicyError(error.cause, error.fix)
+        return self.values[0]
+
+    def rejected(self) -> None:
+        """The service answered 401, so the key may have expired before its `ttl`."""
+        self._expires = min(self._expires, self._read_at + _RETRY_SECONDS)
+
+    async def _refresh(self) -> PolicyError | None:
+        try:
+            value = self._checked(await self._read())
+        except PolicyError as error:
+            self._expires = time.monotonic() + _RETRY_SECONDS
+            return error
+        if value not in self.values[:1]:
+            self.values = (value, *self.values[: _REMEMBERED - 1])
+        self._read_at = time.monotonic()
+        self._expires = self._read_at + self._source.ttl
+        return None
+
+    async def _read(self) -> bytes:
+        source = self._source
+        if source.env is not None:
+            if not self._environ.get(source.env):
+                raise PolicyError(
+                    f"the policy takes a key from ${source.env}, which is not set",
+                    f"export {source.env} where the gateway starts, or change the policy's `key`",
+                )
+            return os.fsencode(self._environ[source.env])
+        if source.file is not None:
+            return _read_file(source.file)
+        return await asyncio.to_thread(_run, source.command, self._environ)
+
+    def _checked(self, value: bytes) -> bytes:
+        source, value = self._source, value.strip()
+        name = f"${source.env}" if source.env else source.file or f"`{source.command[0]}`"
+        if len(value) > _MAX_LENGTH or not (value.isascii() and value.decode().isprintable()):
+            raise PolicyError(
+                f"the key from {name} is not one line of printable ASCII",
+                "give the key alone; a `command` such as jq can pick it out of a larger file",
+            )
+        if len(value) < MIN_LENGTH:
+            raise PolicyError(
+                f"the key from {name} is under {MIN_LENGTH} characters, too short to be"
+                " scrubbed from replies",
+                "use a longer key, or leave `key` out if the server needs none",
+            )
+        return value
+
+
+class Keys:
+    """Every key that one policy names. A gateway has one of these, from its own policy."""
+
+    def __init__(self, policy: Policy, environ: Mapping[str, str] = os.environ) -> None:
+        sources = [credential.key for credential in policy.network.credentials]
+        sources += [backend.key for backend in policy.inference.backends if backend.key]
+        self._keys = {source: Key(source, environ) for source in sources}
+
+    def __getitem__(self, source: KeySource) -> Key:
+        return self._keys[source]
+
+    async def load(self) -> None:
+        """Read them all, so that a missing one stops the run at its start."""
+        for key in self._keys.values():
+            await key.value()
+
+
+def _read_file(path: str) -> bytes:
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise OSError(0, "not a regular file")
+            return file.read(2 * _MAX_LENGTH)
+    except OSError as error:
+        raise PolicyError(
+            f"the key file {path} cannot be read ({error.strerror})",
+            "put the key in that file, or change the policy's `key`",
+        ) from None
+
+
+def _run(command: tuple[str, ...], environ: Mapping[str, str]) -> bytes:
+    fix = "run it by hand to see why: it must print the key without asking anything"
+    # It starts in / and without relative PATH entries: the workspace is the agent's to write.
+    path = [part for part in environ.get("PATH", os.defpath).split(":") if part.startswith("/")]
+    try:
+        child = subprocess.Popen(
+            command,
+            cwd="/",
+            env={**environ, "PATH": ":".join(path)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,  # It could quote the key.
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise PolicyError(
+            f"the key command `{command[0]}` cannot start ({error.strerror})", fix
+        ) from None
+    with child:
+        try:
+            output, _ = child.communicate(timeout=_COMMAND_SECONDS)
+        except subprocess.TimeoutExpired:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            raise PolicyError(
+                f"the key command `{command[0]}` ran for over {_COMMAND_SECONDS:.0f} s", fix
+            ) from None
+    if child.returncode:
+        raise PolicyError(f"the key command `{command[0]}` exited with {child.returncode}", fix)
+    return output

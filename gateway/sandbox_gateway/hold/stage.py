@@ -1,0 +1,120 @@
+"""Decides which requests of a sandbox are held. Each check is imported when first needed."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from sandbox_gateway.proxy.exchange import Hold, Refusal, Request
+from sandbox_policy.rules import covers_host
+from sandbox_policy.sealed import Budget, Credential, Policy
+from sandbox_policy.trie import Trie
+
+if TYPE_CHECKING:
+    from sandbox_gateway.hold.budget import Store
+    from sandbox_gateway.hold.inference import Account, Call
+    from sandbox_gateway.hold.keys import Key, Keys
+    from sandbox_policy.decider import Decision
+
+# Given the request, the decision that asks and the whole body. Returns, or raises Refusal.
+Ask = Callable[[Request, "Decision", bytes], Awaitable[None]]
+
+
+class Holds:
+    """One sandbox's hold stage.
+
+    `keys` are those of `ceiling` if there is one, else of `policy`; a client that has not
+    authenticated gets None. Without a `store`, the budget is counted in this object.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        sandbox_id: str,
+        keys: Keys | None,
+        ceiling: Policy | None = None,
+        ask: Ask | None = None,
+        store: Store | None = None,
+    ) -> None:
+        self._policies = (policy, ceiling) if ceiling else (policy,)
+        self._sandbox_id, self._keys, self._ask, self._store = sandbox_id, keys, ask, store
+        self._limit = min(each.network.limits.body for each in self._policies)
+        self._account: Account | None = None
+        self._scopes = [
+            [(credential, Trie(credential.scopes)) for credential in each.network.credentials]
+            for each in self._policies
+        ]
+        owner = self._policies[-1]
+        self._key_hosts = {(b.host, b.key) for b in owner.inference.backends if b.key}
+        self._key_hosts |= {(s.host, c.key) for c in owner.network.credentials for s in c.scopes}
+
+    @property
+    def needed(self) -> bool:
+        """False if no request could ever be claimed."""
+        return any(
+            policy.inference.backends
+            or policy.network.credentials
+            or any(rule.guarded for rule in policy.network.rules)
+            for policy in self._policies
+        )
+
+    def claim(self, request: Request, decision: Decision, above: Decision | None) -> Hold | None:
+        decisions = (decision, above) if above else (decision,)
+        is_call = any(each.backend for each in decisions)
+        credentials = [] if is_call else self._credentials(request)
+        # A host may echo a key outside the scope that it was sent in.
+        echoes = self._echoes(request.host)
+        guarded = any(each.rule and each.rule.guarded for each in decisions)
+        if not (is_call or credentials or echoes or guarded):
+            return None
+        from sandbox_gateway.hold.held import Held
+
+        call = self._call(decisions) if is_call else None
+        backend = decisions[-1].backend
+        key = self._keys[backend.key] if self._keys and backend and backend.key else None
+        return Held(decisions, self._ask, call, key, credentials, echoes, self._limit)
+
+    def _echoes(self, host: str) -> list[Key]:
+        if self._keys is None:
+            return []
+        return [self._keys[key] for pattern, key in self._key_hosts if covers_host(pattern, host)]
+
+    def _credentials(self, request: Request) -> list[tuple[Credential, Credential, Key | None]]:
+        """Each credential in scope as the sandbox names it, as the keys' owner does, its key."""
+        place = request.scheme, request.host, request.port, request.path, request.query
+        named = [
+            [item for item, scopes in policy if scopes.decide("GET", *place).action == "allow"]
+            for policy in self._scopes
+        ]
+        found = []
+        for wanted in named[0]:
+            offered = [item for item in named[-1] if item.env == wanted.env]
+            if not offered:
+                raise Refusal(
+                    f"the shared gateway's policy has no credential {wanted.env} for this URL,"
+                    " and keys come from that policy alone",
+                    violation=False,
+                )
+            held = wanted if len(named) == 1 else offered[0]
+            found.append((wanted, held, self._keys[held.key] if self._keys else None))
+        return found
+
+    def _call(self, decisions: tuple[Decision, ...]) -> Call:
+        from sandbox_gateway.hold.budget import MemoryLedger
+        from sandbox_gateway.hold.inference import Account, Call, in_api_shape
+
+        backends = [each.backend for each in decisions if each.backend]
+        if len(backends) != len(decisions) or backends[0].api != backends[-1].api:
+            reason = "the sandbox's policy and the shared gateway's must both name this backend"
+            raise in_api_shape(Refusal(reason, violation=False))
+        if self._account is None:
+            budgets = [policy.inference.budget for policy in self._policies]
+            self._account = Account(
+                self._store(self._sandbox_id) if self._store else MemoryLedger(),
+                Budget(min(b.tokens for b in budgets), min(b.requests for b in budgets)),
+                min(policy.network.limits.reply for policy in self._policies),
+            )
+        # If the two policies differ on the route, its stricter reading is the built-in one.
+        endpoint = decisions[-1].endpoint or decisions[0].endpoint
+        return Call(backends, endpoint, self._account, self._limit)
