@@ -5,7 +5,6 @@ import ipaddress
 import os
 import ssl
 import time
-from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
@@ -38,7 +37,6 @@ class Authority:
     def __init__(self, certificate: x509.Certificate, key: SigningKey) -> None:
         self.certificate = certificate
         self.ca_pem = certificate.public_bytes(serialization.Encoding.PEM)
-        self.prepare: Callable[[ssl.SSLContext], None] | None = None  # Run on each cached context.
         self._key = key
         self._leaf_key = ec.generate_private_key(ec.SECP256R1())
         self._contexts: dict[tuple[str, tuple[str, ...]], tuple[ssl.SSLContext, float]] = {}
@@ -118,21 +116,22 @@ class Authority:
         entry = self._contexts.pop((host, alpn), None)
         if entry is None or entry[1] < now:
             entry = self.new_context([host], alpn), now + _REISSUE_AFTER
-            if self.prepare:
-                self.prepare(entry[0])
             if len(self._contexts) >= _CACHED_LEAVES:
                 del self._contexts[next(iter(self._contexts))]
         self._contexts[host, alpn] = entry  # Last in the dict is the most recently used.
         return entry[0]
 
-    def new_context(self, hosts: list[str], alpn: tuple[str, ...] = ALPN) -> ssl.SSLContext:
-        """A server context that is the caller's own to change."""
+    def new_context(
+        self, hosts: list[str], alpn: tuple[str, ...] = ALPN, lasting: bool = False
+    ) -> ssl.SSLContext:
+        """A server context that is the caller's own to change. `lasting`: it is never renewed."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         context.options |= ssl.OP_NO_RENEGOTIATION
         context.num_tickets = 1
         context.set_alpn_protocols(alpn)
-        leaf = self._sign(hosts, self._leaf_key, ExtendedKeyUsageOID.SERVER_AUTH)
+        life = _CA_LIFE if lasting else _LEAF_LIFE
+        leaf = self._sign(hosts, self._leaf_key, ExtendedKeyUsageOID.SERVER_AUTH, life)
         # `ssl` loads keys only from a path, and this one must never touch a disk.
         with open(os.memfd_create("leaf"), "wb", buffering=0) as file:
             file.write(leaf + _key_pem(self._leaf_key))

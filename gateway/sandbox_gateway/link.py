@@ -37,6 +37,11 @@ PROXY_PORT = 3128
 DNS_PORT = 53
 EMBEDDED_FD = 3
 
+# A remote gateway has one TLS port. The protocol that a client names says what it wants there.
+REMOTE_NAME = "sandbox-gateway.invalid"
+LINK_PROTOCOL, PROXY_PROTOCOL = "sandbox-link/1", "sandbox-proxy/1"
+SERVED = b"+"  # The gateway's first byte on a proxy connection that it will serve.
+
 _PATIENCE = 60.0
 _ETH_P_IP = 0x0800
 _LOST = "start the gateway again, then the sandbox"
@@ -55,7 +60,7 @@ class Attached(NamedTuple):
 
 def listeners_for(policy: Policy) -> list[Listener]:
     """The sockets that a run makes for its gateway."""
-    from sandbox_policy.decider import policy_ports
+    from sandbox_policy.ports import policy_ports
 
     ports, loopback_ports = policy_ports(policy)
     # 80 and 443 always listen, so that a refusal there can say why.
@@ -91,6 +96,7 @@ class Link:
         self._sock = sock
         self._inbox = wire.Inbox()
         self._refusals: list[Message] = []
+        self._waiting: list[Message] = []
         self._replies: dict[str, Message] = {}
         self._error: LinkError | None = None
 
@@ -154,6 +160,11 @@ class Link:
         events, self._refusals = self._refusals, []
         return events
 
+    def waiting(self) -> list[Message]:
+        """Requests newly held for a person (`approval`, `method`, `url`), as `refusals` read."""
+        events, self._waiting = self._waiting, []
+        return events
+
     def close(self) -> None:
         self._sock.close()
         pid, self.pid = self.pid, None
@@ -199,6 +210,8 @@ class Link:
                     raise LinkError(message["cause"], message["fix"])
                 if message["type"] == "refusal":
                     self._refusals.append(message["event"])
+                elif message["type"] == "waiting":
+                    self._waiting = [*self._waiting[-99:], message["event"]]
                 else:
                     self._replies[message["type"]] = message
             if not alive:
