@@ -11,9 +11,15 @@ SHORTEST_REPLY = 16  # The lowest limit that the Responses API takes.
 _BYTES_PER_TOKEN = 4
 _TOKENS_PER_IMAGE = 1600
 _SAFE_LIMIT = 4096  # A higher limit is an error on some models.
-_LIMITS = ("maxtokens", "maxcompletiontokens", "maxoutputtokens", "npredict")
+# Only the names that a route obeys: a limit under any other would shrink the charge for nothing.
+_LIMIT_NAMES = {
+    "messages": ("max_tokens",),
+    "chat": ("max_completion_tokens", "max_tokens"),
+    "responses": ("max_output_tokens",),
+    "generate": ("maxOutputTokens", "max_output_tokens"),
+}
+_OVERRIDE = "n_predict"  # llama.cpp prefers it to any of those.
 _COPIES = ("n", "bestof", "candidatecount", "ncmpl")
-_LIMIT_NAME = {"chat": "max_completion_tokens", "responses": "max_output_tokens"}
 _BLOB = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/_-]{8192,}')
 
 
@@ -21,14 +27,19 @@ class Cost:
     """`likely_input` is an estimate. `most` counts a token for every byte, and the whole reply."""
 
     def __init__(self, endpoint: str | None, data: bytes, document: dict[str, Any]) -> None:
-        self._endpoint, self._document = endpoint, document
-        self._settings = document
-        for key, value in document.items():
-            if endpoint == "generate" and fold(key) == "generationconfig":
-                self._settings = value if isinstance(value, dict) else {}
+        self._names = _LIMIT_NAMES.get(endpoint or "", ())
+        self._document = self._settings = document
+        self._section = None
+        if endpoint == "generate":
+            spelled = (key for key in document if fold(key) == "generationconfig")
+            self._section = next(spelled, "generationConfig")
+            section = document.get(self._section)
+            self._settings = section if isinstance(section, dict) else {}
         settings = fields(self._settings)
-        limits = [settings[key] for key in _LIMITS if settings.get(key) is not None]
-        self._stated = bool(limits)
+        self._stated = [name for name in self._names if self._settings.get(name) is not None]
+        if self._stated and _OVERRIDE in self._settings:
+            self._stated.append(_OVERRIDE)
+        limits = [self._settings[name] for name in self._stated]
         self._copies = max(_count(settings.get(key), 1) for key in _COPIES)
         self._limit = max((_count(n, LONGEST_REPLY) for n in limits), default=LONGEST_REPLY)
         if endpoint == "embed":
@@ -50,20 +61,12 @@ class Cost:
         room = (granted - self.likely_input) // self._copies
         if room >= self._limit:
             return False
-        if self._stated:
-            for key, value in self._settings.items():
-                if fold(key) in _LIMITS and value is not None:
-                    self._settings[key] = min(room, _count(value, room))
-        elif room > _SAFE_LIMIT:
+        if not self._stated and (room > _SAFE_LIMIT or not self._names):
             return False
-        elif self._endpoint == "generate":
-            if self._settings is self._document:
-                self._settings = self._document["generationConfig"] = {}
-            self._settings["maxOutputTokens"] = room
-        elif self._endpoint in _LIMIT_NAME:
-            self._settings[_LIMIT_NAME[self._endpoint]] = room
-        else:
-            return False
+        for name in self._stated or self._names[:1]:
+            self._settings[name] = min(room, _count(self._settings.get(name), room))
+        if self._section:
+            self._document[self._section] = self._settings
         self._limit = room
         return True
 

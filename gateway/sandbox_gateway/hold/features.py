@@ -109,6 +109,7 @@ _KEYS: dict[Api, dict[str, str]] = {
         "skillid": "stored-data",
     },
     "gemini": {
+        "mcpservers": "mcp",
         "cachedcontent": "stored-data",  # A cache can hold tools.
         "previousinteractionid": "stored-data",
         "agent": "other-tools",
@@ -205,7 +206,7 @@ class Findings:
                 self.models.append(value)
                 if self._api == "openai" and _SEARCHING_MODEL.search(str(value)):
                     self._need("web-search", f"model {quote(value)}")
-            elif key in keys and value != [] and parent != "computeruse":
+            elif key in keys and value != []:
                 self._need(keys[key], key)
                 if key == "mcpservers":
                     continue  # Their URLs are the feature itself.
