@@ -67,5 +67,7 @@ class Summary:
             log = shlex.quote(str(audit_log))
             lines.append(f"  for rules to review, run: sandbox-gateway policy suggest {log}")
         else:
-            lines.append("  run with --audit-log F, and `sandbox-gateway policy suggest F` drafts rules")
+            lines.append(
+                "  run with --audit-log F, and `sandbox-gateway policy suggest F` drafts rules"
+            )
         return [printable(line) for line in lines]

@@ -1,0 +1,3 @@
+preset:
+  about: fetch from this project's git remote, and never push
+  detect: [.git]

@@ -1,0 +1,24 @@
+"""What a rule lets out, in words for the person who reviews it."""
+
+from sandbox_policy.addresses import destination, non_public_kind
+from sandbox_policy.canonical import is_address
+from sandbox_policy.rules import Rule
+
+READS = frozenset({"GET", "HEAD", "OPTIONS"})
+
+
+def way_out(rule: Rule) -> str:
+    """How an allow could put data where another party reads it; "" if only through a URL."""
+    if "WS" in rule.methods:
+        return "opens a two-way socket"
+    fetch = rule.methods - READS == {"POST"} and rule.segments[-1:] == ("git-upload-pack",)
+    if rule.methods - READS and not fetch and rule.graphql != ("query",):
+        return "sends a request body"
+    return "reaches any subdomain, which others may own" if rule.host[0] == "*" else ""
+
+
+def nearness(host: str) -> str | None:
+    """Which kind of address off the public internet a canonical host names, if any."""
+    if host == "localhost":
+        return "loopback"
+    return non_public_kind(destination(host)) if is_address(host) else None

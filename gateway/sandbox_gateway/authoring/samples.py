@@ -1,0 +1,138 @@
+"""A few requests that stand for all the requests that a rule matches.
+
+Rules only ever ask for a value, never for its absence. So a request that has fresh values wherever
+it is free matches another rule only if every request of its method and depth does. That makes a
+question about all requests one about a handful, which the real decider then answers.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+from urllib.parse import quote
+
+from sandbox_policy.canonical import Url
+from sandbox_policy.endpoints import ROUTES
+from sandbox_policy.matching import Pattern, patterns
+from sandbox_policy.readings import Query, fold, query_may_have
+from sandbox_policy.rules import Rule, covers_host, covers_method
+from sandbox_policy.sealed import Backend
+
+_USUAL = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "WS")
+
+
+class Sample(NamedTuple):
+    """In the order that `decide` takes."""
+
+    method: str
+    scheme: str
+    host: str
+    port: int
+    path: str
+    query: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.method} {Url(*self[1:])}"
+
+
+class Sampler:
+    """Makes samples that are fresh with respect to `rules`."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        rules = list(rules)
+        self._patterns = {rule: patterns(rule) for rule in rules}
+        shapes = [pattern for found in self._patterns.values() for pattern in found]
+        self._literals = {segment for pattern in shapes for segment in pattern if segment}
+        self._depths = sorted({len(pattern) + extra for pattern in shapes for extra in (0, 1)})
+        words = self._literals | {label for rule in rules for label in rule.host.split(".")}
+        taken = {fold(word) for word in words} | {fold(v) for r in rules for _, v in r.query}
+        self._fresh = next(w for n in itertools.count() if (w := f"x{n or ''}") not in taken)
+        named = sorted({method for rule in rules for method in rule.methods} - {"ANY", *_USUAL})
+        self._methods = [*_USUAL, *named, "OTHER"]
+
+    def within(self, rule: Rule) -> Iterator[Sample]:
+        """Samples that `rule` matches."""
+        return self.between(rule, rule._replace(segments=(), exact=False, query=()))
+
+    def between(self, rule: Rule, other: Rule) -> Iterator[Sample]:
+        """Samples that `rule` matches to the letter, and `other` in any spelling."""
+        if (rule.scheme, rule.port) != (other.scheme, other.port):
+            return
+        if covers_host(rule.host, other.host):
+            host = other.host.replace("*", self._fresh)
+        elif covers_host(other.host, rule.host):
+            host = rule.host.replace("*", self._fresh)
+        else:
+            return
+        methods = [m for m in self._methods if covers_method(rule, m) and covers_method(other, m)]
+        if not methods:
+            return
+        for path, query in itertools.product(self._paths(rule, other), self._queries(rule, other)):
+            for method in methods:
+                yield Sample(method, rule.scheme, host, rule.port, path, query)
+
+    def _paths(self, rule: Rule, other: Rule) -> Iterator[str]:
+        own = self._patterns.get(rule) or patterns(rule)
+        for mine, theirs in itertools.product(own, self._patterns.get(other) or patterns(other)):
+            pairs = list(itertools.zip_longest(mine, theirs))
+            if any(a and b and fold(a) != fold(b) for a, b in pairs):
+                continue
+            ends = {len(p) for p, r in ((mine, rule), (theirs, other)) if r.exact}
+            if ends - {len(pairs)}:
+                continue
+            depths = ends or {len(pairs), *(d for d in self._depths if d > len(pairs))}
+            # A deny also catches /ADMIN, which an earlier allow of /admin does not.
+            plain = tuple(a or b for a, b in pairs)
+            shifted = tuple(a or (b and self._respell(b)) for a, b in pairs)
+            for pattern in dict.fromkeys([plain, shifted]):
+                for depth in sorted(depths):
+                    yield self._path(pattern + (None,) * (depth - len(pattern)))
+            if mine is own[0] and len(own) > 1:
+                # The rule's own spelling, with the other's constraint on a later reading of it.
+                yield from (self._path(mine + theirs[len(later) :]) for later in own[1:])
+
+    def _path(self, pattern: Pattern) -> str:
+        segments = (self._fresh if segment is None else segment for segment in pattern)
+        return "/" + "/".join(_encode(segment) for segment in segments)
+
+    def _respell(self, segment: str) -> str:
+        padded = (segment + "." * n for n in itertools.count(1))
+        spellings = itertools.chain([segment.swapcase(), segment.title()], padded)
+        return next(s for s in spellings if s not in self._literals and s != segment)
+
+    def _queries(self, rule: Rule, other: Rule) -> list[str]:
+        own = _query(rule.query)
+        more = tuple(pair for pair in other.query if not query_may_have(own, (pair,)))
+        # Given twice, a parameter meets a deny and no allow.
+        doubt = tuple((name, self._fresh) for name, _ in more)
+        return list(dict.fromkeys(map(_query, (rule.query + more, rule.query + more + doubt))))
+
+
+def _encode(text: str, safe: str = "%!$&'()*+,;=:@\\") -> str:
+    return quote(text, safe=safe, errors="surrogateescape")
+
+
+def _query(pairs: Query) -> str:
+    return "&".join(f"{_encode(name, '')}={_encode(value, '')}" for name, value in pairs)
+
+
+def backend_rules(backend: Backend) -> list[Rule]:
+    """A backend's routes as rules, to sample from. They match a little more than the routes do."""
+    rules = list(backend.routes)
+    for method, regex, _name in ROUTES[backend.api]:
+        for path in _expand(re.sub(r"\[[^\]]*\]\[[^\]]*\]\*", "x", regex)):
+            named = tuple((backend.path + path).split("/")[1:])
+            free = tuple("*" if s.partition(":")[0] == "x" else s for s in named)
+            origin = (backend.scheme, backend.host, backend.port)
+            rules += [Rule(frozenset({method}), *origin, s, exact=True) for s in (named, free)]
+    return list(dict.fromkeys(rules))
+
+
+def _expand(regex: str) -> Iterator[str]:
+    """The texts that a route's groups can give, with each optional one taken at most once."""
+    group = re.search(r"\(\?:([^()]*)\)([?*]?)", regex)
+    if not group:
+        yield regex
+        return
+    for choice in [""] * bool(group[2]) + group[1].split("|"):
+        yield from _expand(regex[: group.start()] + choice + regex[group.end() :])
