@@ -8,9 +8,9 @@ from sandbox_policy.canonical import is_address
 from sandbox_policy.endpoints import endpoint, is_model_host
 from sandbox_policy.matching import AMBIGUOUS, Decision
 from sandbox_policy.ports import policy_ports, service
-from sandbox_policy.readings import readings
+from sandbox_policy.readings import fold, readings, split
 from sandbox_policy.rules import REFUSING, rule_for
-from sandbox_policy.sealed import Policy
+from sandbox_policy.sealed import Backend, Policy
 from sandbox_policy.trie import Trie
 
 __all__ = ["Decider", "Decision", "policy_ports", "rule_for"]
@@ -21,6 +21,8 @@ _UNAPPROVED = Decision(
 _NOT_A_ROUTE = Decision(
     "deny", "it is not an inference route, nor in the backend's `routes`", domain="inference"
 )
+_AMBIGUOUS_ROUTE = AMBIGUOUS._replace(domain="inference")
+_BY_BACKEND = Decision("allow", "allowed by an inference backend")
 _is_model_host = lru_cache(maxsize=4096)(is_model_host)
 
 
@@ -34,7 +36,7 @@ class Decider:
         self._tunnels = frozenset(network.tunnels)
         self._private = [ip_network(text) for text in network.private]
         self._names = {rule.host for rule in network.rules if rule.action not in REFUSING}
-        self._names.update(item.host for item in (*backends, *network.tunnels))
+        self._names |= {b.host for b in backends} | {tunnel.host for tunnel in network.tunnels}
         denied = {(rule.host, rule.port) for rule in network.rules if rule.action in REFUSING}
         self._denied = {destination(host) for host, _ in denied if is_address(host)}
         self._denied_local_ports = {port for host, port in denied if host == "localhost"}
@@ -52,16 +54,24 @@ class Decider:
             return decision._replace(domain="inference")
         if not pinned:
             return _UNAPPROVED
-        if decision is AMBIGUOUS or _may_climb(path):
-            return AMBIGUOUS._replace(domain="inference")
-        for backend, routes in self._backends:
-            if (backend.scheme, backend.host, backend.port) != (scheme, host, port):
-                continue
-            name = endpoint(backend, method, path)
-            if name or routes.decide(method, scheme, host, port, path, query).action == "allow":
-                if decision.action != "ask":
-                    decision = Decision("allow", "allowed by an inference backend")
+        found = readings(path)
+        # With `..` a server could leave an endpoint through its variable part, a model's id.
+        if decision is AMBIGUOUS or found is None or any(".." in split(r) for r in found):
+            return _AMBIGUOUS_ROUTE
+        here = [
+            (b, r) for b, r in self._backends if (b.scheme, b.host, b.port) == (scheme, host, port)
+        ]
+        if decision.action != "ask":
+            decision = _BY_BACKEND
+        for backend, _ in here:
+            if name := endpoint(backend, method, path):
                 return decision._replace(domain="inference", backend=backend, endpoint=name)
+        for backend, routes in here:
+            if routes.decide(method, scheme, host, port, path, query).action == "allow":
+                # A wide route must not carry a respelt model call past the checks on its body.
+                if any(_resembles_endpoint(other, method, found) for other, _ in here):
+                    return _AMBIGUOUS_ROUTE
+                return decision._replace(domain="inference", backend=backend)
         return _NOT_A_ROUTE
 
     def could_allow(self, host: str) -> bool:
@@ -96,7 +106,9 @@ class Decider:
         return None
 
 
-def _may_climb(path: str) -> bool:
-    """Whether a server could leave an endpoint through its variable part, such as a model's id."""
-    found = readings(path)
-    return found is None or any(".." in reading.split("/") for reading in found)
+def _resembles_endpoint(backend: Backend, method: str, spellings: list[str]) -> bool:
+    return any(
+        endpoint(backend, method, "/" + "/".join(map(spell, split(spelling))))
+        for spelling in spellings
+        for spell in (str, fold)
+    )

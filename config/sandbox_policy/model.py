@@ -43,7 +43,7 @@ def _variables(value: Any) -> Any:
     """`{CI: 1}`, alone or as an item of the list, is another spelling of `CI=1`."""
     if not isinstance(value, list | dict):
         return value
-    found = []
+    found: list[Any] = []
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, dict) and not any(isinstance(v, list | dict) for v in item.values()):
             found += [f"{name}={'' if text is None else text}" for name, text in item.items()]

@@ -339,8 +339,8 @@ def _check_exits(policy: sealed.Policy) -> None:
 
 
 def _check_secrets_stay_out(policy: sealed.Policy) -> None:
-    holders = (*policy.network.credentials, *policy.inference.backends)
-    secret = {holder.key.env for holder in holders if holder.key}
+    secret = {credential.key.env for credential in policy.network.credentials}
+    secret |= {backend.key.env for backend in policy.inference.backends if backend.key}
     for name in policy.process.env:
         if name in secret:
             raise PlacedError(

@@ -129,7 +129,7 @@ def _origin(text: str) -> tuple[str, str, int]:
     if scheme not in DEFAULT_PORTS:
         raise PolicyError(
             f"{scheme!r} is not a scheme that a rule can name",
-            "use https:// or http://; a WebSocket is the method WS, and plain TCP goes in `tunnels`",
+            "use https:// or http://; a WebSocket is the method WS, and TCP goes in `tunnels`",
         )
     name = authority.removeprefix("*.")
     if "*" in name:
