@@ -1,7 +1,23 @@
-"""Resolve an allowed name, check the address, and dial that address."""
+"""Resolve an allowed name, check the address, and dial that very address."""
 
+from __future__ import annotations
+
+import asyncio
 import os
+import socket
+import ssl
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from sandbox_gateway.proxy.exchange import Failure, Refusal
+from sandbox_gateway.proxy.parent import open_tunnel, parent_for
+from sandbox_gateway.proxy.resolver import Resolver, family_of, is_own, plain_address
+
+if TYPE_CHECKING:
+    from sandbox_gateway.proxy.session import Session
+
+_PATIENCE = 30.0
+_HEAD_START = 0.25  # Before the next address is tried as well (RFC 8305).
 
 
 class Dialer:
@@ -9,3 +25,103 @@ class Dialer:
 
     def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
         self.own_ports: set[int] = set()  # The gateway's TCP listeners, which are never dialled.
+        self.resolver = Resolver(environ.get("SANDBOX_GATEWAY_HOSTS") or None)
+        self._environ = dict(environ)
+        self._contexts: dict[bool, ssl.SSLContext] = {}
+
+    def tls_context(self, h2: bool) -> ssl.SSLContext:
+        """Made on first use, since reading the system's store would slow every start."""
+        if h2 not in self._contexts:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.minimum_version = ssl.TLSVersion.TLSv1_2
+            context.set_alpn_protocols(["h2", "http/1.1"] if h2 else ["http/1.1"])
+            folder = self._environ.get("SSL_CERT_DIR") or ssl.get_default_verify_paths().capath
+            if file := self._environ.get("SSL_CERT_FILE"):
+                try:
+                    context.load_verify_locations(file, folder)
+                except OSError as error:
+                    raise Failure(f"the gateway cannot use its SSL_CERT_FILE: {error}") from None
+            else:
+                context.load_default_certs()
+            self._contexts[h2] = context
+        return self._contexts[h2]
+
+    async def dial(
+        self, session: Session, scheme: str, host: str, port: int, unread: bool
+    ) -> tuple[socket.socket, bytes | None]:
+        """A socket to the host; or one to a parent that takes whole URLs, and the fields for it."""
+        patience = min(_PATIENCE, session.limits.reply)
+        try:
+            async with asyncio.timeout(patience):
+                return await self._dial(session, scheme, host, port, unread)
+        except TimeoutError:
+            raise Failure(f"no connection to {host}:{port} in {patience:g} s", 504) from None
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno else error
+            raise Failure(f"cannot connect to {host}:{port}: {cause}") from None
+
+    async def _dial(
+        self, session: Session, scheme: str, host: str, port: int, unread: bool
+    ) -> tuple[socket.socket, bytes | None]:
+        parent = parent_for(self._environ, scheme, host, port)
+        try:
+            async with session.lookups:
+                addresses = [plain_address(found) for found in await self.resolver.resolve(host)]
+        except Failure:
+            if parent is None:
+                raise
+            addresses = []  # Often only the parent can resolve outside names.
+        refusals = {address: self._refusal(session, host, port, address) for address in addresses}
+        permitted = [address for address, reason in refusals.items() if reason is None]
+        # A parent makes its own choice among the addresses, so there each must pass.
+        if len(permitted) < (len(refusals) if parent else 1):
+            raise Refusal(next(filter(None, refusals.values())))
+        if parent is None:
+            return await _connect(permitted, port), None
+        try:
+            addresses = [plain_address(found) for found in await self.resolver.resolve(parent.host)]
+            if parent.port in self.own_ports and any(map(is_own, addresses)):
+                raise Failure("the gateway's parent proxy is the gateway itself")
+            sock = await _connect(addresses, parent.port)
+        except OSError as error:
+            raise Failure(f"cannot connect to the parent proxy: {error.strerror}") from None
+        if scheme == "http" and not unread:
+            return sock, parent.fields
+        try:
+            await open_tunnel(sock, parent, host, port)
+        except BaseException:
+            sock.close()
+            raise
+        return sock, None
+
+    def _refusal(self, session: Session, host: str, port: int, address: str) -> str | None:
+        own = is_own(address)
+        if own and port in self.own_ports:
+            return f"{host}:{port} is the gateway itself"
+        if reason := session.decider.address_refusal(host, port, address, own):
+            return reason
+        if session.ceiling and (
+            reason := session.ceiling.address_refusal(host, port, address, own)
+        ):
+            return session.CEILING + reason
+        return None
+
+
+async def _connect(addresses: list[str], port: int) -> socket.socket:
+    if len(addresses) > 1:
+        from aiohappyeyeballs import start_connection
+
+        choices = [(family_of(a), socket.SOCK_STREAM, 0, "", (a, port)) for a in addresses]
+        sock = await start_connection(choices, happy_eyeballs_delay=_HEAD_START)
+    else:
+        sock = socket.socket(family_of(addresses[0]))
+        try:
+            sock.setblocking(False)
+            await asyncio.get_running_loop().sock_connect(sock, (addresses[0], port))
+        except BaseException:
+            sock.close()
+            raise
+    # A stream may be silent for longer than a NAT remembers it.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+    return sock

@@ -76,6 +76,13 @@ class Refusal(Exception):
         self.headers, self.violation, self.event = headers or [], violation, event or {}
 
 
+class Failure(Refusal):
+    """The request was allowed, and the upstream let it down."""
+
+    def __init__(self, reason: str, status: int = 502) -> None:
+        super().__init__(reason, status, violation=False)
+
+
 class Body(Protocol):
     """A held request's body. Whatever is read is kept, and sent on once the hold admits it."""
 

@@ -1,0 +1,346 @@
+"""An HTTP/1 connection from a client. Its requests are taken one at a time, each on its own."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from typing import TYPE_CHECKING, cast
+
+from sandbox_gateway.proxy.answers import answer
+from sandbox_gateway.proxy.exchange import Event, Headers, Refusal
+from sandbox_gateway.proxy.framing import END, Chunked, Reply, chunk, lines, malformed, read_fields
+from sandbox_gateway.proxy.pipeline import Exchange
+from sandbox_gateway.proxy.screen import METHOD, URL
+
+if TYPE_CHECKING:
+    from sandbox_gateway.proxy.session import Session
+    from sandbox_gateway.proxy.sides import Target
+
+_REQUEST_LINE = re.compile(rb"(%b) (%b) HTTP/1\.([01])(?=\r\n)" % (METHOD, URL)).match
+_UNFINISHED_LINE = re.compile(rb"[A-Z_-]{0,32}(?: [^\x00-\x1f]*\r?)?|\r").fullmatch
+_RAW = -1  # In place of a body's length, after an upgrade.
+_LINGER = 5.0
+_REMEMBERED, _REMEMBERED_SIZE = 128, 2048
+
+
+class ClientH1(asyncio.Protocol):
+    transport: asyncio.Transport
+    exchange: Exchange | None = None
+    blocked = False
+    _buffer = b""  # An unfinished head, or requests that were sent ahead.
+    _left = 0  # Of the request's body.
+    _decoder: Chunked | None = None
+    _last = False  # The reply under way is this connection's last.
+    _old = False  # HTTP/1.0.
+    _chunking = _paused = _stopped = _closing = _eof = _scheduled = False
+    _quiet = 0.0
+
+    def __init__(self, session: Session, target: Target) -> None:
+        self.session, self.target = session, target
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._last = self.session.draining or self.target.fault is not None
+        self.session.opened(self)
+
+    def data_received(self, data: bytes) -> None:
+        if self._closing:
+            return
+        try:
+            if self._left or self._decoder is not None:
+                body, data = self._split_body(data)
+                self._deliver(body)
+            elif self._buffer:
+                data, self._buffer = self._buffer + data, b""
+            if data and self.exchange is None and not self.blocked and not self._closing:
+                data = self._read_head(data)
+        except Refusal as refusal:
+            self._reject(refusal)
+            return
+        if data or self._stopped:
+            self._buffer = data
+            self._flow()
+
+    def _read_head(self, data: bytes) -> bytes:
+        """Begin the request at the start of `data`, if its head is whole. Returns what is left."""
+        session = self.session
+        line = _REQUEST_LINE(data)
+        if line is None and data.startswith(b"\r\n"):  # RFC 9112 section 2.2.
+            data = data[2:]
+            line = _REQUEST_LINE(data)
+        end = data.find(END) + 4
+        if line is None or end == 3:
+            self._check_unfinished(data, line.end() if line else 0)
+            return data
+        block = data[line.end() : end]
+        # Most clients send the same fields with every request, so those are read only once.
+        fields = session.known_fields.get(block)
+        if fields is None:
+            if len(block) > session.limits.header_size:
+                raise session.over("header-size", "the head", 431)
+            fields = read_fields(block)
+            if len(block) < _REMEMBERED_SIZE:
+                if len(session.known_fields) >= _REMEMBERED:
+                    session.known_fields.clear()
+                session.known_fields[block] = fields
+        method, url, minor = line.groups()
+        data, length = data[end:], fields.length
+        if method == b"CONNECT" and not self.target.host:
+            self._connect(url, data)
+            return b""
+        if minor == b"0":
+            if length is None or fields.websocket:
+                raise malformed("HTTP/1.0 has neither chunks nor upgrades")
+            self._old = self._last = True
+        elif fields.host is None:
+            raise malformed("there is no Host")
+        elif fields.closes:
+            self._last = True
+        body, ended = b"", True
+        if length != 0:
+            self._left = length or 0
+            self._decoder = None if length else Chunked(session.limits.header_size)
+            if length:
+                body, data = self._split_body(data)
+            ended = length is not None and not self._left
+        self._quiet = 0.0
+        self.exchange = exchange = Exchange(session, self, False)
+        exchange.begin(self.target, method.decode(), url, fields, length, body, ended)
+        if length is None and data:
+            body, data = self._split_body(data)
+            self._deliver(body)
+        if data and self.exchange is None:
+            self._schedule()
+        return data
+
+    def _check_unfinished(self, data: bytes, line: int) -> None:
+        """Refuse at once what can never become a request."""
+        session = self.session
+        if not line:
+            if data.startswith(b"SSH-"):
+                raise not_http(self.target, "SSH is not HTTP; for git, use the https:// URL")
+            if not _UNFINISHED_LINE(data):
+                raise not_http(self.target, "this is not a valid HTTP/1 request line")
+            if len(data) > session.limits.url_length + 64:
+                raise session.over("url-length", "the URL", 414)
+        elif len(data) - line > session.limits.header_size:
+            raise session.over("header-size", "the head", 431)
+        elif b"\n\n" in data or b"\n\r\n" in data:
+            raise malformed("a line ends without a carriage return")
+
+    def _split_body(self, data: bytes) -> tuple[bytes, bytes]:
+        if self._decoder is not None:
+            try:
+                return self._decoder.feed(data)
+            except ValueError as error:
+                raise malformed(error) from None
+        left = self._left
+        if left == _RAW:
+            return data, b""
+        self._left = max(0, left - len(data))
+        return data[:left], data[left:]
+
+    def _deliver(self, body: bytes) -> None:
+        """After an early reply there is no exchange: the rest of the body is read and dropped."""
+        trailers = None
+        if self._decoder is not None and self._decoder.done:
+            trailers, self._decoder = self._decoder.trailers, None
+        end = not self._left and self._decoder is None
+        if self.exchange is not None and (body or end):
+            self.exchange.request_data(body, end, trailers)
+
+    def _connect(self, authority: bytes, early: bytes) -> None:
+        from sandbox_gateway.proxy.intake import connect_within
+
+        self._closing = True
+        self.session.closed(self)
+        connect_within(self.session, self.transport, authority, early, self.target.fault)
+
+    def _reject(self, refusal: Refusal) -> None:
+        """Nothing after this point can be trusted to be a request."""
+        self._last = True
+        if self.exchange is not None:
+            self.exchange.refuse(refusal)
+        elif not self._closing:
+            target = self.target
+            known: Event = {"host": target.host, "port": target.port} if target.host else {}
+            event = self.session.deny(refusal, "request", known)
+            if not self._left and self._decoder is None:  # Or it has had its reply.
+                self.send_reply(*answer(refusal, event, []), True, None)
+            self.session.respond(event)
+        self._close()
+
+    def eof_received(self) -> bool:
+        """A client may close its half once it has sent a request, and still read the reply."""
+        self._eof = True
+        if self._closing or not self.transport.can_write_eof() or self._decoder or self._left > 0:
+            return False
+        if self._left == _RAW and self.exchange is not None:
+            self.exchange.request_data(b"", True)
+        return self.exchange is not None or END in self._buffer
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closing = True
+        if self.exchange is not None:
+            exchange, self.exchange = self.exchange, None
+            exchange.abandon()
+        self.session.closed(self)
+
+    def pause_writing(self) -> None:
+        self.blocked = True
+        if self.exchange is not None:
+            self.exchange.client_blocked(True)
+
+    def resume_writing(self) -> None:
+        self.blocked, self._quiet = False, 0.0
+        if self.exchange is not None:
+            self.exchange.client_blocked(False)
+        elif self._buffer:
+            self._schedule()
+
+    # As an exchange's client.
+
+    def send_interim(self, reply: Reply) -> None:
+        if not self._old:
+            self._write(b"%b%b\r\n" % (reply.status_line(), lines(reply.headers)))
+
+    def send_reply(self, reply: Reply, data: bytes, end: bool, trailers: Headers | None) -> None:
+        if reply.status == 101:
+            self._upgrade(reply, data)
+            return
+        if self.exchange is not None and self.exchange.fields.expects and not self.exchange.ended:
+            self._last = True  # The body may or may not follow (RFC 9110 section 10.1.1).
+        self._chunking = chunking = reply.length is None and not self._old
+        if reply.verbatim and not self._last:
+            head = reply.head
+        else:
+            head = b"%b%b%b%b\r\n" % (
+                reply.status_line(),
+                lines(reply.headers),
+                b"Transfer-Encoding: chunked\r\n" if chunking else b"",
+                b"Connection: close\r\n" if self._last else b"",
+            )
+        self._write(head + (chunk(data, end, trailers) if chunking else data))
+        if end:
+            self._replied()
+
+    def send_data(self, data: bytes, end: bool, trailers: Headers | None) -> None:
+        self._write(chunk(data, end, trailers) if self._chunking else data)
+        if end:
+            self._replied()
+
+    def pause(self, paused: bool) -> None:
+        self._paused = paused
+        self._flow()
+
+    def abort(self) -> None:
+        self.exchange = None
+        if self._old:  # Its reply may have no framing, so a clean close would pass for the end.
+            self.drop()
+        else:
+            self._close()
+
+    def _upgrade(self, reply: Reply, data: bytes) -> None:
+        upgrade = b"Upgrade: websocket\r\nConnection: Upgrade\r\n\r\n"
+        self._write(reply.status_line() + lines(reply.headers) + upgrade + data)
+        self._left, self._chunking, self._last = _RAW, False, True
+        early, self._buffer = self._buffer, b""
+        self._flow()
+        if self.exchange is not None and (early or self._eof):
+            self.exchange.request_data(early, self._eof)
+
+    def _write(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+    def _replied(self) -> None:
+        self.exchange = None
+        if self._last or (self._eof and not self._buffer):
+            self._close()
+            return
+        if self._paused:
+            self.pause(False)
+        if self._buffer:
+            self._schedule()
+
+    def _schedule(self) -> None:
+        """Take a request that was sent ahead, once other connections have had their turn."""
+        if not self._scheduled:
+            self._scheduled = True
+            self.session.loop.call_soon(self._next)
+
+    def _next(self) -> None:
+        self._scheduled = False
+        if self._buffer and self.exchange is None:
+            self.data_received(b"")
+            if self._eof and self.exchange is None and END not in self._buffer:
+                self._close()
+
+    def _flow(self) -> None:
+        limits = self.session.limits
+        full = len(self._buffer) > limits.header_size + limits.url_length + 64
+        stop = (self._paused or full) and not self._closing
+        if stop != self._stopped and not self._eof:
+            self._stopped = stop
+            if stop:
+                self.transport.pause_reading()
+            else:
+                self.transport.resume_reading()
+
+    def _close(self) -> None:
+        """Go on reading for a while: a reset could wipe out the reply (RFC 9112 section 9.6)."""
+        if self._closing:
+            return
+        self._closing, self._quiet, self._buffer = True, 0.0, b""
+        self._flow()
+        if self._eof or not self.transport.can_write_eof():
+            self.transport.close()
+        else:
+            try:
+                self.transport.write_eof()
+            except OSError:
+                self.transport.abort()
+
+    # As a session's connection.
+
+    def tick(self, seconds: float) -> None:
+        if self.exchange is not None:
+            return
+        session, unsent = self.session, self.transport.get_write_buffer_size()
+        if unsent:
+            limit = session.limits.reply
+        elif self._closing or self.target.fault is not None:
+            limit = _LINGER
+        else:
+            limit = session.limits.idle
+        if self._quiet < limit:
+            self._quiet += seconds
+        elif unsent or self._closing:
+            self.drop()
+        elif self._buffer:
+            reason = f"no whole request came in {limit:g} s (network.limits.idle)"
+            self._reject(Refusal(reason, 408, violation=False))
+        else:
+            self._close()
+
+    def busy(self) -> bool:
+        return self.transport.get_write_buffer_size() > 0
+
+    def drain(self) -> None:
+        self._last = True
+        if self.exchange is None and not self._buffer:
+            self._close()
+
+    def drop(self) -> None:
+        self._closing = True
+        self.transport.abort()
+
+
+def not_http(target: Target, why: str) -> Refusal:
+    if not target.host:
+        return malformed(why)
+    place = f"[{target.host}]" if ":" in target.host else target.host
+    return Refusal(
+        f"{why}. Other protocols need {place}:{target.port} in network.tunnels",
+        400,
+    )

@@ -1,0 +1,199 @@
+"""An HTTP/2 connection from a client. Each stream is a request, decided on its own."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from typing import TYPE_CHECKING, cast
+
+from h2 import events
+from h2.errors import ErrorCodes
+from hyperframe.frame import GoAwayFrame
+
+from sandbox_gateway.proxy.answers import answer
+from sandbox_gateway.proxy.exchange import Event, Headers, Refusal, origin
+from sandbox_gateway.proxy.framing import Fields, Reply, malformed, well_formed
+from sandbox_gateway.proxy.h2_connection import Multiplexer, Stream, pairs
+from sandbox_gateway.proxy.pipeline import Exchange
+from sandbox_gateway.proxy.screen import METHOD, URL
+
+if TYPE_CHECKING:
+    from sandbox_gateway.proxy.session import Session
+    from sandbox_gateway.proxy.sides import Target
+
+_METHOD, _URL = re.compile(METHOD).fullmatch, re.compile(URL).fullmatch
+_LINGER = 5.0
+
+
+class ClientStream(Stream):
+    connection: ClientH2
+    _left: int | None = None  # Of the length that the request declared.
+    _deferred: tuple[str, bytes, Fields] | None = None
+
+    def begin(self, headers: Headers) -> None:
+        try:
+            method, url, fields, length = self._read(headers)
+        except Refusal as refusal:
+            self._reject(refusal)
+            return
+        self._left = length
+        if length is None and method in ("GET", "HEAD"):
+            self._deferred = method, url, fields  # Some clients end it with an empty frame.
+        else:
+            self._start(method, url, fields, length)
+
+    def _read(self, headers: Headers) -> tuple[str, bytes, Fields, int | None]:
+        session, target = self.connection.session, self.connection.target
+        if len(self.connection.streams) > session.limits.streams:
+            raise session.over("streams", "the number of streams", 429)
+        pseudo = {name: value for name, value in headers if name.startswith(b":")}
+        plain = headers[len(pseudo) :]
+        if sum(len(name) + len(value) + 4 for name, value in plain) > session.limits.header_size:
+            raise session.over("header-size", "the head", 431)
+        method, url = pseudo.get(b":method", b""), pseudo.get(b":path", b"")
+        if not _METHOD(method) or not _URL(url) or url[:1] != b"/" or b":protocol" in pseudo:
+            raise malformed("bad :method, :path or :protocol")
+        if pseudo.get(b":scheme", b"").lower() != target.scheme.encode():
+            raise Refusal(f":scheme is not {target.scheme}, as the connection is")
+        if (authority := pseudo.get(b":authority")) is not None:
+            if any(name == b"host" and value != authority for name, value in plain):
+                raise Refusal("Host and :authority disagree")
+            plain = [(b"host", authority), *(field for field in plain if field[0] != b"host")]
+        if not well_formed(plain):
+            raise malformed("a field has a character that HTTP/1 cannot carry")
+        fields = Fields(plain)
+        if fields.length is None or fields.websocket or (self.received_end and fields.length):
+            raise malformed("the fields contradict the stream's framing")
+        declared = any(name == b"content-length" for name, _ in plain)
+        return (
+            method.decode(),
+            url,
+            fields,
+            fields.length if declared or self.received_end else None,
+        )
+
+    def _start(self, method: str, url: bytes, fields: Fields, length: int | None) -> None:
+        connection = self.connection
+        self.exchange = exchange = Exchange(connection.session, self, True)
+        exchange.begin(connection.target, method, url, fields, length, b"", length == 0)
+
+    def receive(self, data: bytes, end: bool, trailers: Headers | None) -> None:
+        if self._deferred is not None and (data or end):
+            deferred, self._deferred = self._deferred, None
+            self._start(*deferred, None if data else 0)
+        exchange = self.exchange
+        if exchange is None:  # After an early reply, the rest is read and dropped.
+            return
+        if self._left is not None:
+            self._left -= len(data)
+            if self._left < 0 or (end and self._left):
+                exchange.refuse(malformed("the body's size is not its content-length"))
+                return
+        if trailers and not well_formed(trailers):
+            exchange.refuse(malformed("a trailer has a character that HTTP/1 cannot carry"))
+        elif not exchange.ended and (data or end):
+            exchange.request_data(data, end, trailers)
+
+    def _reject(self, refusal: Refusal) -> None:
+        session = self.connection.session
+        event = session.deny(refusal, "request", self.connection.place())
+        self.send_reply(*answer(refusal, event, []), True, None)
+        session.respond(event)
+
+    def lose(self, why: str, unseen: bool) -> None:
+        if self.exchange is not None:
+            exchange, self.exchange = self.exchange, None
+            exchange.abandon(f"the client {why}")
+
+    def tell_blocked(self, exchange: Exchange) -> None:
+        exchange.client_blocked(self.blocked)
+
+    def send_interim(self, reply: Reply) -> None:
+        self.send_headers(_head(reply), False)
+
+    def send_reply(self, reply: Reply, data: bytes, end: bool, trailers: Headers | None) -> None:
+        bare = end and not data and not trailers
+        self.send_headers(_head(reply), bare)
+        self.send_data(data, end, trailers)
+
+    def send_data(self, data: bytes, end: bool, trailers: Headers | None) -> None:
+        if end:
+            self.exchange = None
+            self.pause(False)
+        super().send_data(data, end, trailers)
+
+    def abort(self) -> None:
+        self.reset(ErrorCodes.INTERNAL_ERROR)
+
+
+def _head(reply: Reply) -> Headers:
+    return [(b":status", b"%d" % reply.status), *((n.lower(), v) for n, v in reply.headers)]
+
+
+class ClientH2(Multiplexer[ClientStream]):
+    def __init__(self, session: Session, target: Target) -> None:
+        limits = session.limits
+        super().__init__(session, False, limits.header_size + limits.url_length)
+        self.target = target
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.start(cast(asyncio.Transport, transport), self.session.limits.streams)
+        self.session.opened(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.lose_all("hung up")
+        self.session.closed(self)
+
+    def handle(self, event: events.Event, stream: ClientStream | None) -> None:
+        if isinstance(event, events.RequestReceived):
+            stream = self.streams[event.stream_id] = ClientStream(self, event.stream_id)
+            if self.ending:
+                stream.reset(ErrorCodes.REFUSED_STREAM)
+                return
+            stream.received_end = event.stream_ended is not None
+            stream.begin(pairs(event.headers))
+            if self.target.fault is not None or self.session.draining:
+                self.drain()
+
+    def broken(self, why: str) -> None:
+        refusal = malformed(f"HTTP/2: {why[:200]}")
+        event = self.session.deny(refusal, "request", self.place(), status=False)
+        self.flush()
+        self.lose_all("broke the protocol")
+        self.transport.close()
+        self.session.respond(event)
+
+    def place(self) -> Event:
+        return {"url": origin(self.target.scheme, self.target.host, self.target.port)}
+
+    def tick(self, seconds: float) -> None:
+        if any(stream.exchange is not None for stream in self.streams.values()):
+            self.quiet = 0.0
+            return
+        limits = self.session.limits
+        if self.busy():
+            limit = limits.reply
+        else:
+            limit = _LINGER if self.ending or self.closed or self.target.fault else limits.idle
+        if self.quiet < limit:
+            self.quiet += seconds
+        elif self.ending or self.closed:
+            self.drop()
+        else:
+            self.quiet = 0.0
+            self.drain()
+
+    def busy(self) -> bool:
+        blocked = any(stream.blocked for stream in self.streams.values())
+        return blocked or self._flushing or self.transport.get_write_buffer_size() > 0
+
+    def drain(self) -> None:
+        if self.ending or self.closed:
+            return
+        self.ending = True
+        self.flush()
+        # Written by hand, since the library sends nothing more after a GOAWAY of its own.
+        if not self.transport.is_closing():
+            last = self.machine.highest_inbound_stream_id
+            self.transport.write(GoAwayFrame(last_stream_id=last).serialize())
+        self.flush_soon()

@@ -1,0 +1,290 @@
+"""Every check on header fields and HTTP/1 framing, with no I/O. llhttp, in strict mode, parses.
+
+Nothing that frames a request is passed on as it came: the gateway writes the length and the
+chunks again, so an upstream cannot find a message boundary where the gateway saw none.
+"""
+
+import re
+from http import HTTPStatus
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, HttpResponseParser
+
+from sandbox_gateway.proxy.exchange import Failure, Headers, Refusal
+
+END = b"\r\n\r\n"
+
+# RFC 9110 section 7.6.1, and what is addressed to a proxy.
+HOP_BY_HOP = frozenset(
+    b"connection http2-settings keep-alive proxy-authenticate proxy-authorization "
+    b"proxy-connection te transfer-encoding upgrade".split()
+)
+METHOD_OVERRIDES = frozenset(b"x-http-method x-http-method-override x-method-override".split())
+# Some servers route by these in place of the URL that was decided.
+URL_OVERRIDES = frozenset(
+    b"forwarded proxy x-envoy-original-path x-forwarded-host x-forwarded-method x-forwarded-path "
+    b"x-forwarded-prefix x-forwarded-server x-forwarded-uri x-forwarded-url x-host "
+    b"x-http-destinationurl x-http-host-override x-middleware-subrequest x-original-host "
+    b"x-original-method x-original-uri x-original-url x-override-url x-rewrite-url".split()
+)
+_OURS = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
+_SPECIAL = _OURS | METHOD_OVERRIDES | URL_OVERRIDES
+_NOT_TRAILERS = _SPECIAL | {b"authorization", b"cookie", b"content-encoding", b"content-type"}
+# An upstream may neither speak as the gateway nor send the client to another port.
+NOT_REPLIED = HOP_BY_HOP | {b"alt-svc", b"sandbox-gateway"}
+
+_REPLY_FIELDS = re.compile(
+    rb"\n(content-length|%b):([^\r]*)" % b"|".join(sorted(NOT_REPLIED))
+).findall
+_TOKEN = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]").search
+
+
+def malformed(what: object) -> Refusal:
+    return Refusal(f"malformed request: {what}", 400)
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self.headers: Headers = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name, value.rstrip(b" \t")))
+
+
+class Fields:
+    """What a request's header fields say. It never changes, so equal requests may share one."""
+
+    __slots__ = (
+        "closes",
+        "expects",
+        "headers",
+        "host",
+        "length",
+        "overrides",
+        "websocket",
+        "wire",
+    )
+
+    def __init__(self, received: Headers) -> None:
+        self.host: bytes | None = None
+        self.length: int | None = 0
+        self.closes = self.expects = self.websocket = False
+        self.overrides: tuple[bytes, ...] = ()
+        kept, seen = [], set()
+        dropped: list[bytes] = []
+        for spelling, value in received:
+            name = spelling.lower()
+            usual = name.replace(b"_", b"-").replace(b".", b"-")  # As CGI and PHP read it.
+            if usual not in _SPECIAL:
+                kept.append((name, spelling, value))
+            elif usual in METHOD_OVERRIDES:
+                self.overrides += (value,)
+                kept.append((name, spelling, value))
+            elif name == b"connection":
+                dropped += _tokens(value)
+            elif name == b"upgrade":
+                self.websocket |= b"websocket" in _tokens(value)
+            elif name == b"te":
+                if b"trailers" in _tokens(value):  # gRPC servers insist on it.
+                    kept.append((name, spelling, b"trailers"))
+            elif name == b"expect":
+                if value.lower() != b"100-continue":
+                    raise Refusal("only Expect: 100-continue is supported", 417, violation=False)
+                self.expects = True
+            elif name in (b"host", b"content-length", b"transfer-encoding"):
+                if name in seen or (name != b"host" and seen - {b"host"}):
+                    raise malformed(f"{name.decode()} repeats or contradicts another field")
+                seen.add(name)
+                self._frame(name, value)
+        if dropped:
+            self.closes = b"close" in dropped
+            named = set(dropped) - {b"te"}
+            kept = [field for field in kept if field[0] not in named]
+        self.headers: Headers = [(name, value) for name, _, value in kept]
+        # For HTTP/1, in the client's own letter case, on which some servers depend.
+        self.wire = b"".join([b"%b: %b\r\n" % field[1:] for field in kept])
+        if self.length == 0 and b"content-length" in seen:
+            self.wire += b"Content-Length: 0\r\n"
+
+    def _frame(self, name: bytes, value: bytes) -> None:
+        if name == b"host":
+            self.host = value
+        elif name == b"transfer-encoding":
+            if value.lower() != b"chunked":
+                raise malformed("the only transfer coding allowed is chunked")
+            self.length = None
+        elif value.isdigit() and len(value) < 19:
+            self.length = int(value)
+        else:
+            raise malformed("content-length is not a number")
+
+
+def _tokens(value: bytes) -> list[bytes]:
+    return [token.strip(b" \t") for token in value.lower().split(b",")]
+
+
+def read_fields(block: bytes) -> Fields:
+    """Parse an HTTP/1 request's head from the end of its first line to its blank line."""
+    collector = _Collector()
+    try:
+        HttpRequestParser(collector).feed_data(b"POST / HTTP/1.1" + block)
+    except HttpParserUpgrade:
+        pass
+    except HttpParserError as error:
+        raise malformed(error) from None
+    return Fields(collector.headers)
+
+
+def well_formed(headers: Headers) -> bool:
+    """Whether fields that did not come through llhttp can be written as HTTP/1."""
+    return all(_TOKEN(name) and not _CONTROL(value) for name, value in headers)
+
+
+def safe_trailers(trailers: Headers, of_request: bool) -> Headers:
+    """Without the fields that a recipient might merge into the head (RFC 9110 section 6.5.1)."""
+    banned = _NOT_TRAILERS if of_request else NOT_REPLIED | {b"content-length"}
+    return [
+        (name.lower(), value)
+        for name, value in trailers
+        if name.lower().replace(b"_", b"-").replace(b".", b"-") not in banned
+    ]
+
+
+def lines(headers: Headers) -> bytes:
+    return b"".join([b"%b: %b\r\n" % field for field in headers])
+
+
+class Reply:
+    """A reply's head. `length` is that of the body that follows, or None if it is not known.
+
+    `head` is the HTTP/1 text that it came from, and `verbatim` says that it may go on as it is.
+    """
+
+    __slots__ = ("_headers", "chunked", "closes", "head", "length", "phrase", "status", "verbatim")
+
+    def __init__(
+        self, status: int, headers: Headers | None, length: int | None, head: bytes = b""
+    ) -> None:
+        self.status, self._headers, self.length, self.head = status, headers, length, head
+        self.chunked = self.closes = self.verbatim = False
+        self.phrase = b""
+
+    @property
+    def headers(self) -> Headers:
+        """The end-to-end fields, Content-Length among them."""
+        if self._headers is None:
+            fields = [line.partition(b":") for line in self.head[:-4].split(b"\r\n")[1:]]
+            named = {
+                token
+                for name, _, value in fields
+                if name.lower() == b"connection"
+                for token in _tokens(value)
+            }
+            dropped = NOT_REPLIED | (named - {b"content-length"})
+            self._headers = [
+                (name, value.strip(b" \t"))
+                for name, _, value in fields
+                if name.lower() not in dropped
+            ]
+        return self._headers
+
+    def status_line(self) -> bytes:
+        phrase = self.phrase or self.head[13 : self.head.find(b"\r")] or standard(self.status)
+        return b"HTTP/1.1 %d %b\r\n" % (self.status, phrase)
+
+
+def standard(status: int) -> bytes:
+    try:
+        return HTTPStatus(status).phrase.encode()
+    except ValueError:
+        return b"Unknown"
+
+
+def read_reply(head: bytes, to_head: bool) -> Reply:
+    """Parse an HTTP/1 reply's head, blank line included. `to_head`: it answers a HEAD."""
+    parser = HttpResponseParser(None)
+    try:
+        parser.feed_data(head)
+    except HttpParserUpgrade:
+        pass
+    except HttpParserError as error:
+        raise Failure(f"the upstream's reply is malformed: {error}") from None
+    status = parser.get_status_code()
+    reply = Reply(status, None, None, head)
+    if head.startswith(b"HTTP/1.1 ") and status >= 100:
+        reply.verbatim = True
+    elif head.startswith(b"HTTP/1.0 ") and status >= 100:
+        reply.closes = True
+    else:
+        raise Failure("the upstream's reply is not HTTP/1")
+    for name, value in _REPLY_FIELDS(head.lower()):
+        if name == b"content-length":
+            try:
+                reply.length = int(value)
+            except ValueError:
+                raise Failure("the upstream's reply has a malformed length") from None
+        elif name == b"transfer-encoding":
+            if reply.chunked or value.strip() != b"chunked":
+                raise Failure("the upstream used a transfer coding other than chunked")
+            reply.chunked = True
+        elif name != b"connection":
+            reply.verbatim = False
+        elif value != b" keep-alive":
+            reply.verbatim = False
+            reply.closes |= b"close" in _tokens(value)
+    if to_head or status < 200 or status == 204 or status == 304:
+        reply.length, reply.chunked = 0, False
+    elif reply.length is None and not reply.chunked:
+        reply.closes, reply.verbatim = True, False
+    return reply
+
+
+class Chunked:
+    """Decodes one chunked body. Raises ValueError if it is malformed."""
+
+    def __init__(self, limit: int) -> None:
+        self.done = False
+        self.trailers: Headers = []
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append
+        self._limit, self._overhead = limit, 0
+        self._parser: HttpRequestParser | None = HttpRequestParser(self)
+        self._parser.feed_data(b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
+        self.trailers.clear()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.trailers.append((name, value.rstrip(b" \t")))
+
+    def on_message_complete(self) -> None:
+        self.done = True
+
+    def feed(self, data: bytes) -> tuple[bytes, bytes]:
+        """The body's bytes in `data`, and whatever follows the body's end."""
+        assert self._parser is not None
+        # llhttp does not say where a message ended. It can only be after a blank line, which may
+        # have begun in the last read, so it is fed no further than that at a time.
+        start, view = 0, memoryview(data)
+        while start < len(data) and not self.done:
+            if start < 3:
+                stop = start + 1
+            else:
+                stop = data.find(END, start - 3) + 4
+                stop = stop if stop > 3 else len(data)
+            try:
+                self._parser.feed_data(view[start:stop])
+            except (HttpParserError, HttpParserUpgrade) as error:
+                raise ValueError(f"bad chunked body: {error}") from None
+            start = min(stop, len(data))
+        body = b"".join(self._pieces)
+        self._pieces.clear()
+        self._overhead = 0 if body else self._overhead + start
+        if self._overhead > self._limit or len(lines(self.trailers)) > self._limit:
+            raise ValueError("chunk extensions or trailers exceed network.limits.header-size")
+        if self.done:
+            self._parser = None  # It refers back to this object.
+        return body, data[start:]
+
+
+def chunk(data: bytes, end: bool, trailers: Headers | None) -> bytes:
+    text = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+    return b"%b0\r\n%b\r\n" % (text, lines(trailers or [])) if end else text

@@ -1,0 +1,252 @@
+"""A new connection, until it is known to be a tunnel, TLS, HTTP/1 or HTTP/2.
+
+The first bytes are only peeked at, so whichever transport takes the socket reads them afresh.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import socket
+import ssl
+from typing import TYPE_CHECKING
+
+import aiofastnet
+
+from sandbox_gateway.proxy import hello
+from sandbox_gateway.proxy.answers import answer
+from sandbox_gateway.proxy.client_h1 import ClientH1, not_http
+from sandbox_gateway.proxy.exchange import Event, Refusal
+from sandbox_gateway.proxy.framing import END, malformed
+from sandbox_gateway.proxy.screen import LOOPBACK_HOSTS
+from sandbox_gateway.proxy.sides import Target, tls_options
+from sandbox_gateway.proxy.tunnel import ESTABLISHED, Bridge, Tunnel, say
+from sandbox_policy.canonical import canonical_host, split_authority
+from sandbox_policy.errors import UrlError
+
+if TYPE_CHECKING:
+    from sandbox_gateway.proxy.session import Session
+
+_CONNECT = re.compile(rb"CONNECT ([!-~]+) HTTP/1\.[01]\r\n(?:[^\r\n]+\r\n)*\r\n").match
+_H2_PREFACE = b"PRI * HTTP/2.0"
+# On these the client may wait for the server to speak first, so it is refused before it does.
+_NOT_HTTP_PORTS = frozenset({21, 22, 23, 25, 110, 143, 587, 3306})
+_SILENCE = 10.0  # For a client that says nothing to a host that no rule names.
+
+
+class Intake:
+    def __init__(self, session: Session, sock: socket.socket, target: Target) -> None:
+        self.session, self.sock, self.target = session, sock, target
+        self._fd = sock.fileno()
+        self._watching = False
+        self._step: asyncio.Task[None] | asyncio.TimerHandle | None = None
+        self._handed = False  # A transport owns the socket.
+        self._delay = 0.001
+        self._age = 0.0
+        session.opened(self)
+
+    def begin(self, connected: bool = False) -> None:
+        """Go on to the target, which is known by now unless this is a new proxy connection."""
+        session, target = self.session, self.target
+        hosts = LOOPBACK_HOSTS if target.loopback else (target.host,) if target.host else ()
+        for host in hosts:
+            if session.tunnels(host, target.port):
+                if target.fault is not None:
+                    self._refuse(target.fault, connected)
+                    return
+                self._leave()
+                Tunnel(session, self.sock, host, target.port, connected)
+                session.closed(self)
+                return
+        if connected:
+            if target.port in _NOT_HTTP_PORTS and not session.serves_port(target.port):
+                advice = "; for git, use the https:// URL" if target.port == 22 else ""
+                refusal = not_http(target, f"port {target.port} is not for HTTP{advice}")
+                self._refuse(Refusal(refusal.reason), True)
+                return
+            try:
+                self.sock.send(ESTABLISHED)
+            except OSError:
+                self.drop()
+                return
+            self._watch()
+        else:
+            self._peek()
+
+    def connect(self, authority: bytes) -> None:
+        try:
+            host, port = split_authority(authority.decode("latin-1"), 0)
+            if not port:
+                raise UrlError("it has no port")
+        except UrlError as error:
+            self._refuse(malformed(f"bad CONNECT target: {error}"), True)
+            return
+        self.target.host, self.target.port = host, port
+        self.begin(connected=True)
+
+    def _watch(self) -> None:
+        if not self._watching:
+            self._watching = True
+            self.session.loop.add_reader(self._fd, self._peek)
+
+    def _leave(self) -> None:
+        if self._watching:
+            self._watching = False
+            self.session.loop.remove_reader(self._fd)
+
+    def _peek(self) -> None:
+        try:
+            data = self.sock.recv(hello.LARGEST, socket.MSG_PEEK)
+            connect = None if self.target.host else _CONNECT(data)
+            if connect is not None:
+                self.sock.recv(connect.end())
+        except BlockingIOError:
+            self._watch()
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.drop()
+        elif connect is not None:
+            self.connect(connect[1])
+        elif not self.target.host:
+            unfinished = END not in data and b"CONNECT ".startswith(data[:8])
+            if unfinished and self._delay < 0.1:
+                self._peek_later()
+            else:
+                self._hand_over(None, False)
+        elif data[0] == 0x16:
+            self._read_hello(data)
+        elif len(data) < 4 and _H2_PREFACE.startswith(data):
+            self._peek_later()
+        else:
+            self._hand_over(None, data.startswith(_H2_PREFACE[:4]))
+
+    def _peek_later(self) -> None:
+        """The socket stays readable while its bytes are only peeked at, so it is not watched."""
+        self._leave()
+        self._step = self.session.loop.call_later(self._delay, self._peek)
+        self._delay = min(1.0, self._delay * 2)
+
+    def _read_hello(self, data: bytes) -> None:
+        target = self.target
+        try:
+            spelling = hello.server_name(data)
+        except hello.Unfinished:
+            self._peek_later()
+            return
+        except ValueError as error:
+            self._refuse(malformed(error), False)
+            return
+        target.scheme, name = "https", target.host
+        if spelling is not None and spelling != name.encode():
+            try:
+                name = canonical_host(spelling.decode("latin-1"))
+                agreed = name == target.host or (target.loopback and name in LOOPBACK_HOSTS)
+            except UrlError:
+                agreed = False
+            if not agreed:  # The handshake goes on, so that the client can read why.
+                said = spelling[:255].decode("latin-1")
+                target.fault = Refusal(f"TLS names {said} on a connection to {target.host}")
+        elif spelling is None and target.loopback:
+            name = self.sock.getsockname()[0]
+        self._hand_over(self.session.authority.context_for(name), False)
+
+    def _hand_over(self, context: ssl.SSLContext | None, h2: bool) -> None:
+        self._leave()
+        self._step = self.session.loop.create_task(self._open(context, h2))
+
+    async def _open(self, context: ssl.SSLContext | None, h2: bool) -> None:
+        session = self.session
+        protocol = _Negotiated(self, h2)
+        self._handed = True
+        try:
+            if context is None:
+                await aiofastnet.connect_accepted_socket(session.loop, lambda: protocol, self.sock)
+            else:
+                options = tls_options(session.limits.reply)
+                await aiofastnet.connect_accepted_socket(
+                    session.loop, lambda: protocol, self.sock, ssl=context, **options
+                )
+        except OSError as error:
+            self.sock.close()
+            if isinstance(error, ssl.SSLError) and "EOF" not in str(error):
+                reason = f"TLS with the client failed; it may not trust the gateway's CA: {error}"
+                session.refuse("tls", reason, violation=False, **self._place())
+        finally:
+            session.closed(self)
+
+    def _place(self) -> Event:
+        return {"host": self.target.host, "port": self.target.port} if self.target.host else {}
+
+    def _refuse(self, refusal: Refusal, speak: bool) -> None:
+        event = self.session.deny(refusal, "tunnel", self._place())
+        if speak:
+            say(self.sock, *answer(refusal, event, []))
+        self.drop()
+        self.session.respond(event)
+
+    def tick(self, seconds: float) -> None:
+        session, target = self.session, self.target
+        if self._age >= session.limits.idle or (target.fault and self._age >= _SILENCE):
+            self.drop()
+        elif self._age >= _SILENCE and self._watching and target.host:
+            if not (session.could_allow(target.host) and session.serves_port(target.port)):
+                reason = not_http(target, "the client sent no request").reason
+                self._refuse(Refusal(reason, violation=False), False)
+        self._age += seconds
+
+    def busy(self) -> bool:
+        return False
+
+    def drain(self) -> None:
+        if not self.target.host and self._watching:
+            self.drop()
+
+    def drop(self) -> None:
+        self._leave()
+        if self._step is not None:
+            self._step.cancel()
+        if not self._handed:
+            self.sock.close()
+        self.session.closed(self)
+
+
+class _Negotiated(asyncio.Protocol):
+    """Gives the transport to the protocol that the handshake chose."""
+
+    def __init__(self, intake: Intake, h2: bool) -> None:
+        self._intake, self._h2 = intake, h2
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        session, target = self._intake.session, self._intake.target
+        if self._intake not in session.connections:  # Dropped during the handshake.
+            transport.close()
+            return
+        tls = transport.get_extra_info("ssl_object")
+        protocol: asyncio.Protocol
+        if self._h2 or (tls is not None and tls.selected_alpn_protocol() == "h2"):
+            from sandbox_gateway.proxy.client_h2 import ClientH2
+
+            protocol = ClientH2(session, target)
+        else:
+            protocol = ClientH1(session, target)
+        transport.set_protocol(protocol)
+        protocol.connection_made(transport)
+        session.closed(self._intake)
+
+
+def connect_within(
+    session: Session,
+    transport: asyncio.Transport,
+    authority: bytes,
+    early: bytes,
+    fault: Refusal | None,
+) -> None:
+    """A CONNECT after other requests, or inside TLS. An intake needs a socket, so it gets one."""
+    near, far = socket.socketpair()
+    far.setblocking(False)
+    Bridge(session, transport, near, early)
+    target = Target()
+    target.fault = fault
+    Intake(session, far, target).connect(authority)

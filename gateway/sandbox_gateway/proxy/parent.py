@@ -1,0 +1,92 @@
+"""The corporate proxy that the gateway's own environment names."""
+
+import asyncio
+import ipaddress
+import re
+import socket
+from base64 import b64encode
+from collections.abc import Mapping
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from sandbox_gateway.proxy.exchange import Failure
+from sandbox_gateway.proxy.framing import END
+
+_STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})").match
+
+
+class Parent(NamedTuple):
+    host: str
+    port: int
+    fields: bytes  # Its Proxy-Authorization line, if it has one.
+
+
+def parent_for(environ: Mapping[str, str], scheme: str, host: str, port: int) -> Parent | None:
+    name = f"{scheme}_proxy"
+    url = _variable(environ, name) or _variable(environ, "all_proxy")
+    if not url or _bypassed(_variable(environ, "no_proxy"), host, port):
+        return None
+    # The URL may hold a password, so no message quotes it.
+    unusable = Failure(f"{name.upper()} of the gateway must read http://[user:password@]host:port")
+    try:
+        parts = urlsplit(url if "://" in url else "http://" + url)
+        if parts.scheme != "http" or not parts.hostname:
+            raise unusable
+        fields = b""
+        if parts.username is not None:
+            pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+            fields = b"Proxy-Authorization: Basic %b\r\n" % b64encode(pair.encode())
+        return Parent(parts.hostname, parts.port or 80, fields)
+    except ValueError:
+        raise unusable from None
+
+
+def _variable(environ: Mapping[str, str], name: str) -> str:
+    return environ.get(name) or environ.get(name.upper(), "")
+
+
+def _bypassed(no_proxy: str, host: str, port: int) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        address = None
+    if host == "localhost" or (address and address.is_loopback):
+        return True
+    for entry in no_proxy.lower().replace(",", " ").split():
+        if entry.count(":") == 1 or "]:" in entry:
+            entry, _, only = entry.rpartition(":")
+            if only != str(port):
+                continue
+        if entry == "*":
+            return True
+        if address is None:
+            if f".{host}".endswith("." + entry.strip("*.")):
+                return True
+            continue
+        try:
+            if address in ipaddress.ip_network(entry.strip("[]"), strict=False):
+                return True
+        except ValueError:
+            continue
+    return False
+
+
+async def open_tunnel(sock: socket.socket, parent: Parent, host: str, port: int) -> None:
+    loop = asyncio.get_running_loop()
+    place = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode()
+    request = b"CONNECT %b HTTP/1.1\r\nHost: %b\r\n%b\r\n" % (place, place, parent.fields)
+    await loop.sock_sendall(sock, request)
+    head = b""
+    while not head.endswith(END):
+        # A byte at a time, since what follows the head is the server's own.
+        try:
+            byte = sock.recv(1)
+        except BlockingIOError:
+            byte = await loop.sock_recv(sock, 1)
+        if not byte or len(head) > 16384:
+            raise Failure("the parent proxy did not answer the CONNECT")
+        head += byte
+    status = _STATUS(head)
+    if status is None or not status[1].startswith(b"2"):
+        said = status[1].decode() if status else "something other than HTTP"
+        raise Failure(f"the parent proxy answered the CONNECT with {said}")

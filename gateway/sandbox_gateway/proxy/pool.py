@@ -1,0 +1,176 @@
+"""One sandbox's upstream connections. None is ever shared with another sandbox.
+
+An HTTP/1 connection is carrying an exchange, or is idle here. An HTTP/2 connection stays here for
+its whole life. A client is matched in kind: HTTP/2 is offered upstream only for an HTTP/2 client.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+from typing import TYPE_CHECKING, cast
+
+import aiofastnet
+
+from sandbox_gateway.proxy.exchange import Failure, Request
+from sandbox_gateway.proxy.sides import tls_options
+from sandbox_gateway.proxy.upstream_h1 import UpstreamH1
+
+if TYPE_CHECKING:
+    from sandbox_gateway.proxy.session import Session
+    from sandbox_gateway.proxy.sides import Upstream
+    from sandbox_gateway.proxy.upstream_h2 import UpstreamH2
+
+Key = tuple[str, str, int]
+
+IDLE = 50.0  # Below the minute after which most servers and balancers hang up.
+_MOST_IDLE = 256
+_HANDSHAKE = 30.0
+
+
+class Pool:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._idle: dict[Key, list[UpstreamH1]] = {}
+        self._idle_count = 0
+        self._shared: dict[Key, list[UpstreamH2]] = {}
+        self._without_h2: set[Key] = set()
+        self._offering: dict[Key, asyncio.Future[None]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._idle or self._shared)
+
+    def take(self, request: Request, h2: bool) -> Upstream | None:
+        key = (request.scheme, request.host, request.port)
+        if h2 and key not in self._without_h2:
+            for connection in self._shared.get(key, ()):
+                if connection.has_room():
+                    return connection.new_stream()
+            return None
+        idle = self._idle.get(key)
+        while idle:
+            self._idle_count -= 1
+            upstream = idle.pop()
+            if not upstream.transport.is_closing():
+                return upstream
+        return None
+
+    def keep(self, upstream: UpstreamH1) -> None:
+        if self._idle_count >= _MOST_IDLE:
+            upstream.abort()
+            return
+        self._idle_count += 1
+        idle = self._idle.get(upstream.key)
+        if idle is None:
+            self._idle[upstream.key] = [upstream]
+        else:
+            idle.append(upstream)
+
+    def forget(self, upstream: UpstreamH1) -> None:
+        idle = self._idle.get(upstream.key)
+        if idle and upstream in idle:
+            idle.remove(upstream)
+            self._idle_count -= 1
+
+    def forget_shared(self, connection: UpstreamH2) -> None:
+        shared = self._shared.get(connection.key, [])
+        if connection in shared:
+            shared.remove(connection)
+            if not shared:
+                del self._shared[connection.key]
+
+    async def connect(self, request: Request, h2: bool) -> Upstream:
+        key = (request.scheme, request.host, request.port)
+        if h2 and (offer := self._offering.get(key)):  # That connection may have room for all.
+            await asyncio.wait([offer])
+            if (upstream := self.take(request, h2)) is not None:
+                return upstream
+        if not h2 or key in self._without_h2:
+            return await self._open(key, False, request.method == "WS")
+        offer = self._offering[key] = self.session.loop.create_future()
+        try:
+            return await self._open(key, True, True)
+        finally:
+            offer.set_result(None)
+            if self._offering.get(key) is offer:
+                del self._offering[key]
+
+    async def _open(self, key: Key, h2: bool, unread: bool) -> Upstream:
+        """`unread`: a parent proxy must not try to read it as HTTP/1."""
+        scheme, host, port = key
+        session = self.session
+        sock, via = await session.dialer.dial(session, scheme, host, port, unread)
+        try:
+            if scheme == "https":
+                opened, _ = await aiofastnet.create_connection(
+                    session.loop,
+                    _Unasked,
+                    sock=sock,
+                    ssl=session.dialer.tls_context(h2),
+                    server_hostname=host,
+                    ssl_handshake_timeout=_HANDSHAKE,
+                    **tls_options(_HANDSHAKE),
+                )
+                h2_taken = opened.get_extra_info("ssl_object").selected_alpn_protocol() == "h2"
+            else:  # A client that speaks HTTP/2 in the clear knows that its server does.
+                opened, _ = await aiofastnet.create_connection(session.loop, _Unasked, sock=sock)
+                h2_taken = h2
+        except ssl.SSLCertVerificationError as error:
+            sock.close()
+            raise Failure(
+                f"the certificate of {host} is not trusted: {error.verify_message}. "
+                "For a private CA, set SSL_CERT_FILE where the gateway runs"
+            ) from None
+        except OSError as error:
+            sock.close()
+            slow = isinstance(error, ConnectionAbortedError)
+            cause = str(error) or "the connection was closed"
+            raise Failure(f"TLS with {host} failed: {cause}", 504 if slow else 502) from None
+        transport = cast(asyncio.Transport, opened)
+        if transport.is_closing():
+            raise Failure(f"{host} closed the connection at once")
+        early = cast(_Unasked, transport.get_protocol()).data
+        if h2_taken:
+            from sandbox_gateway.proxy.upstream_h2 import UpstreamH2
+
+            connection = UpstreamH2(self, key, transport)
+            self._shared.setdefault(key, []).append(connection)
+            stream = connection.new_stream()
+            connection.data_received(early)
+            return stream
+        if early:
+            transport.abort()
+            raise Failure(f"{host} spoke first, so it is not an HTTP server")
+        if h2 and len(self._without_h2) < 4096:
+            self._without_h2.add(key)
+        upstream = UpstreamH1(self, key, transport, via)
+        transport.set_protocol(upstream)
+        return upstream
+
+    def tick(self, seconds: float) -> None:
+        for key, idle in list(self._idle.items()):
+            for upstream in list(idle):
+                upstream.idle += seconds
+                if upstream.idle > IDLE:
+                    upstream.abort()
+            if not idle:
+                del self._idle[key]
+        shared = [connection for group in self._shared.values() for connection in group]
+        for count, connection in enumerate(reversed(shared)):
+            connection.tick(seconds if count < _MOST_IDLE else IDLE + 1)
+
+    def close(self) -> None:
+        for upstream in [upstream for idle in self._idle.values() for upstream in idle]:
+            upstream.abort()
+        for connection in [connection for group in self._shared.values() for connection in group]:
+            connection.drop()
+        self._idle.clear()
+
+
+class _Unasked(asyncio.Protocol):
+    """Keeps what arrives before the protocol is known, such as an HTTP/2 server's settings."""
+
+    data = b""
+
+    def data_received(self, data: bytes) -> None:
+        self.data += data

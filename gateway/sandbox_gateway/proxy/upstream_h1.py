@@ -1,0 +1,198 @@
+"""An HTTP/1.1 connection to an upstream, or to a parent proxy that takes whole URLs."""
+
+from __future__ import annotations
+
+import asyncio
+from base64 import b64encode
+from hashlib import sha1
+from typing import TYPE_CHECKING
+
+from sandbox_gateway.proxy.exchange import Failure, Headers
+from sandbox_gateway.proxy.framing import END, Chunked, Reply, chunk, lines, read_reply
+
+if TYPE_CHECKING:
+    from sandbox_gateway.proxy.pipeline import Exchange
+    from sandbox_gateway.proxy.pool import Key, Pool
+
+_TO_CLOSE = -1  # In place of a length, for a body that ends with the connection.
+_LARGEST_HEAD = 256 * 1024
+_HAS_BODY = ("POST", "PUT", "PATCH")
+_WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+
+
+class UpstreamH1(asyncio.Protocol):
+    exchange: Exchange | None = None
+    blocked = False
+    idle = 0.0
+    _buffer = b""
+    _left = 0  # Of the reply's body.
+    _decoder: Chunked | None = None
+    _reused = _heard = _sent = _chunking = _closes = _paused = _upgraded = False
+
+    def __init__(self, pool: Pool, key: Key, transport: asyncio.Transport, via: bytes | None):
+        """`via` holds the fields for a parent proxy, if that is what `transport` leads to."""
+        self.pool, self.key, self.transport, self._via = pool, key, transport, via
+
+    def send_request(
+        self, exchange: Exchange, data: bytes, end: bool, trailers: Headers | None
+    ) -> None:
+        self.exchange, self._heard, self._sent = exchange, False, end
+        request = exchange.request
+        method, length = request.method, request.length
+        if exchange.hold is None:
+            fields = exchange.fields.wire
+        else:
+            fields = lines(request.headers)
+            if length == 0 and method in _HAS_BODY:
+                fields += b"Content-Length: 0\r\n"
+        self._chunking = length is None
+        if length is None:
+            fields += b"Transfer-Encoding: chunked\r\n"
+            data = chunk(data, end, trailers)
+        elif length:
+            fields += b"Content-Length: %d\r\n" % length
+        elif method == "WS":
+            method = "GET"
+            fields += b"Upgrade: websocket\r\nConnection: Upgrade\r\n"
+        elif exchange.h2 and method in _HAS_BODY and b"Content-Length: 0\r\n" not in fields:
+            fields += b"Content-Length: 0\r\n"
+        if exchange.expects:
+            fields += b"Expect: 100-continue\r\n"
+        target, host = exchange.target, exchange.authority
+        if self._via is not None:
+            target, fields = b"http://" + host + target, fields + self._via
+        self.transport.write(
+            b"%b %b HTTP/1.1\r\nHost: %b\r\n%b\r\n%b"
+            % (method.encode(), target, host, fields, data)
+        )
+
+    def send_data(self, data: bytes, end: bool, trailers: Headers | None) -> None:
+        self._sent = end
+        if self.transport.is_closing():
+            return
+        self.transport.write(chunk(data, end, trailers) if self._chunking else data)
+        if end and self._upgraded and self.transport.can_write_eof():
+            self.transport.write_eof()
+        elif end and self._upgraded:
+            self.transport.close()
+
+    def pause(self, paused: bool) -> None:
+        self._paused = paused
+        if paused:
+            self.transport.pause_reading()
+        else:
+            self.transport.resume_reading()
+
+    def abort(self) -> None:
+        self.exchange = None
+        self.pool.forget(self)
+        self.transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        exchange = self.exchange
+        if exchange is None:  # Bytes that no request asked for must not become a reply.
+            self.abort()
+            return
+        self._heard = True
+        try:
+            if self._left or self._decoder is not None:
+                exchange.reply_data(*self._read_body(data))
+                return
+            if self._buffer:
+                data, self._buffer = self._buffer + data, b""
+            while (end := data.find(END) + 4) > 3:
+                reply = read_reply(data[:end], exchange.request.method == "HEAD")
+                data = data[end:]
+                if reply.status >= 200 or reply.status == 101:
+                    self._begin_reply(exchange, reply, data)
+                    return
+                exchange.interim(reply)
+            if len(data) > _LARGEST_HEAD or b"\n\n" in data or not b"HTTP/".startswith(data[:5]):
+                raise Failure("the upstream's reply is not valid HTTP/1, or its head is too large")
+            self._buffer = data
+        except Failure as failure:
+            self.abort()
+            exchange.upstream_failed(failure)
+
+    def _begin_reply(self, exchange: Exchange, reply: Reply, data: bytes) -> None:
+        self._closes = reply.closes
+        if reply.status == 101:
+            _check_upgrade(exchange, reply)
+            self._upgraded = self._closes = True
+            self._left = _TO_CLOSE
+        elif reply.status == 407 and self._via is not None:
+            raise Failure("the parent proxy wants other credentials (407)")
+        elif reply.chunked:
+            self._decoder = Chunked(_LARGEST_HEAD)
+        else:
+            self._left = _TO_CLOSE if reply.length is None else reply.length
+        exchange.reply_head(reply, *self._read_body(data))
+
+    def _read_body(self, data: bytes) -> tuple[bytes, bool, Headers | None]:
+        """The body's bytes in `data`, whether they are its last, and then its trailers."""
+        trailers = None
+        if self._decoder is not None:
+            try:
+                data, excess = self._decoder.feed(data)
+            except ValueError as error:
+                raise Failure(f"the upstream's reply is malformed: {error}") from None
+            if not self._decoder.done:
+                return data, False, None
+            trailers, self._decoder = self._decoder.trailers, None
+        else:
+            left = self._left
+            if left == _TO_CLOSE:
+                return data, False, None
+            if len(data) < left:
+                self._left = left - len(data)
+                return data, False, None
+            data, excess, self._left = data[:left], data[left:], 0
+        if excess or self._closes or not self._sent or self.blocked:
+            self.abort()
+        else:
+            self.exchange, self._reused, self.idle = None, True, 0.0
+            if self._paused:
+                self.pause(False)
+            self.pool.keep(self)
+        return data, True, trailers
+
+    def eof_received(self) -> bool:
+        self._lost(None)
+        return False
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._lost(exc)
+
+    def _lost(self, error: Exception | None) -> None:
+        exchange = self.exchange
+        self.abort()
+        if exchange is None:
+            return
+        if self._left == _TO_CLOSE and error is None:
+            exchange.reply_data(b"", True)
+            return
+        when = "in the middle of its reply" if self._heard else "without a reply"
+        cause = f" ({error})" if isinstance(error, OSError) else ""
+        failure = Failure(f"the upstream closed the connection {when}{cause}")
+        exchange.upstream_failed(failure, stale=self._reused and not self._heard)
+
+    def pause_writing(self) -> None:
+        self.blocked = True
+        if self.exchange is not None:
+            self.exchange.upstream_blocked(True)
+
+    def resume_writing(self) -> None:
+        self.blocked = False
+        if self.exchange is not None:
+            self.exchange.upstream_blocked(False)
+
+
+def _check_upgrade(exchange: Exchange, reply: Reply) -> None:
+    """Bytes pass unread after a 101, so the server must prove that it now reads WebSocket."""
+    request = exchange.request
+    key = request.header(b"sec-websocket-key")
+    if request.method != "WS" or key is None:
+        raise Failure("the upstream switched protocols unasked")
+    proof = b64encode(sha1(key + _WEBSOCKET_GUID, usedforsecurity=False).digest())
+    if not any(n.lower() == b"sec-websocket-accept" and v == proof for n, v in reply.headers):
+        raise Failure("the upstream's 101 is not a WebSocket handshake")
