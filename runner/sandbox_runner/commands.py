@@ -64,6 +64,7 @@ class Init:
         self._pending: dict[int, Request] = {}
         self._sending = threading.Lock()
         self._closed = False
+        self.scratch_full = False  # Whether it was, when any command ended.
 
     def fileno(self) -> int:
         return self._channel.fileno()
@@ -114,6 +115,7 @@ class Init:
             request._announce(b"a" if op == "started" else b"s")
         elif request:
             request.answer = message
+            self.scratch_full |= bool(message.get("scratch_full"))
             self._finish(request.number)
         return []
 

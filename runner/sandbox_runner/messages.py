@@ -53,6 +53,7 @@ class Console:
             reason = str(event.get("reason"))[:_WIDTH]
             self.show([f"sandbox-run: {verb}: {what}: {reason}"])
 
-    def sum_up(self, audit_log: str | None) -> None:
+    def sum_up(self, audit_log: str | None, policy_file: str | None) -> None:
         if self._summary:
-            self.show(self._summary.lines(audit_log))
+            self.show(self._summary.lines(audit_log, policy_file))
+            self._summary = None

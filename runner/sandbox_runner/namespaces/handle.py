@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from sandbox_gateway.link import Listener
-from sandbox_runner.errors import SandboxError
+from sandbox_runner.errors import ASK_DOCTOR, SandboxError
 from sandbox_runner.inside import wire
 
 _CHANNEL_FD = 3
@@ -70,7 +70,7 @@ class Namespaces:
                 action = "make the link to the gateway"
                 network.connect(edge, agent, self.agent_fd)
             except OSError as error:
-                raise _refused(f"cannot {action}: {error.strerror}", action, error.errno) from None
+                raise SandboxError(f"cannot {action}: {error.strerror}", ASK_DOCTOR) from None
         self.tell({"listeners": listeners})
         return [socket.socket(fileno=fd) for fd in self.expect("listening")[1]]
 
@@ -96,8 +96,6 @@ class Namespaces:
             ) from None
         if message["op"] == op:
             return message, fds
-        if "action" in message:
-            raise _refused(message["cause"], message["action"], message["errno"])
         raise SandboxError(message["cause"], message.get("fix", ""))
 
     def kill(self) -> None:
@@ -132,10 +130,6 @@ class Namespaces:
         for name, text in files.items():
             with open(f"/proc/{self.pid}/{name}", "wb", buffering=0) as file:
                 file.write(text.encode())
-
-
-def _refused(cause: str, action: str, code: int | None) -> SandboxError:
-    return SandboxError(cause, "run `sandbox-run --doctor`")
 
 
 def _spare_id(table: str) -> int:

@@ -7,12 +7,13 @@ import os
 import select
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from sandbox_gateway.link import Listener, open_listener
 from sandbox_runner import linux
-from sandbox_runner.errors import SandboxError
+from sandbox_runner.errors import ASK_DOCTOR, SandboxError
 from sandbox_runner.inside import wire
 
 CHANNEL_FD = 3
@@ -22,23 +23,12 @@ _EDGE_SETTINGS = {**_NO_IPV6_ON_NEW_LINKS, "ipv4/icmp_ratemask": "0"}  # Stray U
 _AGENT_SETTINGS = {**_NO_IPV6_ON_NEW_LINKS, "ipv4/ip_unprivileged_port_start": "0"}
 
 
-class step:
-    """Turns an OSError into an error that names what was being done."""
-
-    def __init__(self, action: str) -> None:
-        self._action = action
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, OSError):
-            raise StepFailed(self._action, error) from None
-
-
-class StepFailed(Exception):
-    def __init__(self, action: str, error: OSError) -> None:
-        self.action, self.error = action, error
+@contextmanager
+def step(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SandboxError(f"cannot {action}: {error.strerror or error}", ASK_DOCTOR) from None
 
 
 def main(owner: int, entry: str) -> NoReturn:
@@ -51,11 +41,6 @@ def main(owner: int, entry: str) -> NoReturn:
         _keep(channel, owner, entry)
     except (ConnectionError, EOFError):
         pass
-    except StepFailed as failed:
-        error = failed.error
-        detail = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-        cause = f"cannot {failed.action}: {detail or error}"
-        _report(channel, cause=cause, action=failed.action, errno=error.errno)
     except SandboxError as error:
         _report(channel, cause=error.cause, fix=error.fix)
     except Exception as error:  # There is no stderr to show a traceback on.
