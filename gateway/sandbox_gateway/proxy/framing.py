@@ -70,7 +70,8 @@ class Fields:
         self.length: int | None = 0
         self.closes = self.expects = self.websocket = False
         self.overrides: tuple[bytes, ...] = ()
-        kept, seen = [], set()
+        kept = []
+        seen: set[bytes] = set()
         dropped: list[bytes] = []
         for spelling, value in received:
             name = spelling.lower()

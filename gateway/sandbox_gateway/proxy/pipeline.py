@@ -76,17 +76,19 @@ class Exchange:
                 raise target.fault.with_traceback(None)
             session.check_open()
             decision = self.decision = decide(session.decider, request, fields)
-            above = session.ceiling and decide(session.ceiling, request, fields, session.CEILING)
-            if session.probing:
-                self._finish()
-                self._log({"status": 200, "probe": True})
-                self.client.send_reply(would_allow(), b"", True, None)
-                return
-            if session.holds is not None:
+            above, asks = None, decision.action == "ask"
+            if session.ceiling is not None:
+                above = decide(session.ceiling, request, fields, session.CEILING)
+                asks = asks or above.action == "ask"
+            if session.holds is not None and not (asks and session.probing):
                 request.headers = list(request.headers)  # They may be another request's too.
                 self.hold = session.holds.claim(request, decision, above)
-            if self.hold is None and (decision.action == "ask" or above and above.action == "ask"):
-                raise Refusal("the rule asks a person, and none can be asked", violation=False)
+            if self.hold is None:
+                if asks:
+                    raise Refusal("the rule asks a person, and none can be asked", violation=False)
+                if session.probing:
+                    self._answer_probe()
+                    return
         except Refusal as refusal:
             self.refuse(refusal)
             return
@@ -124,6 +126,10 @@ class Exchange:
             if not self._retried:
                 if self.hold is not None:
                     await self._admit(self.hold, backlog)
+                if self.session.probing:
+                    self._task = None
+                    self._answer_probe()
+                    return
                 upstream = pool.take(request, self.h2)
             upstream = upstream or await pool.connect(request, self.h2)
             self._task = None
@@ -312,6 +318,11 @@ class Exchange:
             self._tell(refusal, self._describe({}))
         else:
             self._answer(refusal, self._describe(learnt))
+
+    def _answer_probe(self) -> None:
+        self._finish()
+        self._log({"status": 200, "probe": True})
+        self.client.send_reply(would_allow(), b"", True, None)
 
     def _answer(self, refusal: Refusal, known: Event) -> None:
         self.done = True

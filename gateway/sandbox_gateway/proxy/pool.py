@@ -102,7 +102,7 @@ class Pool:
         sock, via = await session.dialer.dial(session, scheme, host, port, unread)
         try:
             if scheme == "https":
-                opened, _ = await aiofastnet.create_connection(
+                transport, _ = await aiofastnet.create_connection(
                     session.loop,
                     _Unasked,
                     sock=sock,
@@ -111,9 +111,9 @@ class Pool:
                     ssl_handshake_timeout=_HANDSHAKE,
                     **tls_options(_HANDSHAKE),
                 )
-                h2_taken = opened.get_extra_info("ssl_object").selected_alpn_protocol() == "h2"
+                h2_taken = transport.get_extra_info("ssl_object").selected_alpn_protocol() == "h2"
             else:  # A client that speaks HTTP/2 in the clear knows that its server does.
-                opened, _ = await aiofastnet.create_connection(session.loop, _Unasked, sock=sock)
+                transport, _ = await aiofastnet.create_connection(session.loop, _Unasked, sock=sock)
                 h2_taken = h2
         except ssl.SSLCertVerificationError as error:
             sock.close()
@@ -126,7 +126,6 @@ class Pool:
             slow = isinstance(error, ConnectionAbortedError)
             cause = str(error) or "the connection was closed"
             raise Failure(f"TLS with {host} failed: {cause}", 504 if slow else 502) from None
-        transport = cast(asyncio.Transport, opened)
         if transport.is_closing():
             raise Failure(f"{host} closed the connection at once")
         early = cast(_Unasked, transport.get_protocol()).data

@@ -90,8 +90,9 @@ class Session:
         try:
             sock.setblocking(False)
             target = Target()
-            if kind != "proxy":
-                address, port = sock.getsockname()[:2]
+            address, port = sock.getsockname()[:2] if sock.family != socket.AF_UNIX else ("", 0)
+            # The proxy's listener also gets whoever dials a name on the proxy's port.
+            if kind != "proxy" or self.names.host_at(address) != address:
                 loopback = kind == "loopback"
                 host = "localhost" if loopback else self.names.host_at(address)
                 target = Target(host, port, loopback)
@@ -116,6 +117,13 @@ class Session:
         return ClientH1(self, target)
 
     def hand_over(self) -> None:
+        """End the probe phase. Nothing that was sent during it can take effect afterwards."""
+        if self.probing:
+            for listener in self._listeners:
+                with suppress(OSError):
+                    while True:
+                        listener.accept()[0].close()
+            self._drop_all("the probe phase ended")
         self.probing = False
 
     def cut(self) -> None:
@@ -179,7 +187,7 @@ class Session:
 
     def check_audit(self) -> None:
         if error := self._audit_error():
-            raise Refusal(f"the audit log cannot be written: {error}", 503, violation=False)
+            raise Refusal(error, 503, violation=False)
 
     def hold_bytes(self, more: int, size: int, what: str) -> None:
         """Count `more` bytes of something that must be read to be decided, and now has `size`."""
