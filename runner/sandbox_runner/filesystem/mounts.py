@@ -1,0 +1,106 @@
+"""The steps from which a sandbox's root is made, and the kernel calls that make them."""
+
+import os
+import struct
+from typing import Literal, NamedTuple
+
+from sandbox_runner import linux
+
+Kind = Literal[
+    "bind",  # The host's `source`.
+    "device",  # The same, for a device node.
+    "overlay",  # `source`, then `above`, under the writable `layer` (in scratch space if empty).
+    "scratch",  # A private directory, filled at first from `source` if there is one.
+    "proc",
+    "dev",
+    "directory",
+    "link",  # To `text`.
+    "shortcut",  # A link in the home, to `text`, unless something is already there.
+    "file",  # Holds `text`.
+    "append",  # Holds what it held, then `text`.
+    "rebind",  # What is already at `path`, now read-only or writable.
+    "pin",  # Cannot be renamed or removed.
+    "mask",  # "Not found", or an empty directory.
+    "seal",  # A file that cannot be opened.
+    "cover",  # A read-only copy of a directory, in which the file `source` holds `text`.
+]
+
+
+class Mount(NamedTuple):
+    kind: Kind
+    path: str
+    source: str = ""
+    writable: bool = False
+    text: str = ""
+    layer: str = ""
+    above: tuple[str, ...] = ()
+
+
+RDONLY, NOSUID, NODEV, NOEXEC, IDMAP = 1, 2, 4, 8, 0x100000  # MOUNT_ATTR_*, and MS_* but the last.
+MS_REC, MS_UNBINDABLE, MS_PRIVATE = 0x4000, 0x20000, 0x40000
+
+_OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT = 428, 429, 430, 431, 432
+_OPENAT2, _MOUNT_SETATTR = 437, 442
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
+_RESOLVE_NO_SYMLINKS = 4
+
+
+def open_path(path: str, flags: int = os.O_PATH, at: int = _AT_FDCWD) -> int:
+    """Open `path` through no link. With O_PATH, a final link is opened itself."""
+    how = struct.pack("QQQ", flags | os.O_NOFOLLOW | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
+    try:
+        return linux.syscall(_OPENAT2, at, path, how, len(how))
+    except OSError as error:
+        error.filename = path
+        raise
+
+
+def clone(path: str, at: int = _AT_FDCWD) -> int:
+    """A detached copy of the mounts at and under `path`, which is reached through no link."""
+    fd = open_path(path, at=at)
+    try:
+        tree = linux.syscall(_OPEN_TREE, fd, "", 1 | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE)
+    finally:
+        os.close(fd)
+    # A copy of a shared mount is its peer: what we mount on it would appear on the host.
+    _setattr(tree, _AT_RECURSIVE, 0, 0, MS_PRIVATE, 0)
+    return tree
+
+
+def restrict(tree: int, attributes: int, *, recursive: bool = True, userns: int = 0) -> int:
+    _setattr(tree, _AT_RECURSIVE if recursive else 0, attributes, 0, 0, userns)
+    return tree
+
+
+def loosen(tree: int, attributes: int) -> int:
+    _setattr(tree, 0, 0, attributes, 0, 0)
+    return tree
+
+
+def create(kind: str, attributes: int, **options: str) -> int:
+    """A new, detached filesystem."""
+    context = linux.syscall(_FSOPEN, kind, 1)
+    try:
+        for key, value in {"source": kind, **options}.items():
+            linux.syscall(_FSCONFIG, context, 1, key, value, 0)  # FSCONFIG_SET_STRING
+        linux.syscall(_FSCONFIG, context, 6, None, None, 0)  # FSCONFIG_CMD_CREATE
+        return linux.syscall(_FSMOUNT, context, 1, attributes)
+    finally:
+        os.close(context)
+
+
+def attach(tree: int, path: str) -> None:
+    """Mount `tree` on `path`, which is reached through no link, and close it."""
+    try:
+        target = open_path(path)
+        try:
+            linux.syscall(_MOVE_MOUNT, tree, "", target, "", 0x44)  # Both paths are empty.
+        finally:
+            os.close(target)
+    finally:
+        os.close(tree)
+
+
+def _setattr(tree: int, flags: int, *fields: int) -> None:
+    attributes = struct.pack("QQQQ", *fields)
+    linux.syscall(_MOUNT_SETATTR, tree, "", flags | _AT_EMPTY_PATH, attributes, len(attributes))

@@ -1,0 +1,157 @@
+"""Keep the guards in place while the host goes on working in the same directories.
+
+The kernel detaches a mount when the host renames over its mount point or removes it, which is how
+editors and git save. A protection is then put back. A secret may already have been read, so its
+loss ends the run.
+"""
+
+import contextlib
+import os
+import struct
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from sandbox_runner import linux
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.filesystem import git, paths, sockets
+from sandbox_runner.filesystem.enter import guard
+from sandbox_runner.filesystem.guards import Guards
+from sandbox_runner.filesystem.mounts import Mount
+
+Event = dict[str, Any]
+
+_APPEARED = 0x80 | 0x100  # IN_MOVED_TO, IN_CREATE
+_ONLY_DIRECTORY = 0x1000000 | 0x2000000  # IN_ONLYDIR, IN_DONT_FOLLOW
+_OVERFLOW = 0x4000
+_HEADER = struct.Struct("iIII")
+_FLAGS = os.O_NONBLOCK | os.O_CLOEXEC
+_POLL_SECONDS = 0.2
+_POLL_SHARE = 200  # On a host with very many sockets, spend at most 1/200 of a core.
+
+
+class Watch:
+    def __init__(
+        self,
+        steps: Sequence[Mount],
+        guards: Guards,
+        namespaces: Callable[[], Sequence[int]] | None,
+        poll_sockets: bool,
+    ) -> None:
+        """`namespaces` gives what to join to restore a mount; without it, any loss ends the run."""
+        self.restored: set[str] = set()
+        self.handlers: dict[int, Callable[[], Iterable[Event]]] = {}
+        self._steps, self._guards, self._namespaces = list(steps), guards, namespaces
+        self._paths = {step.path for step in steps}
+        self._directories: dict[int, str] = {}
+        if poll_sockets:
+            self._timer = linux.call("timerfd_create", time.CLOCK_MONOTONIC, _FLAGS)
+            self.handlers[self._timer] = self._on_timer
+            self._arm(_POLL_SECONDS)
+        try:
+            if steps:
+                self._inotify = linux.call("inotify_init1", _FLAGS)
+                self.handlers[self._inotify] = self._on_change
+                self._add(steps)
+        except OSError as error:
+            self.close()
+            raise SandboxError(
+                f"cannot watch the protected paths: {error.strerror}",
+                "raise the sysctls fs.inotify.max_user_instances and fs.inotify.max_user_watches",
+            ) from None
+
+    def close(self) -> None:
+        while self.handlers:
+            os.close(self.handlers.popitem()[0])
+
+    def _add(self, steps: Iterable[Mount]) -> None:
+        for directory in {os.path.dirname(step.path) for step in steps}:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                mask = _APPEARED | _ONLY_DIRECTORY
+                watch = linux.call("inotify_add_watch", self._inotify, directory, mask)
+                self._directories[watch] = directory
+
+    def _on_change(self) -> list[Event]:
+        try:
+            data = os.read(self._inotify, 1 << 18)
+        except BlockingIOError:
+            return []
+        appeared, offset = set(), 0
+        while offset < len(data):
+            watch, mask, _, size = _HEADER.unpack_from(data, offset)
+            offset += _HEADER.size + size
+            if mask & _OVERFLOW:
+                raise SandboxError(
+                    "files appeared too fast to tell whether a protected one was replaced",
+                    "raise the sysctl fs.inotify.max_queued_events",
+                )
+            name = os.fsdecode(data[offset - size : offset].rstrip(b"\0"))
+            appeared.add(os.path.join(self._directories.get(watch, ""), name))
+        appeared &= self._paths
+        lost = [step for step in self._steps if appeared and paths.nearest(step.path, appeared)]
+        self._add(lost)
+        gone = self._guards.sockets.difference(sockets.live(self._guards.sockets & appeared))
+        lost = [step for step in lost if step.path not in gone and paths.status(step.path)]
+        self.restored.update(step.path for step in lost if step.kind == "rebind")
+        return self._restore(lost)
+
+    def _on_timer(self) -> list[Event]:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._timer, 8)
+        start = time.thread_time()
+        found = self._guards.table.new()
+        self._arm(max(_POLL_SECONDS, (time.thread_time() - start) * _POLL_SHARE))
+        # A guest's kernel cannot connect to a socket of the host's.
+        return self._restore([Mount("mask", path) for path in found]) if self._namespaces else []
+
+    def _arm(self, seconds: float) -> None:
+        setting = struct.pack("llll", 0, 0, int(seconds), int(seconds % 1 * 1e9))
+        linux.call("timerfd_settime", self._timer, 0, setting, None)
+
+    def _restore(self, steps: list[Mount]) -> list[Event]:
+        if not steps:
+            return []
+        for step in steps:
+            if step.path in self._guards.secret or not self._namespaces:
+                raise _ended(step.path, "the sandbox could have reached the new one")
+        assert self._namespaces
+        if not _play(steps, self._namespaces()):
+            raise _ended(steps[0].path, "its guard could not be put back")
+        for step in steps:
+            if step.path in self._guards.configs and git.examine(step.path).scrubbed is not None:
+                raise _ended(step.path, "it now holds a token or a password")
+        return [
+            {
+                "domain": "filesystem",
+                "decision": "deny",
+                "kind": "guard",
+                "path": step.path,
+                "reason": "it appeared on the host during the run, and is now guarded",
+            }
+            for step in steps
+            if step.kind != "pin"
+        ]
+
+
+def _play(steps: Sequence[Mount], namespaces: Sequence[int]) -> bool:
+    """Only a process with one thread can join a namespace, and a fork is the quickest to get."""
+    pid = os.fork()
+    if pid == 0:
+        code = 1
+        try:
+            for fd in namespaces:
+                linux.setns(fd, 0)
+            for step in steps:
+                with contextlib.suppress(FileNotFoundError):
+                    guard(step)
+            code = 0
+        finally:
+            os._exit(code)
+    return os.waitpid(pid, 0)[1] == 0
+
+
+def _ended(path: str, why: str) -> SandboxError:
+    return SandboxError(
+        f"{path} was replaced on the host during the run, and {why}",
+        "run again; to change that file during a run, write to it in place",
+    )
