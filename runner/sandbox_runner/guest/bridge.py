@@ -41,17 +41,12 @@ class _Channel:
 
 class Bridge:
     def __init__(
-        self,
-        stream: int,
-        lanes: Sequence[socket.socket],
-        *,
-        listeners: Sequence[socket.socket] = (),
-        ports: Collection[int] | None = None,
+        self, stream: int, lanes: Sequence[socket.socket], ports: Collection[int] | None = None
     ) -> None:
-        """The host gives `ports`: those of its loopback that the guest's `listeners` lead to."""
+        """The host's end gives `ports`: those of its loopback that the guest may be led to."""
         os.set_blocking(stream, False)
         self._stream, self._lanes = stream, lanes
-        self._listeners = {each.fileno(): each for each in listeners}
+        self._listeners: dict[int, socket.socket] = {}
         self._ports = ports or ()
         self._side = int(ports is None)
         self._numbers = itertools.count(self._side, 2)
@@ -59,6 +54,16 @@ class Bridge:
         self._incoming, self._outgoing = bytearray(), bytearray()
         # Exit messages, each waiting until its channels have been written up to a mark.
         self._exits: list[tuple[int, wire.Message, list[tuple[_Channel, int]]]] = []
+
+    def listen(self, listener: socket.socket) -> None:
+        """In the guest: lead each connection to the same port on the jail's loopback."""
+        listener.setblocking(False)
+        self._listeners[listener.fileno()] = listener
+
+    def run_until(self, lane: socket.socket) -> None:
+        """Run until the other end of one of our lanes has a message to read."""
+        while not select.select([lane], [], [], 0)[0]:
+            self._turn()
 
     def run(self) -> None:
         """Return when the stream or a lane closes. Raise ValueError if the peer breaks the rules."""

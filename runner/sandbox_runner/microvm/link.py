@@ -16,7 +16,7 @@ import struct
 from sandbox_runner import linux
 
 TAP = "tap0"
-JAIL_ADDRESS = "198.18.0.5"
+JAIL_ADDRESS, PORT = "198.18.0.5", 1024  # Where the agent finds the jail.
 GUEST_MAC = "02:00:c6:12:00:06"
 
 _SET_FLAGS, _SET_ADDRESS, _SET_NETMASK = 0x8914, 0x8916, 0x891C
