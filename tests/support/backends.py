@@ -40,6 +40,17 @@ class StandIn(Origin):
         entry = {"api": api, "url": url, "key": {"env": "STAND_IN_KEY"}, "models": [MODELS[api]]}
         return {**entry, **changes}
 
+    def call(self, api, fields=None, *, model=None, stream=False):
+        """The URL and body of a small call, with `fields` added."""
+        model, fields = model or MODELS[api], fields or {}
+        if api == "gemini":
+            action = "streamGenerateContent?alt=sse" if stream else "generateContent"
+            limit = {"generationConfig": {"maxOutputTokens": OUTPUT}}
+            return self.url(f"/v1/models/{model}:{action}"), {**limit, **fields}
+        path = "/v1/messages" if api == "anthropic" else "/v1/chat/completions"
+        path = "/v1/responses" if "input" in fields else path
+        return self.url(path), {"model": model, "max_tokens": OUTPUT, "stream": stream, **fields}
+
     def close(self):
         self.may_answer.set()
         self.may_finish.set()

@@ -98,7 +98,8 @@ class Holds:
                 )
             held = wanted if len(named) == 1 else offered[0]
             found.append((wanted, held, self._keys[held.key] if self._keys else None))
-        return found
+        # Where only the ceiling names one, the agent still may not bring its own.
+        return found + [(item, item, None) for item in named[-1] if len(named) > 1]
 
     def _call(self, decisions: tuple[Decision, ...]) -> Call:
         from sandbox_gateway.hold.budget import MemoryLedger
