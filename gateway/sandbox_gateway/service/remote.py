@@ -11,6 +11,8 @@ import socket
 import ssl
 from typing import Any, cast
 
+import aiofastnet
+
 from sandbox_certs.authority import Authority
 from sandbox_gateway.hold.budget import MemoryLedger
 from sandbox_gateway.link import LINK_PROTOCOL, PROXY_PROTOCOL, REMOTE_NAME, SERVED
@@ -48,13 +50,14 @@ class Remotes:
         self._store = gateway.store or functools.cache(lambda sandbox: MemoryLedger())
 
     async def serve(self, sock: socket.socket) -> None:
-        keep_alive(sock)
-        loop = asyncio.get_running_loop()
+        _keep_alive(sock)
+        loop, connection = asyncio.get_running_loop(), _Connection()
         try:
-            transport, connection = await loop.connect_accepted_socket(
-                _Connection, sock, ssl=self._context, ssl_handshake_timeout=_HANDSHAKE
+            transport, _ = await aiofastnet.connect_accepted_socket(
+                loop, lambda: connection, sock, ssl=self._context, ssl_handshake_timeout=_HANDSHAKE
             )
         except OSError:
+            sock.close()
             return  # Port checks, and clients with no good certificate.
         tls = transport.get_extra_info("ssl_object")
         names = [v for part in tls.getpeercert()["subject"] for k, v in part if k == "commonName"]
@@ -105,7 +108,7 @@ class Remotes:
             abandon(attachment)
 
 
-def keep_alive(sock: socket.socket) -> None:
+def _keep_alive(sock: socket.socket) -> None:
     """Notice within a minute or two that the other machine has gone."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 10)):

@@ -121,9 +121,10 @@ def _posts(
         gateway.dialer.own_ports.add(sock.getsockname()[1])
     audit_fd = open_log(args.audit_log) if args.audit_log else None
     store = _listen_store(gateway) if listen else None
+    each: list[socket.socket | None] = [*listen] or [None] * args.workers
     posts = [
         Post(Row(), control, sock, remote, audit_fd, store, args.drain, bool(admin))
-        for sock in listen or [None] * args.workers
+        for sock in each
     ]
     return posts, admin[0] if admin else None
 
@@ -132,9 +133,10 @@ def _listen_store(gateway: Gateway) -> Store | None:
     """Every worker's --listen clients draw on one budget, which outlives a worker."""
     if gateway.store or not (gateway.policy and gateway.policy.inference.backends):
         return None
-    from sandbox_gateway.hold.shared import SharedStore
+    from sandbox_gateway.hold.workers import WorkersLedger
 
-    return SharedStore()
+    ledger = WorkersLedger()
+    return lambda sandbox: ledger
 
 
 def _sockets(posts: list[Post]) -> set[socket.socket]:

@@ -75,6 +75,8 @@ async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio
     await asyncio.gather(*links, return_exceptions=True)
     for attachment in list(gateway.attachments):
         attachment.close()
+    if close_store := getattr(gateway.store, "close", None):
+        await close_store()  # The last refunds must reach Valkey.
     if gateway.trail:
         post.row.leave_hash(gateway.trail.close())
 
