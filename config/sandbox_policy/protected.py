@@ -1,4 +1,4 @@
-"""What the host would later run or trust: read-only in a writable grant, unless `write` names it."""
+"""What the host would later run or trust: read-only in a grant, unless `write` names it."""
 
 import os
 

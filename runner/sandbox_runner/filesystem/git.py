@@ -76,7 +76,7 @@ def common_directory(directory: str) -> str:
 
 
 def owns(directory: str, work_tree: str) -> bool:
-    """Whether git's `directory` itself names `work_tree`, which shows that the pointer is honest."""
+    """Whether git's `directory` names `work_tree` in return, so that the pointer is honest."""
     if _pointer(f"{directory}/gitdir") == f"{work_tree}/.git":
         return True
     named = re.search(rb"(?m)^\s*worktree = (.+)$", paths.read(f"{directory}/config"))

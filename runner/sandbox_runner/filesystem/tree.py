@@ -153,6 +153,13 @@ class Tree:
         """Descriptors to serve after `enter`, as `Box.watch` describes them."""
         return self._watch.handlers if self._watch else {}
 
+    def scratch_full(self) -> bool:
+        """Whether the private directories are at the `scratch` cap."""
+        if not self._received():
+            return False
+        space = os.fstatvfs(self._inside[0])
+        return space.f_bavail == 0 or space.f_favail == 0
+
     def report(self) -> list[str]:
         """A sentence for each path that the host would run or trust, and the run may have made."""
         from sandbox_runner.filesystem import explain
@@ -291,7 +298,7 @@ class Tree:
                 )
 
     def _sources(self) -> Iterable[tuple[Mount, str]]:
-        found = {}
+        found: dict[str, Mount] = {}
         for step in self.mounts:
             if step.kind in ("bind", "device", "overlay", "scratch"):
                 found |= dict.fromkeys(filter(None, (step.source, step.layer, *step.above)), step)
