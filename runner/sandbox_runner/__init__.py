@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from sandbox_runner.aio import AsyncSandbox
     from sandbox_runner.api import Result, Sandbox
     from sandbox_runner.errors import SandboxEnded, SandboxError
-    from sandbox_runner.filesystem.layers import Snapshot
+    from sandbox_runner.filesystem.snapshot import Snapshot
 
 __all__ = ["AsyncSandbox", "Result", "Sandbox", "SandboxEnded", "SandboxError", "Snapshot"]
 
@@ -19,7 +19,7 @@ _MODULES = {
     "Sandbox": "api",
     "SandboxEnded": "errors",
     "SandboxError": "errors",
-    "Snapshot": "filesystem.layers",
+    "Snapshot": "filesystem.snapshot",
 }
 
 

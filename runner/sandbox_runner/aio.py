@@ -14,7 +14,7 @@ from sandbox_runner.api import MAX_FILE, MAX_OUTPUT, Result, Sandbox, StrPath
 from sandbox_runner.capture import Sink
 
 if TYPE_CHECKING:
-    from sandbox_runner.filesystem.layers import Snapshot
+    from sandbox_runner.filesystem.snapshot import Snapshot
 
 _T = TypeVar("_T")
 _Listener = Callable[[bytes], object]

@@ -9,7 +9,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from sandbox_gateway.link import LinkError
 from sandbox_policy.builtin import builtin_policy
+from sandbox_policy.errors import printable
 from sandbox_policy.sealed import MIB, Policy
 from sandbox_runner import heal
 from sandbox_runner.capture import Cancel, Capture, Sink, capture
@@ -21,7 +23,7 @@ from sandbox_runner.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from sandbox_runner.aio import AsyncSandbox
-    from sandbox_runner.filesystem.layers import Snapshot
+    from sandbox_runner.filesystem.snapshot import Snapshot
 
 StrPath = str | os.PathLike[str]
 MAX_OUTPUT = 10 * MIB
@@ -57,6 +59,7 @@ class Sandbox:
         self._state = threading.Condition()
         self._calls = 0  # Under way. They use the supervisor, so it is closed only after them.
         self._rebuilds = 0
+        self._reported: Supervisor | None = None  # The last one whose end the caller was told of.
         self._opened_at = 0.0
         self.audit_hash = ""  # The log's closing hash, once the sandbox is closed.
 
@@ -82,10 +85,9 @@ class Sandbox:
         with self._state:
             supervisor, self._supervisor = self._supervisor, None
             if supervisor:
-                unseen = supervisor.ending is None
                 self._retire(supervisor)
-                if unseen and supervisor.ending and supervisor.ending.violation:
-                    raise _ended(supervisor)
+                if supervisor.violation and supervisor is not self._reported:
+                    raise self._ended(supervisor)
 
     async def __aenter__(self) -> AsyncSandbox:
         from sandbox_runner.aio import AsyncSandbox
@@ -187,7 +189,7 @@ class Sandbox:
             done = capture(supervisor, data, sinks, timeout, cancel, fields)
             supervisor.settle()
             if supervisor.ending or done.answer is None:
-                raise _ended(supervisor)
+                raise self._ended(supervisor)
             return done, supervisor.events_since(mark), supervisor
         finally:
             with self._state:
@@ -200,11 +202,13 @@ class Sandbox:
         return self._supervisor
 
     def _live(self) -> Supervisor:
-        while ending := (supervisor := self._open()).ending:
+        while (supervisor := self._open()).ending:
             supervisor.stop()
-            cause = ending.violation
-            if not (cause and heal.should_rebuild(self.policy, cause, self._rebuilds)):
-                raise _ended(supervisor)
+            cause = supervisor.violation
+            rebuild = cause and heal.should_rebuild(self.policy, cause, self._rebuilds)
+            # No caller may go on in a new sandbox without knowing that the old one is gone.
+            if not (rebuild and supervisor is self._reported):
+                raise self._ended(supervisor)
             if self._calls:
                 self._state.wait()
                 continue
@@ -227,8 +231,10 @@ class Sandbox:
             supervisor.hand_over(results)
             for notice in supervisor.notices():
                 _warn(notice)
-        except BaseException:
+        except BaseException as error:
             supervisor.close()
+            if isinstance(error, LinkError):
+                raise SandboxError(error.cause, error.fix) from None
             raise
         return supervisor
 
@@ -237,8 +243,24 @@ class Sandbox:
             supervisor.stop()
             self._state.wait_for(lambda: not self._calls)
             self.audit_hash = supervisor.audit_hash
+            throwaway = self._copy_on_write or (self._base and self._base.workspace)
+            for sentence in () if throwaway else supervisor.tree.report():
+                _warn(sentence)
+            if heal.copy_on_write(self.policy) and not (throwaway or supervisor.violation):
+                from sandbox_runner.filesystem.apply import apply
+
+                for sentence in apply(supervisor.tree):
+                    _warn(sentence)
         finally:
             supervisor.close()
+
+    def _ended(self, supervisor: Supervisor) -> SandboxEnded:
+        supervisor.stop()
+        self._reported = supervisor
+        if not (ending := supervisor.ending):
+            return SandboxEnded("closed", "the sandbox was closed while the command ran")
+        message = "\n".join((ending.message, *supervisor.caps_hit))
+        return SandboxEnded(ending.reason, message, ending.evidence)
 
 
 def _sealed(policy: Policy | Mapping[str, Any] | StrPath | None, workdir: StrPath | None) -> Policy:
@@ -255,18 +277,10 @@ def _sealed(policy: Policy | Mapping[str, Any] | StrPath | None, workdir: StrPat
     return loader.load_policy(policy, workdir=workdir)
 
 
-def _ended(supervisor: Supervisor) -> SandboxEnded:
-    supervisor.stop()
-    if not (ending := supervisor.ending):
-        return SandboxEnded("closed", "the sandbox was closed while the command ran")
-    message = "\n".join((ending.message, *supervisor.caps_hit))
-    return SandboxEnded(ending.reason, message, ending.evidence)
-
-
 def _warn(text: str) -> None:
     import logging
 
-    logging.getLogger("sandbox_runner").warning("%s", text)
+    logging.getLogger("sandbox_runner").warning("%s", printable(text))
 
 
 def _text(value: StrPath) -> str:

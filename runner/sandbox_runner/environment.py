@@ -13,10 +13,14 @@ if TYPE_CHECKING:
     from sandbox_policy.sealed import Policy
     from sandbox_runner.filesystem import Tree
 
+_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
+
 
 def environment(policy: Policy, tree: Tree, gateway: Mapping[str, str]) -> dict[str, str]:
     """Later sources win. The gateway's beat the host's, so a stand-in is never the real key."""
     return {
+        "PATH": _search_path(tree),
+        "HOME": tree.home,
         "USER": "sandbox",
         "LOGNAME": "sandbox",
         "LANG": "C.UTF-8",
@@ -33,3 +37,14 @@ def name_files() -> dict[str, bytes]:
         "/etc/hosts": b"127.0.0.1 localhost sandbox\n::1 localhost ip6-localhost ip6-loopback\n",
         "/etc/resolv.conf": f"nameserver {EDGE_ADDRESS}\n".encode(),
     }
+
+
+def _search_path(tree: Tree) -> str:
+    """The host's PATH as far as the sandbox can see it, so that an active venv stays active."""
+    holding_a_grant = set(map(os.path.dirname, (*tree.grants.rights, *tree.grants.links)))
+    visible = [
+        entry
+        for entry in filter(os.path.isabs, os.get_exec_path())
+        if (real := os.path.realpath(entry)) in holding_a_grant or tree.grants.covers(real)
+    ]
+    return ":".join(dict.fromkeys((*visible, *_SYSTEM_PATH)))

@@ -71,7 +71,7 @@ class Invocation:
         args, console = self._args, self._console
         used = time.monotonic() - self._began if self._outcome.rebuilds else 0.0
         supervisor = Supervisor(
-            policy, say=console.say, on_refusal=console.refusal, seconds_used=used
+            policy, say=console.note, on_refusal=console.refusal, seconds_used=used
         )
         try:
             results = supervisor.build(
@@ -84,7 +84,7 @@ class Invocation:
             gc.enable()
             self._outcome.sandbox = supervisor.run.id
             for notice in supervisor.notices() if not self._outcome.rebuilds else ():
-                console.say(notice)
+                console.note(notice)
             if args.verify:
                 self._print_checklist(results, policy)
             else:
@@ -92,7 +92,7 @@ class Invocation:
                 self._run_command(supervisor)
             supervisor.stop()
             self._sum_up(supervisor)
-            if supervisor.ending and (cause := supervisor.ending.violation):
+            if cause := supervisor.violation:
                 return heal.should_rebuild(policy, cause, self._outcome.rebuilds)
             if not args.verify:
                 self._settle_changes(supervisor)
@@ -134,8 +134,10 @@ class Invocation:
     def _sum_up(self, supervisor: Supervisor) -> None:
         console, outcome, journal = self._console, self._outcome, supervisor.journal
         outcome.limits, outcome.gateway_lost = supervisor.caps_hit, supervisor.gateway_lost
-        for sentence in supervisor.caps_hit:
-            console.say(sentence)
+        tree = supervisor.tree
+        hints = tree.hints() if outcome.status else []
+        for sentence in (*supervisor.caps_hit, *hints, *tree.report()):
+            console.note(sentence)
         outcome.audit_log = None if journal.temporary else journal.path
         if journal.temporary and supervisor.violations:
             try:
@@ -148,9 +150,22 @@ class Invocation:
             console.say(f"audit log {outcome.audit_log} closed with hash {supervisor.audit_hash}")
 
     def _settle_changes(self, supervisor: Supervisor) -> None:
-        tree = supervisor.tree
-        for sentence in (*(tree.hints() if self._outcome.exit_code else ()), *tree.report()):
-            self._console.say(sentence)
+        """Of a run that worked on a copy. Doing nothing drops them."""
+        tree, sentences = supervisor.tree, []
+        if self._patch:
+            from sandbox_runner.filesystem.patch import write_patch
+
+            sentences += write_patch(tree, self._patch)
+        if self._args.review:
+            from sandbox_runner.filesystem.review import review
+
+            sentences += review(tree)
+        elif not self._patch and heal.copy_on_write(tree.policy):
+            from sandbox_runner.filesystem.apply import apply
+
+            sentences += apply(tree)
+        for sentence in sentences:
+            self._console.note(sentence)
 
     def _end(self, reason: Reason, message: str) -> None:
         self._outcome.end(reason, message)

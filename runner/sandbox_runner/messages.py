@@ -25,6 +25,10 @@ class Console:
     def say(self, text: str) -> None:
         self.show(f"sandbox-run: {text}".splitlines())
 
+    def note(self, sentence: str) -> None:
+        """One line, even if a name from the sandbox holds a line break."""
+        self.show([f"sandbox-run: {sentence}"])
+
     def show(self, lines: list[str]) -> None:
         end = "\r\n" if self.is_raw() and os.isatty(2) else "\n"
         text = "".join(printable(line) + end for line in lines)

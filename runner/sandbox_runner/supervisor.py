@@ -33,7 +33,7 @@ from sandbox_runner.runtime import Event, Plan
 
 if TYPE_CHECKING:
     from sandbox_policy.sealed import Policy
-    from sandbox_runner.filesystem.layers import Snapshot
+    from sandbox_runner.filesystem.snapshot import Snapshot
     from sandbox_runner.launch import Launch
 
 _CHECKLIST_SECONDS = 600  # The probes give up sooner. This is for an init that never answers.
@@ -89,6 +89,11 @@ class Supervisor:
         self._sources: dict[int, Callable[[], Iterable[Event]]] = {}
         self._unheard: set[int] = set()
         self._held = ExitStack()
+
+    @property
+    def violation(self) -> Event | None:
+        """The event for which the sandbox was quarantined."""
+        return self.ending.violation if self.ending else None
 
     def build(
         self,
@@ -318,6 +323,11 @@ class Supervisor:
                 while events := self._link.refusals():
                     for event in events:
                         self._respond(event)
+            for held in self._link.waiting():
+                self._say(
+                    f"{held['method']} {held['url'][:200]} waits for your answer: "
+                    "run `sandbox-gateway approvals` in another terminal"
+                )
         if self.gateway_lost:
             raise EOFError
         return []
@@ -341,9 +351,8 @@ class Supervisor:
         if event.get("decision") != "deny" or event.get("probe"):
             return
         stops = heal.response(self.policy, event) != "log"
-        if stops and not (self.ending and self.ending.violation):
-            self.ending = None  # It outranks any other ending.
-            self._end(Ending("quarantined", str(event.get("reason")), event))
+        if stops and not self.violation:
+            self.ending = Ending("quarantined", str(event.get("reason")), event)  # Outranks others.
             with self._gateway():
                 self._link.cut()
             self._box.freeze()
@@ -357,7 +366,14 @@ class Supervisor:
 
     def _take_down(self) -> None:
         """Every step is tried, whatever became of the one before."""
-        steps = (self._last_look, self._save_evidence, self._destroy, self._close_log)
+        steps = (
+            self._publisher.close,
+            self._hear_gateway_out,  # A command may exit faster than news of its violation travels.
+            self._read_caps,
+            self._save_evidence,
+            self._box.destroy,
+            self._close_log,
+        )
         for step in steps:
             try:
                 step()
@@ -369,13 +385,13 @@ class Supervisor:
                 self._end(Ending("failed", text))
         self._init.close()
 
-    def _last_look(self) -> None:
-        self._publisher.close()
-        self.caps_hit = list(self._box.caps_hit())
-        if self._init.scratch_full or self.tree.scratch_full():
-            self.caps_hit.append(limits.describe("scratch", self.policy.process.limits))
-        # A command may exit faster than the news of its violation travels.
+    def _hear_gateway_out(self) -> None:
         self._guarded(self._flush_gateway)
+
+    def _read_caps(self) -> None:
+        self.caps_hit = list(self._box.caps_hit())
+        if self._init.scratch_full:
+            self.caps_hit.append(limits.describe("scratch", self.policy.process.limits))
 
     def _save_evidence(self) -> None:
         if not (self.ending and self.ending.violation):
@@ -388,9 +404,6 @@ class Supervisor:
         evidence = quarantine(self._plan, self._box, cause, events, started=self._started_at)
         self.ending = self.ending._replace(message=evidence.message(), evidence=evidence.path)
         self.journal.record(evidence.event())
-
-    def _destroy(self) -> None:
-        self._box.destroy()
 
     def _close_log(self) -> None:
         gateway_hash = ""
