@@ -6,6 +6,7 @@ case. Each rule found is then confirmed, and the earliest wins.
 
 from collections.abc import Sequence
 from functools import cache
+from sys import intern
 
 from sandbox_policy.collector import paused_collector
 from sandbox_policy.matching import (
@@ -20,20 +21,30 @@ from sandbox_policy.matching import (
 from sandbox_policy.readings import find_unusual, fold, split
 from sandbox_policy.rules import METHODS, Action, Rule, covers_method
 
-# The rule's rank, its decision, one reading of its path, whether that is the literal one, and the
-# methods for which reaching its node with a lower-case path is a match with no further check.
-_Entry = tuple[int, Decision, Pattern, bool, frozenset[str]]
+# The rule's rank, its decision, one reading of its path, and whether that is the literal one.
+_Entry = tuple[int, Decision, Pattern, bool]
 _Origin = tuple[str, int, str]
 _UNRANKED = 1 << 29
+_NO_METHODS: frozenset[str] = frozenset()
+_NO_CHILDREN: dict[str, "_Node"] = {}
 
 
 class _Node:
-    __slots__ = ("children", "entries", "star")
+    """In a large trie a decision's time is mostly cache misses, so a node touches little else."""
+
+    __slots__ = ("children", "decision", "entries", "methods", "rank", "star")
 
     def __init__(self) -> None:
-        self.children: dict[str, _Node] = {}
-        self.entries: list[_Entry] = []
+        self.children = _NO_CHILDREN
         self.star: _Node | None = None
+        self.entries: list[_Entry] | None = None
+        # For these methods and a lower-case path, reaching this node matches its first entry.
+        self.methods, self.rank, self.decision = _NO_METHODS, _UNRANKED, NO_RULE
+
+    def child(self, key: str) -> "_Node":
+        if self.children is _NO_CHILDREN:
+            self.children = {}
+        return self.children.get(key) or self.children.setdefault(intern(key), _Node())
 
 
 class Trie:
@@ -62,9 +73,13 @@ class Trie:
             else:
                 key = fold(segment)
                 simple = simple and key == segment
-                node = node.children.get(key) or node.children.setdefault(key, _Node())
-        methods = _covered(rule.methods, rule.action) if simple else _NO_METHODS
-        node.entries.append((rank, decision, pattern, literal, methods))
+                node = node.child(key)
+        if node.entries is None:
+            node.entries = []
+            if simple:
+                node.methods = _covered(rule.methods, rule.action)
+                node.rank, node.decision = rank, decision
+        node.entries.append((rank, decision, pattern, literal))
 
     def decide(
         self, method: str, scheme: str, host: str, port: int, path: str, query: str = ""
@@ -100,17 +115,17 @@ class Trie:
         pending = self._wildcard_roots(*origin) if self._suffixes else []
         while True:
             while node is not None:
-                if node.entries:
-                    for rank, decision, pattern, own, methods in node.entries:
+                if node.entries is None:
+                    pass
+                elif method in node.methods and keys is segments:
+                    if node.rank < best:
+                        best, result = node.rank, node.decision
+                else:
+                    verb = method.upper()
+                    for rank, decision, pattern, own in node.entries:
                         if rank > best:
                             break
-                        if method in methods and keys is segments:
-                            best, result = rank, decision
-                            break
-                        upper = method.upper()
-                        if found := verdict(
-                            decision, pattern, own, upper, segments, literal, query
-                        ):
+                        if found := verdict(decision, pattern, own, verb, segments, literal, query):
                             best, result = rank, found
                             break
                 if depth == end:
@@ -129,9 +144,6 @@ class Trie:
             if node := self._suffixes.get((host, port, scheme)):
                 roots.append((node, 0))
         return roots
-
-
-_NO_METHODS: frozenset[str] = frozenset()
 
 
 @cache

@@ -5,10 +5,12 @@ proxies that it would measure. Each connection keeps one request in flight.
 """
 
 import asyncio
+import contextlib
 import socket
 import ssl
 import time
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple, cast
 
 import aiofastnet
 import httptools
@@ -26,25 +28,36 @@ class Target(NamedTuple):
 
 
 class Tally:
-    def __init__(self, seconds: float, status: int) -> None:
+    """One spell of load: what to ask for and until when, and what came back."""
+
+    def __init__(self, target: Target, path: str, seconds: float, status: int = 200) -> None:
+        self.request = (
+            f"GET {path} HTTP/1.1\r\nHost: {target.authority}\r\nUser-Agent: bench\r\n"
+            "Accept: */*\r\n\r\n"
+        ).encode()
         self.deadline, self.status = time.perf_counter() + seconds, status
         self.latencies: list[float] = []
         self.body_bytes = 0
 
 
-class _Client(asyncio.Protocol):
-    def __init__(self, request: bytes, tally: Tally, once: bool) -> None:
-        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._request, self._tally, self._once = request, tally, once
+class Client(asyncio.Protocol):
+    def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
+        self._done: asyncio.Future[None] | None = None
 
     def connection_made(self, transport: Any) -> None:
-        self._write = transport.write
+        self.transport = transport
+
+    async def run(self, tally: Tally, once: bool = False) -> None:
+        """Repeat the tally's request until its deadline, and at least once."""
+        self._tally, self._deadline = tally, 0 if once else tally.deadline
+        self._done = asyncio.get_running_loop().create_future()
         self._send(time.perf_counter())
+        await asyncio.wait_for(self._done, tally.deadline - self._sent + _PATIENCE)
 
     def _send(self, now: float) -> None:
         self._sent = now
-        self._write(self._request)
+        self.transport.write(self._tally.request)
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
@@ -56,44 +69,49 @@ class _Client(asyncio.Protocol):
         now, status = time.perf_counter(), self._parser.get_status_code()
         self._tally.latencies.append(now - self._sent)
         if status != self._tally.status:
-            self.done.set_exception(BenchError(f"got {status}, not {self._tally.status}"))
-        elif self._once or now > self._tally.deadline:
-            self.done.set_result(None)
-        else:
+            self._fail(f"got {status}, not {self._tally.status}")
+        elif now < self._deadline:
             self._send(now)
+        elif self._done:
+            self._done.set_result(None)
 
     def connection_lost(self, error: Exception | None) -> None:
-        if not self.done.done():
-            self.done.set_exception(BenchError(f"a connection was dropped ({error})"))
+        self._fail(f"a connection was dropped ({error})")
+
+    def _fail(self, cause: str) -> None:
+        if self._done and not self._done.done():
+            self._done.set_exception(BenchError(cause))
 
 
-async def drive(
-    target: Target,
-    path: str,
-    clients: int,
-    seconds: float,
-    *,
-    reconnect: bool = False,
-    status: int = 200,
-) -> Tally:
-    """GET `path` for `seconds`. With `reconnect`, each request has a full handshake of its own."""
-    tally = Tally(seconds, status)
-    request = (
-        f"GET {path} HTTP/1.1\r\nHost: {target.authority}\r\nUser-Agent: bench\r\n"
-        "Accept: */*\r\n\r\n"
-    ).encode()
+@contextlib.asynccontextmanager
+async def connected(target: Target, count: int) -> AsyncIterator[list[Client]]:
+    """Clients whose full handshakes are behind them."""
+    clients = await asyncio.wait_for(asyncio.gather(*map(_connect, [target] * count)), _PATIENCE)
+    try:
+        yield clients
+    finally:
+        for client in clients:
+            client.transport.close()
 
-    async def client() -> None:
-        await _connection(target, _Client(request, tally, reconnect))
-        while time.perf_counter() < tally.deadline:
-            await _connection(target, _Client(request, tally, reconnect))
 
-    async with asyncio.timeout(seconds + _PATIENCE):
-        await asyncio.gather(*(client() for _ in range(clients)))
+async def keep_asking(clients: list[Client], tally: Tally) -> Tally:
+    await asyncio.gather(*(client.run(tally) for client in clients))
     return tally
 
 
-async def _connection(target: Target, client: _Client) -> None:
+async def keep_reconnecting(target: Target, count: int, tally: Tally) -> Tally:
+    """Each request has a connection of its own, and no TLS session is resumed."""
+
+    async def reconnect() -> None:
+        while time.perf_counter() < tally.deadline:
+            async with connected(target, 1) as (client,):
+                await client.run(tally, once=True)
+
+    await asyncio.gather(*(reconnect() for _ in range(count)))
+    return tally
+
+
+async def _connect(target: Target) -> Client:
     loop, sock = asyncio.get_running_loop(), socket.socket()
     sock.setblocking(False)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -104,10 +122,7 @@ async def _connection(target: Target, client: _Client) -> None:
         if (reply := await loop.sock_recv(sock, 4096))[9:12] != b"200":
             raise BenchError(f"CONNECT was answered with {reply[:40]!r}")
     connect: Any = aiofastnet.create_connection
-    transport, _ = await connect(
-        loop, lambda: client, sock=sock, ssl=target.trust, server_hostname="localhost"
+    _, client = await connect(
+        loop, Client, sock=sock, ssl=target.trust, server_hostname="localhost"
     )
-    try:
-        await client.done
-    finally:
-        transport.close()
+    return cast(Client, client)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
@@ -12,13 +12,21 @@ import uvloop
 
 from sandbox_gateway.bench import lab
 from sandbox_gateway.bench.figures import BenchError, Figures, percentile
-from sandbox_gateway.bench.load import Tally, Target, drive
+from sandbox_gateway.bench.load import (
+    Client,
+    Tally,
+    Target,
+    connected,
+    keep_asking,
+    keep_reconnecting,
+)
 from sandbox_gateway.bench.rules import SIZES, ordinary_rules
 from sandbox_gateway.bench.servers import BULK, FORBIDDEN, SMALL, Proxy, Servers
 from sandbox_policy import Policy
 from sandbox_policy.sealed import MIB
 
 GATEWAY, LARGE = "sandbox-gateway", f"sandbox-gateway, {SIZES[-1]:,} rules"
+_Load = Callable[[Tally], Awaitable[Tally]]
 _CLIENTS = 32
 _TURNS = 5  # Into which a round's kept-alive time is cut, so that drift falls on all alike.
 
@@ -56,58 +64,72 @@ def measure_proxies(figures: Figures, rounds: int, seconds: float, own: Policy |
 async def _compete(
     figures: Figures, proxies: dict[str, Proxy], origin: Target, rounds: int, seconds: float
 ) -> None:
-    name = ""
-    try:
-        for name in proxies:
-            # A proxy that lets this through is not reading the requests, and would win unfairly.
-            await drive(proxies[name].target, FORBIDDEN, 1, 0, status=403)
-            await drive(proxies[name].target, SMALL, _CLIENTS, seconds / 4)
-        for _ in range(rounds):
-            meters = {name: _Meter(proxy) for name, proxy in proxies.items()}
+    meters = [_Meter(name, proxy) for name, proxy in proxies.items()]
+    for meter in meters:
+        # A proxy that lets this through is not reading the requests, and would win unfairly.
+        async with meter.clients(1, FORBIDDEN, 403):
+            pass
+    for _ in range(rounds):
+        async with contextlib.AsyncExitStack() as stack:
+            pools = [await stack.enter_async_context(meter.clients(_CLIENTS)) for meter in meters]
             for _ in range(_TURNS):
-                for name in meters:
-                    await meters[name].drive(SMALL, _CLIENTS, seconds / _TURNS)
-            for name, meter in meters.items():
-                kept_alive = {
-                    "kept alive, requests/s": meter.requests / meter.seconds,
-                    "CPU per request, µs": meter.cpu / meter.requests * 1e6,
-                }
-                figures.add("proxy", name, kept_alive)
-                figures.add("proxy", name, await _other_loads(proxies[name], origin, seconds))
-    except OSError as error:
-        raise BenchError(f"{name} failed under load: {error or 'no answer'}") from None
+                for meter, pool in zip(meters, pools, strict=True):
+                    await meter.measure(partial(keep_asking, pool), SMALL, seconds / _TURNS)
+        for meter in meters:
+            figures.add("proxy", meter.name, meter.rates("kept alive, requests/s", "request"))
+            figures.add("proxy", meter.name, await _other_loads(meter, origin, seconds))
 
 
-async def _other_loads(proxy: Proxy, origin: Target, seconds: float) -> dict[str, float]:
-    fresh, bulk = _Meter(proxy), _Meter(proxy)
-    await fresh.drive(SMALL, 8, seconds / 2, reconnect=True)
-    moved = (await bulk.drive(BULK, 2, seconds / 2)).body_bytes / MIB
-    direct = (await drive(origin, SMALL, 1, seconds / 8)).latencies
-    through = (await drive(proxy.target, SMALL, 1, seconds / 4)).latencies
-    return {
-        "new TLS connections/s": fresh.requests / fresh.seconds,
-        "CPU per connection, µs": fresh.cpu / fresh.requests * 1e6,
-        "bulk, MiB/s": moved / bulk.seconds,
-        "CPU per MiB, µs": bulk.cpu / moved * 1e6,
-        "added p50, µs": (percentile(through, 0.5) - percentile(direct, 0.5)) * 1e6,
-        "added p99, µs": (percentile(through, 0.99) - percentile(direct, 0.99)) * 1e6,
-        "memory, MiB": lab.memory_mib(proxy.pid),
-    }
+async def _other_loads(meter: "_Meter", origin: Target, seconds: float) -> dict[str, float]:
+    target = meter.proxy.target
+    await meter.measure(partial(keep_reconnecting, target, 8), SMALL, seconds / 2)
+    found = meter.rates("new TLS connections/s", "connection")
+    async with meter.clients(2) as clients:
+        moved = await meter.measure(partial(keep_asking, clients), BULK, seconds / 2)
+        found |= meter.rates("bulk, MiB/s", "MiB", moved.body_bytes / MIB)
+        through = await keep_asking(clients[:1], Tally(target, SMALL, seconds / 4))
+    async with connected(origin, 1) as clients:
+        direct = await keep_asking(clients, Tally(origin, SMALL, seconds / 8))
+    for share in (50, 99):
+        near, far = (percentile(tally.latencies, share / 100) for tally in (direct, through))
+        found[f"added p{share}, µs"] = (far - near) * 1e6
+    return found | {"memory, MiB": lab.memory_mib(meter.proxy.pid)}
 
 
 class _Meter:
-    """Adds up the requests, wall time and proxy CPU time of one or more loads."""
+    """Adds up the requests, wall time and CPU time of the loads on one proxy."""
 
-    def __init__(self, proxy: Proxy) -> None:
-        self._proxy = proxy
-        self.requests, self.seconds, self.cpu = 0, 0.0, 0.0
+    def __init__(self, name: str, proxy: Proxy) -> None:
+        self.name, self.proxy = name, proxy
+        self._requests, self._seconds, self._cpu = 0, 0.0, 0.0
 
-    async def drive(
-        self, path: str, clients: int, seconds: float, reconnect: bool = False
-    ) -> Tally:
-        cpu, start = lab.cpu_seconds(self._proxy.pid), time.perf_counter()
-        tally = await drive(self._proxy.target, path, clients, seconds, reconnect=reconnect)
-        self.seconds += time.perf_counter() - start
-        self.cpu += lab.cpu_seconds(self._proxy.pid) - cpu
-        self.requests += len(tally.latencies)
+    @contextlib.asynccontextmanager
+    async def clients(
+        self, count: int, path: str = SMALL, status: int = 200
+    ) -> AsyncIterator[list[Client]]:
+        """Each has had a few answers, so the proxy's upstream connections are open too."""
+        async with connected(self.proxy.target, count) as clients:
+            for _ in range(4 if status == 200 else 1):
+                await self._tally(partial(keep_asking, clients), path, 0, status)
+            yield clients
+
+    async def measure(self, load: _Load, path: str, seconds: float) -> Tally:
+        cpu, start = lab.cpu_seconds(self.proxy.pid), time.perf_counter()
+        tally = await self._tally(load, path, seconds, 200)
+        self._seconds += time.perf_counter() - start
+        self._cpu += lab.cpu_seconds(self.proxy.pid) - cpu
+        self._requests += len(tally.latencies)
         return tally
+
+    def rates(self, rate: str, unit: str, amount: float | None = None) -> dict[str, float]:
+        """Of all that was measured since the last call."""
+        amount = amount or self._requests
+        found = {rate: amount / self._seconds, f"CPU per {unit}, µs": self._cpu / amount * 1e6}
+        self._requests, self._seconds, self._cpu = 0, 0.0, 0.0
+        return found
+
+    async def _tally(self, load: _Load, path: str, seconds: float, status: int) -> Tally:
+        try:
+            return await load(Tally(self.proxy.target, path, seconds, status))
+        except OSError as error:
+            raise BenchError(f"{self.name} failed: {str(error) or 'no answer'}") from None

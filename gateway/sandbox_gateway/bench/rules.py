@@ -66,13 +66,13 @@ def measure_rules(figures: Figures, rounds: int, own: Policy | None) -> None:
     if own and own.network.rules:
         cases["your policy"] = Trie(own.network.rules).decide, _requests(own.network.rules, "")
     for _ in range(rounds):
-        for name, (decide, requests) in sorted(cases.items()):
+        for name, (decide, requests) in sorted(cases.items(), key=lambda case: case[0].split()[0]):
             figures.add("rules", name, _latency(decide, requests))
 
 
 def _requests(rules: Sequence[Rule], tail: str) -> list[_Request]:
     """One for each of a thousand rules drawn evenly, so a scan finds its rule half way down."""
-    return [
+    requests = [
         (
             min(rule.methods).replace("ANY", "GET"),
             rule.scheme,
@@ -83,6 +83,8 @@ def _requests(rules: Sequence[Rule], tail: str) -> list[_Request]:
         )
         for rule in random.Random(0).choices(rules, k=_URLS)
     ]
+    # Copies, as a parser would make: they share no string with the rules.
+    return [tuple(request) for request in json.loads(json.dumps(requests))]
 
 
 def _latency(decide: Callable[..., object], requests: list[_Request]) -> dict[str, float]:

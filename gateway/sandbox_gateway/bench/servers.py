@@ -39,7 +39,7 @@ location / { return 403; }
 location /v1/ {
   proxy_pass https://origin; proxy_http_version 1.1; proxy_set_header Connection "";
   proxy_ssl_verify on; proxy_ssl_name localhost; proxy_ssl_trusted_certificate ../ca.pem;
-  proxy_ssl_protocols TLSv1.3; proxy_buffering off; proxy_buffer_size 64k;
+  proxy_ssl_protocols TLSv1.3; proxy_buffering off; proxy_buffer_size 64k; proxy_buffers 4 64k;
 }
 """
 _SQUID = """\
