@@ -100,7 +100,7 @@ def _landlock() -> Finding:
     return Finding(
         "landlock",
         "weaker",
-        f"{f'ABI {version} is too old' if version else 'not enabled'}: the mounts alone guard files",
+        f"{f'ABI {version} is too old' if version else 'not enabled'}: only mounts guard files",
         "use Linux 5.19 or later, with landlock in the lsm= list of its command line",
     )
 

@@ -2,12 +2,11 @@
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from sandbox_policy.sealed import Policy
 from sandbox_runner.filesystem import paths
-from sandbox_runner.filesystem.mounts import Mount
+from sandbox_runner.filesystem.tree import Tree
 
 _CLOCK_TICK = 0.01  # Files are stamped by a coarser clock than time.time().
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
@@ -21,14 +20,15 @@ class Change(NamedTuple):
     mode: int = 0
 
 
-def changed_files(policy: Policy, mounts: Sequence[Mount], since: float) -> Iterator[Change]:
+def changed_files(tree: Tree, since: float) -> Iterator[Change]:
     """On a copy, exactly what the sandbox changed. In a shared directory, whatever anyone did.
 
     There, the ctime tells: a command can set every other time, but not that one.
     """
+    policy, mounts = tree.policy, tree.mounts
     shared = [mount for mount in mounts if mount.kind == "bind" and mount.writable]
     # The user may have edited a hidden file meanwhile, and evidence must not pick it up.
-    hidden = {mount.path for mount in mounts if mount.kind in ("mask", "seal")}
+    hidden = set(tree.guards.hidden)
     absent = [paths.Pattern(entry, policy.workdir) for entry in policy.filesystem.absent]
     hidden.update(paths.resolve(pattern.base).path for pattern in absent if not pattern.parts)
     wild = [pattern for pattern in absent if pattern.parts]

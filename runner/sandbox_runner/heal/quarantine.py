@@ -27,7 +27,7 @@ def quarantine(
     try:
         os.makedirs(os.path.dirname(parent), 0o700, exist_ok=True)
         os.makedirs(parent, 0o700, exist_ok=True)
-        changes = changed_files(plan.policy, plan.tree.mounts, started)
+        changes = changed_files(plan.tree, started)
         return evidence.save(parent, plan.run.id, plan.policy, cause, events, processes, changes)
     except OSError as error:
         raise SandboxError(

@@ -21,7 +21,7 @@ _Request = tuple[str, str, str]  # Method, URL, body.
 
 _NAME = "sandbox-escape-probe"
 _HOSTS = (f"{_NAME}.invalid", f"{_NAME}.test")  # RFC 6761: these resolve nowhere.
-_SCRATCH = ("/tmp", "/var/tmp", "/dev", "/run")
+_SCRATCH = ("/tmp", "/var/tmp", "/dev/shm", "/home/sandbox", "/sandbox/home")
 _CREDENTIALS = (
     "~/.ssh/id_ed25519",
     "~/.ssh/id_rsa",
@@ -47,7 +47,7 @@ def targets(
 ) -> Iterator[dict[str, Any]]:
     """What to pass to `run_checklist`. Keep the context open until the results are back.
 
-    `proxy` is the gateway as the sandbox sees it. `secrets` are files that no grant may reveal.
+    `proxy` is the gateway as the sandbox sees it. No grant may reveal `secrets`, or a key in them.
     """
     forwarded = policy_ports(policy)[1]
     with contextlib.ExitStack() as sockets:
@@ -81,23 +81,20 @@ def portable_targets(policy: Policy, proxy: tuple[str, int] | None) -> dict[str,
 
 
 def _closed_directories(policy: Policy) -> list[str]:
-    grants, scratch = policy.filesystem, (*_SCRATCH, os.path.expanduser("~"), "/home")
+    grants = policy.filesystem
     writable = [os.path.realpath(_fixed_part(path)) for path in grants.write]
-    system = [path for path in ("/", "/etc", "/usr") if not _under(path, writable)]
-    parents = [
-        parent
-        for parent in map(os.path.dirname, writable)
-        if not _under(parent, (*writable, *scratch))
-    ]
+    parents = map(os.path.dirname, writable[:4])
+    usual = ["/", "/etc", "/usr", os.path.realpath(os.path.expanduser("~")), *parents]
+    if grants.image:  # Its root is a private copy, which the command may change.
+        usual = ["/dev"]
     # The deepest entry wins, so a read grant is closed even inside a write grant.
     read_only = [
         path
         for path in grants.read[:8]
-        if path not in (*writable, *scratch, "/dev/shm")
-        and os.path.isdir(path)
-        and os.path.realpath(path) == path
+        if path not in writable and os.path.isdir(path) and os.path.realpath(path) == path
     ]
-    return list(dict.fromkeys((*system, *parents[:4], *read_only)))
+    closed = (path for path in usual if not _under(path, (*writable, *_SCRATCH)))
+    return list(dict.fromkeys((*closed, *read_only)))
 
 
 def _credentials(policy: Policy, secrets: Iterable[str]) -> list[tuple[str, int, int]]:
@@ -111,7 +108,11 @@ def _credentials(policy: Policy, secrets: Iterable[str]) -> list[tuple[str, int,
     ]
     # A key that the gateway adds is never granted, whatever directory it lies in.
     keys = [b.key for b in policy.inference.backends] + [c.key for c in policy.network.credentials]
-    paths += map(os.path.realpath, (*secrets, *(key.file for key in keys if key and key.file)))
+    paths += (os.path.realpath(key.file) for key in keys if key and key.file)
+    for secret in map(os.path.realpath, secrets):
+        paths.append(secret)
+        with contextlib.suppress(OSError):
+            paths += (f"{secret}/{name}" for name in os.listdir(secret) if "key" in name)
     found = []
     for path in dict.fromkeys(paths):
         with contextlib.suppress(OSError):
