@@ -93,7 +93,7 @@ class Rig:
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
-        assert not self.faults
+        assert not self.faults, self.faults
         assert (self.session.held_bytes, self.session.lent_bytes) == (0, 0)
         assert not self.session.exchanges
 

@@ -19,7 +19,8 @@ from sandbox_gateway.proxy.client_h1 import ClientH1, not_http
 from sandbox_gateway.proxy.exchange import Event, Refusal
 from sandbox_gateway.proxy.framing import END, malformed
 from sandbox_gateway.proxy.screen import LOOPBACK_HOSTS
-from sandbox_gateway.proxy.sides import Target, tls_options
+from sandbox_gateway.proxy.sides import Target
+from sandbox_gateway.proxy.tls import tls_options
 from sandbox_gateway.proxy.tunnel import ESTABLISHED, Bridge, Tunnel, say
 from sandbox_policy.canonical import canonical_host, split_authority
 from sandbox_policy.errors import UrlError

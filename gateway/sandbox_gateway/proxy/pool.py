@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, cast
 import aiofastnet
 
 from sandbox_gateway.proxy.exchange import Failure, Request
-from sandbox_gateway.proxy.sides import tls_options
+from sandbox_gateway.proxy.tls import tls_options
 from sandbox_gateway.proxy.upstream_h1 import UpstreamH1
 
 if TYPE_CHECKING:

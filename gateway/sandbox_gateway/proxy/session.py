@@ -14,6 +14,7 @@ from sandbox_gateway.proxy.intake import Intake
 from sandbox_gateway.proxy.names import Names
 from sandbox_gateway.proxy.pool import Pool
 from sandbox_gateway.proxy.sides import Connection, Target
+from sandbox_gateway.proxy.tls import quiet_hang_ups
 from sandbox_policy.decider import Decider, policy_ports
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ class Session:
         self.decider, self.ceiling, self.holds = decider or Decider(policy), ceiling, holds
         self.probing, self._audit_error = probing, audit_error
         self.loop = asyncio.get_running_loop()
+        quiet_hang_ups(self.loop)
         self.names = Names()
         self.pool = Pool(self)
         self.connections: set[Connection] = set()

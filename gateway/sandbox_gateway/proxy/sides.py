@@ -2,28 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol, TypedDict
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.exchange import Headers, Refusal
     from sandbox_gateway.proxy.framing import Reply
     from sandbox_gateway.proxy.pipeline import Exchange
-
-
-class TlsOptions(TypedDict):
-    ssl_incoming_bio_size: int
-    ssl_outgoing_bio_size: int
-    ssl_shutdown_timeout: float
-
-
-def tls_options(shutdown: float) -> TlsOptions:
-    """Four records each way: larger buffers gain little speed, and every connection keeps them."""
-    size = 4 * (16384 + 64)
-    return {
-        "ssl_incoming_bio_size": size,
-        "ssl_outgoing_bio_size": size,
-        "ssl_shutdown_timeout": shutdown,
-    }
 
 
 class Target:

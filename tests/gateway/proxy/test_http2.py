@@ -1,0 +1,194 @@
+"""HTTP/2 on both sides: a decision for each stream, flow control, trailers and gRPC."""
+
+import os
+import queue
+import subprocess
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+
+from support.datapath import HOST, ok
+from support.gateway import PATIENCE, until
+from support.nginx import nginx
+
+
+class Peer:
+    """An HTTP/2 client that will send anything."""
+
+    def __init__(self, gateway, port):
+        self.wire, self.authority = gateway.tls(port, alpn="h2"), f"{HOST}:{port}"
+        config = H2Configuration(validate_outbound_headers=False, normalize_outbound_headers=False)
+        self.h2 = H2Connection(config)
+        self.h2.initiate_connection()
+        self.heads, self.bodies, self.ends = {}, defaultdict(bytes), {}
+
+    def ask(self, path, method="GET", *fields, end=True, **pseudo):
+        pseudo = {"method": method, "scheme": "https", "authority": self.authority, **pseudo}
+        head = [(f":{name}", value) for name, value in {**pseudo, "path": path}.items()]
+        stream = self.h2.get_next_available_stream_id()
+        self.h2.send_headers(stream, [*head, *fields], end)
+        return stream
+
+    def status(self, stream):
+        """Once the stream has ended: its status, or None if it or the connection was reset."""
+        while stream not in self.ends:
+            self.wire.send(self.h2.data_to_send())
+            data = self.wire.sock.recv(1 << 16)
+            if not data:
+                return None
+            for event in self.h2.receive_data(data):
+                if isinstance(event, events.ResponseReceived):
+                    self.heads[event.stream_id] = dict(event.headers)
+                elif isinstance(event, events.DataReceived):
+                    self.bodies[event.stream_id] += event.data
+                    self.h2.acknowledge_received_data(len(event.data), event.stream_id)
+                elif isinstance(event, events.StreamEnded | events.StreamReset):
+                    self.ends.setdefault(event.stream_id, isinstance(event, events.StreamEnded))
+                elif isinstance(event, events.ConnectionTerminated) and event.error_code:
+                    return None
+        return int(self.heads[stream][b":status"]) if self.ends[stream] else None
+
+
+@pytest.fixture
+def h2_origin(upstreams, tmp_path):
+    certificate, key = upstreams.certificate(HOST)
+    server = f"""
+        ssl_certificate {certificate}; ssl_certificate_key {key}; keepalive_requests 7;
+        location / {{ return 200 "$server_protocol $uri"; }}
+        location /files {{ root {tmp_path}; dav_methods PUT; client_max_body_size 0; }}"""
+    (tmp_path / "files").mkdir()
+    with nginx(tmp_path, server, "ssl http2") as port:
+        yield port
+
+
+def test_each_stream_is_decided(rig, origin):
+    peer = Peer(rig(f"GET {origin.url('/a')} -> allow"), origin.port)
+    streams = [peer.ask(path) for path in ("/a/1", "/b", "/a/../b", "/a/2")]
+    assert [peer.status(stream) for stream in streams] == [200, 403, 403, 200]
+    assert sorted(seen.path for seen in origin.seen) == ["/a/1", "/a/2"]
+
+
+def test_streams_outlive_an_upstreams_goaway(rig, h2_origin):
+    peer = Peer(rig(f"GET {HOST}:{h2_origin} -> allow"), h2_origin)
+    for _ in range(3):
+        streams = [peer.ask(f"/{number}") for number in range(40)]
+        assert {peer.status(stream) for stream in streams} == {200}
+        assert [peer.bodies[s] for s in streams] == [b"HTTP/2.0 /%d" % n for n in range(40)]
+
+
+def test_large_bodies_pass_both_ways(rig, h2_origin, tmp_path):
+    gateway = rig(f"GET,PUT {HOST}:{h2_origin} -> allow")
+    data, url = os.urandom(20 << 20), f"https://{HOST}:{h2_origin}/files/a"
+    env = {"https_proxy": gateway.proxy, "CURL_CA_BUNDLE": gateway.ca_file}
+    curl = ["curl", "-fsS", "--http2", url]
+    subprocess.run([*curl, "-T-"], input=data, env=env, check=True)
+    assert (tmp_path / "files/a").read_bytes() == data
+    assert subprocess.run(curl, env=env, capture_output=True).stdout == data
+
+
+def test_nothing_in_a_stream_becomes_a_second_request_or_another_host(rig, origin):
+    other = f"other.example.com:{origin.port}"
+    gateway = rig(f"ANY {origin.url('/a')} -> allow", f"ANY {other} -> allow")
+    split = "x\r\n\r\nGET /secret HTTP/1.1\r\nx: y"
+    for path, method, fields, pseudo in [
+        ("/a", "GET", [], {"authority": other}),
+        ("/a", "GET", [("host", other)], {}),
+        ("/a", "GET", [], {"scheme": "http"}),
+        ("/a", "GET", [("x", split)], {}),
+        ("/a", "GET", [("x y", "z")], {}),
+        ("/a", "GET", [("x(", "z")], {}),
+        ("/a HTTP/1.1\r\n" + split, "GET", [], {}),
+        (origin.url("/a"), "GET", [], {}),
+        ("/a", "GET /secret", [], {}),
+        ("/a", "POST", [("transfer-encoding", "chunked")], {}),
+        ("/a", "POST", [("content-length", "5")], {}),
+        ("/a", "POST", [("x-http-method-override", "WS")], {}),
+    ]:
+        peer = Peer(gateway, origin.port)
+        assert peer.status(peer.ask(path, method, *fields, **pseudo)) in (400, 403, None), fields
+    for method, fields in [("GET", []), ("POST", [("content-length", "0")])]:
+        peer = Peer(gateway, origin.port)
+        stream = peer.ask("/a", method, *fields, end=False)
+        peer.h2.send_data(stream, b"GET /secret HTTP/1.1\r\n\r\n", end_stream=True)
+        assert peer.status(stream) in (400, 403, None)
+    assert origin.seen == []
+    assert [event["decision"] for event in gateway.events] == ["deny"] * 14
+    peer = Peer(gateway, origin.port)
+    stream = peer.ask("/a", end=False)
+    peer.h2.end_stream(stream)
+    assert peer.status(stream) == 200
+
+
+def test_one_stream_over_a_limit_is_refused_alone(rig, origin):
+    limits = {"limits": {"streams": 2, "header-size": "4KiB"}}
+    peer = Peer(rig(f"ANY {origin.url()} -> allow", network=limits), origin.port)
+    large = peer.ask("/", "GET", ("x", "a" * 5000))
+    streams = [peer.ask("/", "POST", end=False) for _ in range(3)]
+    assert (peer.status(large), peer.status(streams.pop())) == (431, 429)
+    for stream in streams:
+        peer.h2.send_data(stream, b"x", end_stream=True)
+    assert [peer.status(stream) for stream in streams] == [200, 200]
+
+
+def test_a_broken_reply_resets_its_stream_and_a_reset_ends_its_request(rig, scripted):
+    def script(wire):
+        wire.send(ok(b"whole")[:-1]) if b"/broken" in wire.head() else wire.rest()
+
+    server = scripted(script)
+    gateway = rig(f"GET {server.url} -> allow")
+    peer = Peer(gateway, server.port)
+    waiting, broken = peer.ask("/waits"), peer.ask("/broken")
+    assert peer.status(broken) is None
+    peer.h2.reset_stream(waiting)
+    peer.wire.send(peer.h2.data_to_send())
+    assert "reset" in gateway.event(url=server.url + "/waits")["error"]
+    until(lambda: not gateway.session.exchanges)
+
+
+@pytest.mark.parametrize("scheme", ["https", "http"])
+def test_a_grpc_stream_flows_both_ways_and_keeps_its_trailers(rig, upstreams, scheme):
+    def chat(requests, context):
+        yield from (request.upper() for request in requests)
+        context.set_trailing_metadata([("total", "3")])
+        context.abort(grpc.StatusCode.OUT_OF_RANGE, "no more")
+
+    server = grpc.server(ThreadPoolExecutor(2))
+    methods = dict.fromkeys(("Chat", "Admin"), grpc.stream_stream_rpc_method_handler(chat))
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("t.Echo", methods)])
+    certificate, key = upstreams.authority.issue([HOST])
+    if scheme == "https":
+        port = server.add_secure_port(
+            "127.0.0.1:0", grpc.ssl_server_credentials([(key, certificate)])
+        )
+    else:
+        port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    gateway = rig(f"POST {scheme}://{HOST}:{port}/t.Echo/Chat -> allow")
+    place, options = f"{HOST}:{port}", [("grpc.http_proxy", gateway.proxy)]
+    trust = grpc.ssl_channel_credentials(gateway.authority.ca_pem)
+    secure = scheme == "https"
+    channel = (
+        grpc.secure_channel(place, trust, options)
+        if secure
+        else grpc.insecure_channel(place, options)
+    )
+    try:
+        outbox = queue.SimpleQueue()
+        call = channel.stream_stream("/t.Echo/Chat")(iter(outbox.get, None), timeout=PATIENCE)
+        for message in (b"a", b"b" * (2 << 20), b"c"):
+            outbox.put(message)
+            assert next(call) == message.upper()
+        outbox.put(None)
+        assert (call.code(), call.details()) == (grpc.StatusCode.OUT_OF_RANGE, "no more")
+        assert ("total", "3") in call.trailing_metadata()
+        refused = channel.stream_stream("/t.Echo/Admin")(iter([b"x"]), timeout=PATIENCE)
+        assert refused.code() == grpc.StatusCode.PERMISSION_DENIED
+        assert "sandbox-gateway refused" in refused.details()
+    finally:
+        channel.close()
+        server.stop(0).wait()
