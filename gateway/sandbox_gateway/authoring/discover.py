@@ -51,7 +51,8 @@ class Host:
             return {}
         settings = json.loads(answer.splitlines()[-1])
         indexes = [url for text in settings["indexes"] if (url := self._url(text, "pip index"))]
-        rules, env = [], []
+        rules: list[str] = []
+        env = []
         for url in indexes:
             if url.geturl() == settings["default"]:
                 rules.append(Noted(_download(url), "pip's index"))
@@ -114,7 +115,8 @@ class Host:
         link, real = Path(found), Path(found).resolve()
         paths = [_installation(real)]
         if not link.is_relative_to(paths[0]):
-            paths.append(link)
+            environment = link.parent.parent
+            paths.append(environment if (environment / "pyvenv.cfg").exists() else link)
         if name == "python3" and (
             base := self._ask(name, "-c", "import sys;print(sys.base_prefix)")
         ):

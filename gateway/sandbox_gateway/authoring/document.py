@@ -11,7 +11,8 @@ from typing import Any, Self
 
 import yaml
 
-from sandbox_policy.errors import printable
+from sandbox_policy import document as source
+from sandbox_policy.errors import PolicyError, printable
 
 Document = dict[str, Any]
 
@@ -55,7 +56,13 @@ def read(text: str) -> Document:
             ]
         return value
 
-    return dict(convert(yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)))
+    return dict(convert(_root(text), yaml.safe_load(text)))
+
+
+def _root(text: str) -> yaml.Node:
+    root = yaml.compose(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    assert root is not None
+    return root
 
 
 def merge(into: Document, other: Document) -> None:
@@ -135,18 +142,23 @@ def _dump(value: Any, *, flow: bool) -> str:
 
 
 def append(text: str, domain: str, key: str, values: list[Any]) -> str:
-    """A policy's text with `values` added to the list `domain.key`, and the rest left as written."""
-    expected = yaml.safe_load(text)
+    """A policy's text with `values` added to the list `domain.key`, and all else as written."""
+    expected = _data(text)
     expected[domain] = dict(expected[domain] or {})
     expected[domain][key] = [*(expected[domain].get(key) or []), *values]
     try:
         edited = _splice(text, domain, key, values)
-        if yaml.safe_load(edited) == expected:
+        if _data(edited) == expected:
             return edited
-    except (LookupError, yaml.YAMLError):
+    except (LookupError, ValueError, yaml.YAMLError, PolicyError):
         pass
     # JSON, or YAML laid out in a way that has no place for new lines.
     return write(expected)
+
+
+def _data(text: str) -> Any:
+    """As the loader reads it, with every scalar as text."""
+    return source.Document(text, "policy").data
 
 
 def _splice(text: str, domain: str, key: str, values: list[Any]) -> str:
@@ -166,16 +178,16 @@ def _splice(text: str, domain: str, key: str, values: list[Any]) -> str:
         return head + block(lines, name.start_mark.column + 2) + tail
 
     text = text.rstrip("\n") + "\n"
-    name, section = child(yaml.compose(text, yaml.SafeLoader), domain)
+    name, section = child(_root(text), domain)
     if not isinstance(section, yaml.MappingNode) or section.flow_style:
-        old = yaml.safe_load(text)[domain] or {}
+        old = _data(text)[domain] or {}
         return replaced(name, section, _mapping({**old, key: [*(old.get(key) or []), *values]}))
     if key not in [k.value for k, _ in section.value]:
         at = after(section)
         return text[:at] + block(_mapping({key: values}), section.start_mark.column) + text[at:]
     name, listed = child(section, key)
     if not isinstance(listed, yaml.SequenceNode) or listed.flow_style:
-        return replaced(name, listed, items([*(yaml.safe_load(text)[domain][key] or []), *values]))
+        return replaced(name, listed, items([*(_data(text)[domain][key] or []), *values]))
     at = after(listed)
     column = text.splitlines()[listed.value[0].start_mark.line].index("-")
     return text[:at] + block(items(values), column) + text[at:]

@@ -63,12 +63,13 @@ def starter(project: Path, names: Sequence[str], repo: str | None = None) -> Sta
             document.merge(policy, host.program(program))
         if "run" in header:
             commands.append(("inference" not in fragment, header["run"]))
+    used = ", ".join(chosen) or "none"
     title = (
-        f"What a sandboxed command may do; all else is denied. Presets: {', '.join(chosen) or 'none'}."
+        f"What a sandboxed command may do; all else is denied. Presets: {used}."
         "\nTo see what to add, run with --audit-log F, then: sandbox-gateway policy suggest F"
     )
     command = min(commands)[1] if commands else "bash"
-    return Starter(document.write(policy, title), chosen, command, host.notes)
+    return Starter(document.write(policy, title), chosen, command, [*dict.fromkeys(host.notes)])
 
 
 def _base() -> Document:

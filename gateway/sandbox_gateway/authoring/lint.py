@@ -75,12 +75,13 @@ def _paths(policy: Policy) -> Iterator[Finding]:
 
 
 def _idle_credentials(policy: Policy) -> Iterator[Finding]:
-    grants = [rule for rule in policy.network.rules if rule.action not in REFUSING]
+    hosts = {rule.host for rule in policy.network.rules if rule.action not in REFUSING}
+    hosts.update(backend.host for backend in policy.inference.backends)
     for index, credential in enumerate(policy.network.credentials):
         if not any(
-            covers_host(item.host, scope.host) or covers_host(scope.host, item.host)
+            covers_host(host, scope.host) or covers_host(scope.host, host)
             for scope in credential.scopes
-            for item in (*grants, *policy.inference.backends)
+            for host in hosts
         ):
             yield Finding(
                 ("network", "credentials", index),
@@ -95,7 +96,8 @@ def _leak(policy: Policy) -> Iterator[Finding]:
     private = [p for p in (*filesystem.write, *filesystem.read) if p not in SYSTEM_PATHS]
     private += [f"what {credential.env} opens" for credential in network.credentials]
     decider, sampler = Decider(policy), Sampler(network.rules)
-    inputs, exits = [], list[tuple[tuple[str | int, ...], str]]()
+    inputs: list[str] = []
+    exits: list[tuple[tuple[str | int, ...], str]] = []
     for index, rule in enumerate(network.rules):
         if rule.action != "allow" or (inputs and not way_out(rule)):
             continue

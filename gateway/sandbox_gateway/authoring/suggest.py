@@ -5,13 +5,14 @@ are built as values, and the decider then checks that they allow it. A host is n
 """
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from sandbox_gateway.audit.writer import Event
 from sandbox_gateway.authoring.document import Noted
-from sandbox_gateway.authoring.risks import READS, nearness, way_out
+from sandbox_gateway.authoring.folding import generalise
+from sandbox_gateway.authoring.risks import nearness, way_out
 from sandbox_gateway.authoring.samples import Sample
 from sandbox_gateway.authoring.summary import is_refusal, remedy, subject
 from sandbox_policy.canonical import parse_url
@@ -19,18 +20,8 @@ from sandbox_policy.decider import Decider
 from sandbox_policy.errors import PolicyError, UrlError
 from sandbox_policy.matching import NO_RULE
 from sandbox_policy.ports import service
-from sandbox_policy.readings import find_unusual
 from sandbox_policy.rules import METHODS, REFUSING, Rule, parse_rule, rule_for
 from sandbox_policy.sealed import Policy
-
-_MANY = 8  # More names than this in one place of a download's path are a listing.
-_VARIABLE = re.compile(
-    r"\d+"
-    r"|(?=.*\d)[0-9a-fA-F-]{7,}"  # A hash or a UUID.
-    r"|.*\d\.\d.*"  # A version, or a file named for one.
-    r"|(?:[a-z]+[_-])?(?=(?:.*\d){2})(?=.*[A-Z])[A-Za-z0-9]{16,}"  # An opaque id.
-)
-_Segments = tuple[str, ...]
 
 
 class Suggestion(NamedTuple):
@@ -46,7 +37,8 @@ def suggest(events: Iterable[Event], policy: Policy, *, allowed_too: bool = Fals
     for event in events:
         refused = is_refusal(event)
         request = _request(event)
-        if event.get("probe") or not (refused or (allowed_too and event["decision"] == "allow")):
+        passed = event["decision"] == "allow" and event.get("kind") == "request"
+        if event.get("probe") or not (refused or (allowed_too and passed)):
             continue
         if request is None:
             if refused:
@@ -63,7 +55,7 @@ def suggest(events: Iterable[Event], policy: Policy, *, allowed_too: bool = Fals
             if decider.decide(*second) is NO_RULE:
                 wanted[second] += 0
 
-    rules = _generalise(wanted)
+    rules = generalise(filter(None, map(_exact, wanted)))
     decider = _with(policy, rules)
     # An odd spelling may have a reading that its folded rule does not cover.
     missed = [request for request in wanted if decider.decide(*request).action in REFUSING]
@@ -106,12 +98,14 @@ def _objection(event: Event, request: Sample, decider: Decider) -> str:
     server = service(request.host, request.port)
     if event["decision"] == "deny" and event.get("rule") and not decider.policy.digest:
         return f"{event['reason']} ({event['rule']})"
+    if event["decision"] == "allow" and re.search(" [a-z]+=|-> ask$", str(event.get("rule"))):
+        return f"a plain allow would drop the check in `{event['rule']}`"
     if decision.action in REFUSING and decision.rule:
         return f"{decision.reason} ({decision.rule})"
     if decision.action not in REFUSING:
-        # The same policy refused it, so on grounds that no new rule changes.
-        refused_here = event["decision"] == "deny" and event["policy"] == decider.policy.digest
-        return _by_hand(event).partition(": ")[2] if refused_here else ""
+        # Unless it lacked a rule then, it was refused on grounds that no new rule changes.
+        settled = event["decision"] == "allow" or remedy(event).endswith("-> allow")
+        return "" if settled else _by_hand(event).partition(": ")[2]
     if "inference" in (event["domain"], decision.domain):
         return "a model call, which belongs under inference.backends"
     if nearness(request.host) == "link-local":
@@ -128,42 +122,6 @@ def _exact(request: Sample) -> Rule | None:
         return parse_rule(rule_for(*request[:5]))._replace(exact=True)
     except PolicyError:
         return None
-
-
-def _generalise(requests: Iterable[Sample]) -> list[Rule]:
-    paths: defaultdict[Rule, set[_Segments]] = defaultdict(set)
-    for rule in filter(None, map(_exact, requests)):
-        # The first segment names the service, as in /v1.2, and is never taken for an id.
-        folded = (
-            "*" if n and _VARIABLE.fullmatch(segment) and _is_plain(segment) else segment
-            for n, segment in enumerate(rule.segments)
-        )
-        paths[rule._replace(segments=())].add(tuple(folded))
-    methods: defaultdict[Rule, set[str]] = defaultdict(set)
-    for root, found in paths.items():
-        for segments in _fold_listings(found) if root.methods <= READS else found:
-            kind = READS if root.methods <= READS else frozenset()
-            methods[root._replace(methods=kind, segments=segments)] |= root.methods
-    rules = [rule._replace(methods=frozenset(names)) for rule, names in methods.items()]
-    return sorted(rules, key=lambda rule: (rule.host, rule.port, rule.segments, str(rule)))
-
-
-def _fold_listings(paths: set[_Segments]) -> Iterator[_Segments]:
-    pending: list[tuple[_Segments, set[_Segments]]] = [((), paths)]
-    while pending:
-        prefix, tails = pending.pop()
-        if () in tails:
-            yield prefix
-        many = len({tail[0] for tail in tails if tail}) > _MANY
-        below: defaultdict[str, set[_Segments]] = defaultdict(set)
-        for head, *rest in filter(None, tails):
-            below["*" if many and _is_plain(head) else head].add(tuple(rest))
-        pending += [((*prefix, head), rest) for head, rest in below.items()]
-
-
-def _is_plain(segment: str) -> bool:
-    """Whether every server reads it as one segment, so that `*` can stand for it."""
-    return not find_unusual(segment.replace("%2B", "").replace("%20", "_"))
 
 
 def _with(policy: Policy, rules: list[Rule]) -> Decider:

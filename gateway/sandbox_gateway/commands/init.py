@@ -42,7 +42,6 @@ def run(args: argparse.Namespace) -> int:
         output.tell(
             f"Wrote {args.output} ({', '.join(made.presets) or 'no preset'}). Read it, then:"
         )
-        output.tell(
-            f"  sandbox-run --policy {shlex.quote(args.output)} --audit-log run.jsonl -- {made.command}"
-        )
+        policy = shlex.quote(args.output)
+        output.tell(f"  sandbox-run --policy {policy} --audit-log run.jsonl -- {made.command}")
     return 0

@@ -43,6 +43,8 @@ class Totals:
         self.policies.add(event["policy"])
         if event["domain"] != "audit":
             self.sandboxes.add(event["sandbox"])
+        if tokens_of(event):
+            self.models[str(event.get("model", ""))].update(calls=1, tokens=tokens_of(event))
         if not (outcome := _outcome(event)):
             return
         self.outcomes[outcome] += 1
@@ -53,8 +55,6 @@ class Totals:
         if outcome == "refused":
             what = subject(event).partition("?")[0]
             self.refusals[event["domain"], what, event["reason"], remedy(event)] += 1
-        if tokens_of(event) or (event.get("model") and outcome == "allowed"):
-            self.models[str(event.get("model", ""))].update(calls=1, tokens=tokens_of(event))
 
     def timeline(self) -> tuple[list[Bar], int]:
         """Bars of equal length, and that length in seconds."""
@@ -76,7 +76,8 @@ def _outcome(event: Event) -> str:
         return "refused"
     if event["decision"] == "deny":
         return "other"
-    return "allowed" if event.get("url") or event.get("kind") == "tunnel" else ""
+    # A `reply` or an `approval` adds to a request that has its own event.
+    return "allowed" if event.get("kind") in ("request", "tunnel") else ""
 
 
 def _text(value: object) -> str:

@@ -98,7 +98,7 @@ class _Comparison:
         suspects = [ip for ip in _edges(old, new) if _is_guarded(old, new, ip)]
         if not suspects:
             return
-        names = dict.fromkeys(new.network.tunnels)
+        names: dict[tuple[str, int], None] = dict.fromkeys(new.network.tunnels)
         for grant in self.grants:
             for sample in self._allowed(self.sampler.within(grant)):
                 names[sample.host, sample.port] = None
@@ -185,8 +185,7 @@ def _edges(old: Policy, new: Policy) -> list[str]:
     """An address from every stretch that the two policies' ranges and denied addresses mark off."""
     blocks = [ip_network("127.0.0.1")]
     for policy in (new, old):
-        hosts = [item.host for item in (*policy.network.rules, *policy.inference.backends)]
-        blocks += map(ip_network, (*policy.network.private, *filter(is_address, hosts)))
+        blocks += map(ip_network, (*policy.network.private, *_addresses(policy)))
     found = []
     for block in blocks:
         first, last = int(block[0]), int(block[-1])
@@ -196,8 +195,11 @@ def _edges(old: Policy, new: Policy) -> list[str]:
 
 
 def _is_guarded(old: Policy, new: Policy, ip: str) -> bool:
-    hosts = {item.host for item in (*old.network.rules, *old.inference.backends)}
-    return ip in hosts or any(_holds(block, ip) for block in new.network.private)
+    return ip in _addresses(old) or any(_holds(block, ip) for block in new.network.private)
+
+
+def _addresses(policy: Policy) -> list[str]:
+    return sorted(filter(is_address, {rule.host for rule in _all_rules(policy)}))
 
 
 def _holds(block: str, ip: str) -> bool:

@@ -12,7 +12,7 @@ from sandbox_policy.builtin import SYSTEM_PATHS
 _ACCESS = {
     "read-only": "GET,HEAD,OPTIONS",
     "read-write": "GET,HEAD,OPTIONS,POST,PUT,PATCH",
-    "full": "ANY",
+    "full": "*",
 }
 _PLAIN = re.compile(r"[\w.~@:+,=-]+", re.ASCII)
 _VALUE = re.compile(r"[\w.~-]+", re.ASCII)
@@ -179,7 +179,7 @@ def _allows(draft: Draft, name: str, endpoint: _Endpoint, everything: list[_Endp
 def _requests(draft: Draft, name: str, endpoint: _Endpoint) -> Iterator[tuple[str, str]]:
     """The methods and path of each rule that an endpoint allows."""
     if not endpoint.protocol:
-        draft.leave(f"{name} {endpoint.host}", "only HTTP is carried; plain TCP needs `tunnels`")
+        draft.leave("endpoints with no protocol", "only HTTP is carried; see WS and `tunnels`")
         matches = [_Match(method="*", path="**")]
     elif endpoint.access and not endpoint.rules:
         methods = _ACCESS[endpoint.access]
@@ -191,7 +191,7 @@ def _requests(draft: Draft, name: str, endpoint: _Endpoint) -> Iterator[tuple[st
     # Our WS rule covers the upgrade and messages both ways, so the source must allow both.
     sends = {m.path for m in matches if re.search(r"WEBSOCKET_TEXT|\*", m.method.upper())}
     for match in matches:
-        what = f"{name} {match.method} {endpoint.host}{match.path}"
+        what = f"{name} {match.method} {endpoint.host} {match.path}"
         methods = {"*": "ANY", "GET": "GET,HEAD"}.get(match.method.upper(), match.method.upper())
         if endpoint.protocol == "websocket":
             if methods == "WEBSOCKET_TEXT":

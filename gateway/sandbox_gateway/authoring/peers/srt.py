@@ -10,6 +10,7 @@ from pydantic.alias_generators import to_camel
 
 from sandbox_gateway.authoring.peers.draft import Draft, Section
 from sandbox_policy.errors import PolicyError
+from sandbox_policy.protected import is_protected
 
 # What sandbox-runtime keeps read-only in every writable folder.
 _PROTECTED = (
@@ -106,7 +107,9 @@ def _paths(draft: Draft, rights: _Filesystem, secret_files: list[str], strict: b
             " read-only here if they exist at the start; a missing one can be created."
             " --strict carries no write grant"
         )
-    guarded = [f"**/{name}" for name in _PROTECTED] if any(_within(".", w) for w in writes) else []
+    guarded = [f"**/{name}" for name in _PROTECTED if not is_protected(f"/project/{name}")]
+    if not any(_within(".", path) for path in writes):
+        guarded = []
 
     system = draft.policy["filesystem"]["read"]
     system[:] = filter(readable, system)
@@ -120,8 +123,13 @@ def _paths(draft: Draft, rights: _Filesystem, secret_files: list[str], strict: b
     for path in writes:
         draft.add("filesystem", "write", path)
     for path in denied:
-        if not any(_within(grant, path) for grant in reads + writes):
+        inner = [grant for grant in reads + writes if _within(grant, path)]
+        # What no grant shows need not be hidden, which lets the grants inside it stand.
+        shown = any(_within(path, grant) for grant in system + reads + writes)
+        if shown or _GLOB.search(path) or not inner:
             draft.add("filesystem", "absent", path)
+            for grant in inner:
+                draft.leave(f"allowRead {grant}", f"nothing reopens a part of the absent {path}")
     for path in rights.allow_read:
         if _GLOB.search(_path(path)):
             draft.leave(f"allowRead {path}", "a pattern cannot reopen an absent path")

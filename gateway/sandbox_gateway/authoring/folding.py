@@ -1,0 +1,55 @@
+"""Folding ids, versions and long listings into `*`. Hosts and methods are never widened."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from sandbox_gateway.authoring.risks import READS
+from sandbox_policy.readings import find_unusual
+from sandbox_policy.rules import Rule
+
+_MANY = 8  # More names than this in one place of a download's path are a listing.
+_VARIABLE = re.compile(
+    r"\d+"
+    r"|(?=.*\d)[0-9a-fA-F-]{7,}"  # A hash or a UUID.
+    r"|.*\d\.\d.*"  # A version, or a file named for one.
+    r"|(?:[a-z]+[_-])?(?=(?:.*\d){2})(?=.*[A-Z])[A-Za-z0-9]{16,}"  # An opaque id.
+)
+_Segments = tuple[str, ...]
+
+
+def generalise(exact: Iterable[Rule]) -> list[Rule]:
+    """Fewer rules that cover `exact`, each of which names one method and one path."""
+    paths: defaultdict[Rule, set[_Segments]] = defaultdict(set)
+    for rule in exact:
+        # The first segment names the service, as in /v1.2, and is never taken for an id.
+        folded = (
+            "*" if n and _VARIABLE.fullmatch(segment) and _is_plain(segment) else segment
+            for n, segment in enumerate(rule.segments)
+        )
+        paths[rule._replace(segments=())].add(tuple(folded))
+    methods: defaultdict[Rule, set[str]] = defaultdict(set)
+    for root, found in paths.items():
+        for segments in _fold_listings(found) if root.methods <= READS else found:
+            kind = READS if root.methods <= READS else frozenset()
+            methods[root._replace(methods=kind, segments=segments)] |= root.methods
+    rules = [rule._replace(methods=frozenset(names)) for rule, names in methods.items()]
+    return sorted(rules, key=lambda rule: (rule.host, rule.port, rule.segments, str(rule)))
+
+
+def _fold_listings(paths: set[_Segments]) -> Iterator[_Segments]:
+    pending: list[tuple[_Segments, set[_Segments]]] = [((), paths)]
+    while pending:
+        prefix, tails = pending.pop()
+        if () in tails:
+            yield prefix
+        many = len({tail[0] for tail in tails if tail}) > _MANY
+        below: defaultdict[str, set[_Segments]] = defaultdict(set)
+        for head, *rest in filter(None, tails):
+            below["*" if many and _is_plain(head) else head].add(tuple(rest))
+        pending += [((*prefix, head), rest) for head, rest in below.items()]
+
+
+def _is_plain(segment: str) -> bool:
+    """Whether every server reads it as one segment, so that `*` can stand for it."""
+    return not find_unusual(segment.replace("%2B", "").replace("%20", "_"))
