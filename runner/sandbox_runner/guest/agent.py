@@ -143,14 +143,12 @@ def write(path: str, value: object) -> None:
 
 
 def _furnish_dev() -> None:
-    """Fill the empty ROOT/dev. It goes to a user who runs nothing, so no command can add to it."""
+    """Fill ROOT/dev. It goes to a user who runs nothing, so no command can add to it."""
     dev, umask = f"{ROOT}/dev", os.umask(0)
     for name, number in _NODES.items():
         os.mknod(f"{dev}/{name}", stat.S_IFCHR | 0o666, os.makedev(*number))
     os.umask(umask)
     for name, target in _LINKS.items():
         os.symlink(target, f"{dev}/{name}")
-    mount("devpts", f"{dev}/pts", NOSUID | NOEXEC)
-    os.chmod(f"{dev}/pts/ptmx", 0o666)
     os.chmod(dev, 0o755)
     os.chown(dev, 1, 1)

@@ -91,9 +91,7 @@ class GuestBox:
             self.refusals, fds["refusals"] = self._lane(given)
             self._caps = limits.Caps(self._host_limits, plan.run.id, plan.run.path)
             self._caps.add(namespaces.fork())
-            tree, more = plan.tree.handoff(
-                namespaces.user_fd, namespaces.inside, namespaces.outside
-            )
+            tree, more = plan.tree.handoff(namespaces.outside if os.geteuid() == 0 else None)
             for fd in more:
                 given.callback(os.close, fd)
             for_jail = {
@@ -148,7 +146,7 @@ class GuestBox:
         if not self.frozen:
             self.ask("caps")
         on_host = self._caps.hit()
-        # The host's caps leave room for the runtime, but the user knows them by the policy's values.
+        # The host's caps leave room for the runtime, but the user knows the policy's values.
         return [
             limits.describe(name, self.policy.process.limits)
             for name in ("memory", "pids", "cpu")

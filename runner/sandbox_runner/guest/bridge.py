@@ -66,7 +66,7 @@ class Bridge:
             self._turn()
 
     def run(self) -> None:
-        """Return when the stream or a lane closes. Raise ValueError if the peer breaks the rules."""
+        """Return when the stream or a lane closes. Raise ValueError if the peer cheats."""
         try:
             while True:
                 self._turn()

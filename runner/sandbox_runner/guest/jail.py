@@ -16,7 +16,7 @@ from sandbox_runner.inside import wire
 from sandbox_runner.namespaces.keeper import step
 from sandbox_runner.process import privileges, seccomp
 
-_MS_SLAVE, _MS_SHARED, _MNT_DETACH = 1 << 19, 1 << 20, 2
+_MNT_DETACH = 2
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache")
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _TAIL = 2000
@@ -56,11 +56,7 @@ class Jail:
         enter(self.plan["tree"], self._tree_fds, files)
 
         with step("make the root that the runtime runs in"):
-            # The host restores a lost mask in the namespace that `enter` made. Ours follows that
-            # one, and holds every mount itself: only then does the kernel refuse to rename them.
-            linux.call("mount", None, "/", None, mounts.MS_REC | _MS_SHARED, None)
-            linux.unshare(linux.CLONE_NEWNS)
-            linux.call("mount", None, "/", None, mounts.MS_REC | _MS_SLAVE, None)
+            # Every mount stays in our namespace: only then does the kernel refuse to rename one.
             shared_memory = clone("/dev/shm")
             attach(create("tmpfs", 0, mode="755"), "/dev/pts")
             os.chdir("/dev/pts")
@@ -69,7 +65,7 @@ class Jail:
                 _attach_new(tree, f".{path}")
             linux.call("pivot_root", ".", f".{root}")
             os.chdir("/")
-            # Through the host's /proc, a guest could reach the memory of the program that serves it.
+            # Through this /proc, a guest could reach the memory of the program that serves it.
             linux.call("umount2", f"{root}/proc", _MNT_DETACH)
             for path in GUESTS_OWN:
                 if os.path.isdir(root + path):

@@ -33,11 +33,11 @@ _FLAGS = (
     "--debug-log-format=json",
 )
 _IF_KNOWN = {"directfs": "--directfs=false"}  # Or its kernel would open the host's files itself.
-# Each starts a line and names its source file, so no text that a command chose can pass for one.
+# Each starts a line of JSON, so no text that a command chose can pass for one.
 _REFUSED = re.compile(
-    rb'^\{"msg":"task_syscall\.go:\d+\] \[[\d :()]*\] Syscall (\d+): denied by seccomp', re.M
+    rb'^\{"msg":"(?:\w+\.go:\d+\] )?\[[\d :()]*\] Syscall (\d+): denied by seccomp', re.M
 )
-_NO_PIDS = re.compile(rb'^\{"msg":"pids\.go:\d+\] cgroupfs: pids controller charge denied', re.M)
+_NO_PIDS = re.compile(rb'^\{"msg":"(?:\w+\.go:\d+\] )?cgroupfs: pids controller charge denied', re.M)
 _LINE_START = 256  # All of a line that those two need.
 
 

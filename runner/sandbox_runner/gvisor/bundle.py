@@ -18,7 +18,11 @@ _CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER MKNOD SETFCAP SETGID SETUID SYS_ADMIN
 
 
 def configuration(parts: Iterable[Part]) -> dict[str, Any]:
-    mounts = [{"destination": f"{ROOT}/dev", "type": "tmpfs", "source": "tmpfs"}] + [
+    mounts = [
+        {"destination": ROOT + path, "type": kind, "source": kind}
+        for path, kind in (("/dev", "tmpfs"), ("/dev/pts", "devpts"))
+    ]
+    mounts += [
         {
             "destination": os.path.normpath(ROOT + part.path),
             "type": "bind",
@@ -48,6 +52,5 @@ def configuration(parts: Iterable[Part]) -> dict[str, Any]:
             ],
             "uidMappings": [{"containerID": 0, "hostID": os.getuid(), "size": 1}],
             "gidMappings": [{"containerID": 0, "hostID": os.getgid(), "size": 1}],
-            "rootfsPropagation": "rslave",  # So that a restored mask arrives.
         },
     }

@@ -11,7 +11,7 @@ from functools import partial
 
 from sandbox_runner import linux
 from sandbox_runner.filesystem import mounts
-from sandbox_runner.guest.agent import CGROUP, NODEV, NOSUID, RDONLY, ROOT, Agent, mount, write
+from sandbox_runner.guest.agent import CGROUP, NODEV, NOEXEC, NOSUID, RDONLY, ROOT, Agent, mount, write
 from sandbox_runner.guest.layout import Part
 from sandbox_runner.inside import wire
 from sandbox_runner.microvm import link
@@ -72,6 +72,7 @@ def _mount_files(parts: Sequence[Part], on_image: bool, plan: wire.Message) -> C
         mounts.attach(copy, ROOT + part.path)
         if part.path == "/":
             mount("tmpfs", f"{ROOT}/dev", NOSUID, "size=4096")
+            mount("devpts", f"{ROOT}/dev/pts", NOSUID | NOEXEC, "ptmxmode=666,mode=620,max=256")
             os.mkdir(f"{ROOT}/dev/shm")
     if not on_image:
         return None

@@ -75,7 +75,7 @@ class MicrovmBox(GuestBox):
             "devices": devices,
             "cpus": 1 if self._emulated else min(math.ceil(caps.cpu), len(os.sched_getaffinity(0))),
             "mebibytes": memory,
-            "emulated": self._emulated,
+            "emulated_khz": _counter_khz() if self._emulated else 0,
             "address": AGENT_ADDRESS,
             "edge": EDGE_ADDRESS,
         }
@@ -147,6 +147,13 @@ def _emulated() -> bool:
                     f"turn on (nested) virtualisation, or use runtime: gvisor; {_EMULATE}",
                 )
     return accelerator == "tcg"
+
+
+def _counter_khz() -> int:
+    """QEMU passes the host's cycle counter through, and x86 Linux shows twice its rate as BogoMIPS."""
+    with open("/proc/cpuinfo") as file:
+        found = re.search(r"^bogomips\s*: ([\d.]+)", file.read(), re.M)
+    return round(float(found[1]) * 500) if found else 2_000_000
 
 
 def _choose_vmm(policy: Policy, emulated: bool) -> tuple[str, str]:

@@ -42,7 +42,7 @@ def main(channel: socket.socket) -> None:
         paths["kernel"],
         paths["initramfs"],
         plan["address"],
-        plan["emulated"],
+        plan["emulated_khz"],
     )
     with step("describe the sandbox's files to the guest"):
         parts = layout(_ROOT, plan["scratch"], every=on_image)

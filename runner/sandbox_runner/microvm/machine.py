@@ -16,18 +16,20 @@ class Machine(NamedTuple):
     kernel: str
     initramfs: str
     address: str  # The guest's.
-    emulated: bool
+    emulated_khz: int  # The rate of an emulated CPU's cycle counter, or 0 under KVM.
 
     def boot_arguments(self) -> str:
-        return f"{_BOOT} ADDRESS={self.address}"  # The kernel hands that to the agent.
+        # On a busy host an emulated kernel fails to measure that rate, and then hangs.
+        clock = f" tsc_early_khz={self.emulated_khz} tsc=reliable" if self.emulated_khz else ""
+        return f"{_BOOT}{clock} ADDRESS={self.address}"  # The kernel hands the last to the agent.
 
 
 def qemu_arguments(machine: Machine, root: str) -> list[str]:
     """`root` is the one directory that the guest can reach, over 9p."""
     options = [
         ("-machine", "microvm,acpi=on,rtc=on"),
-        ("-accel", "tcg,tb-size=128" if machine.emulated else "kvm"),
-        ("-cpu", "max" if machine.emulated else "host"),
+        ("-accel", "tcg,tb-size=128" if machine.emulated_khz else "kvm"),
+        ("-cpu", "max" if machine.emulated_khz else "host"),
         ("-smp", str(machine.cpus)),
         ("-m", str(machine.mebibytes)),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
