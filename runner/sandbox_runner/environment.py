@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from sandbox_gateway.link import EDGE_ADDRESS
-from sandbox_runner.process import daemons
 
 if TYPE_CHECKING:
     from sandbox_policy.sealed import Policy
@@ -24,7 +23,6 @@ def environment(policy: Policy, tree: Tree, gateway: Mapping[str, str]) -> dict[
         "USER": "sandbox",
         "LOGNAME": "sandbox",
         "LANG": "C.UTF-8",
-        **daemons.ENV,
         **tree.env,
         **{name: os.environ[name] for name in policy.process.env if name in os.environ},
         **gateway,

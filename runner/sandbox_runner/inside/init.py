@@ -25,7 +25,7 @@ from functools import partial
 
 from sandbox_runner.inside import spawn, transfer, wire
 from sandbox_runner.probes.inside import run_checklist
-from sandbox_runner.process import daemons
+from sandbox_runner.process import daemons, oom
 from sandbox_runner.process.rlimits import scratch_is_full
 
 _JOBS = {"read": transfer.read, "write": transfer.write}
@@ -40,6 +40,14 @@ def serve(channel: socket.socket, allowed_daemons: Iterable[str] = ()) -> None:
         _Server(channel, daemons.Watch(allowed_daemons)).run()
     except (ConnectionError, EOFError):
         pass
+
+
+def _start(message: wire.Message, stdio: list[int], terminal: int | None) -> int:
+    if "job" in message:
+        return spawn.fork(partial(_JOBS[message["job"]], message["path"]), stdio)
+    if terminal is not None:
+        return spawn.start_on_terminal(message["argv"], message["env"], stdio, terminal)
+    return spawn.start(message["argv"], message["env"], stdio)
 
 
 class _Server:
@@ -98,12 +106,8 @@ class _Server:
             stage = "cwd"
             os.chdir(message["cwd"])
             stage = "exec"
-            if "job" in message:
-                pid = spawn.fork(partial(_JOBS[message["job"]], message["path"]), stdio)
-            elif "pty" in opened:
-                pid = spawn.start_on_terminal(message["argv"], message["env"], stdio, opened["pty"])
-            else:
-                pid = spawn.start(message["argv"], message["env"], stdio)
+            with oom.expendable():
+                pid = _start(message, stdio, opened.get("pty"))
         except (OSError, ValueError) as error:
             code = getattr(error, "errno", None) or errno.EINVAL
             wire.send(self._channel, {"op": "exit", "id": number, "errno": code, "stage": stage})

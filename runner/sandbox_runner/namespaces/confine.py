@@ -9,7 +9,7 @@ from sandbox_runner import linux
 from sandbox_runner.filesystem.enter import enter, restrict
 from sandbox_runner.inside import init, wire
 from sandbox_runner.namespaces.keeper import step
-from sandbox_runner.process import privileges, rlimits, seccomp
+from sandbox_runner.process import oom, privileges, rlimits, seccomp
 
 
 def main(channel: socket.socket) -> None:
@@ -30,6 +30,7 @@ def main(channel: socket.socket) -> None:
             os.dup2(null.fileno(), fd)
 
     with step("set the resource limits"):
+        oom.prepare()
         rlimits.apply_rlimits(message["rlimits"])
     with step("drop the capabilities"):
         privileges.drop_privileges()

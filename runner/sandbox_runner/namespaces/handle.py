@@ -36,7 +36,7 @@ class Namespaces:
 
     def __init__(self, entry: str) -> None:
         """Start the keeper and return at once. `entry`'s `main(channel)` will be pid 1."""
-        self.user_fd = self.agent_fd = self.init_fd = -1
+        self.user_fd = self.agent_fd = self.init_fd = self._mailbox = -1
         self._as_root = os.geteuid() == 0
         if self._as_root:
             self.inside = Ids(_ROOT_BECOMES, _ROOT_BECOMES)
@@ -77,8 +77,14 @@ class Namespaces:
     def fork(self) -> int:
         """Start pid 1 and return its pid on the host. It must wait to be spoken to."""
         self.tell({**self.inside._asdict(), "drop_groups": self._as_root})
-        message, (self.init_fd,) = self.expect("forked")
+        message, (self.init_fd, self._mailbox) = self.expect("forked")
         return int(message["pid"])
+
+    def thaw_if_orphaned(self, freezer_state: str) -> None:
+        """Under cgroup v1 a frozen process cannot die, and we may be killed while it is frozen."""
+        with open(freezer_state, "wb", 0) as file, socket.socket(fileno=self._mailbox) as mailbox:
+            self._mailbox = -1
+            wire.send(mailbox, {}, [file.fileno()])
 
     def tell(self, message: wire.Message, fds: Sequence[int] = ()) -> None:
         try:
@@ -118,10 +124,10 @@ class Namespaces:
         except ChildProcessError:
             pass  # The program that we are part of reaps its children itself.
         self.channel.close()
-        for fd in (self.user_fd, self.agent_fd, self.init_fd):
+        for fd in (self.user_fd, self.agent_fd, self.init_fd, self._mailbox):
             if fd >= 0:
                 os.close(fd)
-        self.user_fd = self.agent_fd = self.init_fd = -1
+        self.user_fd = self.agent_fd = self.init_fd = self._mailbox = -1
 
     def _map_ids(self) -> None:
         files = {} if self._as_root else {"setgroups": "deny"}

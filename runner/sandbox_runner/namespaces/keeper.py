@@ -8,7 +8,7 @@ import select
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from sandbox_gateway.link import Listener, open_listener
@@ -98,12 +98,16 @@ def _keep(channel: socket.socket, owner: int, entry: str) -> None:
         return
 
     init_fd = os.pidfd_open(pid)
+    mailbox, slot = socket.socketpair()
     try:
-        wire.send(channel, {"op": "forked", "pid": pid}, [init_fd])
+        wire.send(channel, {"op": "forked", "pid": pid}, [init_fd, slot.fileno()])
         channel.close()
         select.select([owner_fd, init_fd], [], [])
     finally:
         os.kill(pid, signal.SIGKILL)  # The kernel then kills all else in its pid namespace.
+        if select.select([mailbox], [], [], 0)[0]:
+            with suppress(OSError):  # The supervisor has removed the cgroup itself.
+                os.write(wire.receive(mailbox)[1][0], b"THAWED")
         os.waitpid(pid, 0)
 
 

@@ -71,9 +71,8 @@ def test_each_kind_of_refusal_gets_a_line_and_a_flood_does_not(user):
         getent hosts other.example.com
         unshare -U true 2>/dev/null
     """
-    lines = [
-        x for x in user.sh(script).stderr.splitlines() if x.startswith("sandbox-run: refused:")
-    ]
+    stderr = user.sh(script).stderr
+    lines = [x for x in stderr.splitlines() if x.startswith("sandbox-run: refused:")]
     assert sum("unlisted.example.com" in line for line in lines) == 5
     assert any("other.example.com" in line for line in lines)
     assert any("unshare" in line for line in lines)

@@ -20,7 +20,7 @@ def test_bytes_pass_through_all_three_streams(anyone):
     data = os.urandom(3 << 20)
     done = anyone.sh("tee /dev/stderr < /dev/stdin", input=data, text=False, log=False)
     assert done.stdout == data
-    assert done.stderr == data
+    assert done.stderr.endswith(data)  # After any notice about this host.
 
 
 def test_merged_streams_keep_their_order(user):
@@ -81,7 +81,7 @@ def test_the_exit_status_and_the_typed_reason(user, command, code, reason):
     result = json.loads(path.read_text())
     assert (done.returncode, result["exit_code"], result["reason"]) == (code, code, reason)
     assert result["audit_hash"] == user.events()[-1]["hash"]
-    assert (command[0] in done.stderr) == reason.startswith("not")
+    assert (f"sandbox-run: {command[0]}: " in done.stderr) == reason.startswith("not")
 
 
 def test_the_command_cannot_forge_a_result_in_its_workspace(user):
