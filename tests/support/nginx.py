@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def nginx(folder, server, listen=""):
+def nginx(folder, server, listen="", http=""):
     """Yields the port. `server` is the body of the one server block."""
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         listener.setblocking(False)
@@ -15,9 +15,10 @@ def nginx(folder, server, listen=""):
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         temporary = " ".join(f"{kind}_temp_path {folder}/nginx-{kind};" for kind in kinds)
         config = folder / f"nginx-{port}.conf"
+        user = "user root;" if os.geteuid() == 0 else ""  # Or it could not read the folder.
         config.write_text(
-            f"daemon off; master_process off; pid {config}.pid; events {{}}\n"
-            f"http {{ access_log off; {temporary}\n"
+            f"daemon off; {user} pid {config}.pid; events {{}}\n"
+            f"http {{ access_log off; {temporary} {http}\n"
             f"server {{ listen 127.0.0.1:{port} {listen}; {server} }} }}"
         )
         process = subprocess.Popen(
@@ -28,5 +29,5 @@ def nginx(folder, server, listen=""):
     try:
         yield port
     finally:
-        process.kill()
+        process.terminate()
         process.wait()

@@ -35,6 +35,7 @@ NOT_REPLIED = HOP_BY_HOP | {b"alt-svc", b"sandbox-gateway"}
 _REPLY_FIELDS = re.compile(
     rb"\n(content-length|%b):([^\r]*)" % b"|".join(sorted(NOT_REPLIED))
 ).findall
+_STATUS_LINE = re.compile(rb"HTTP/1\.([01]) ([1-9]\d\d)(?: [\t -~\x80-\xff]*)?\r\n").match
 _TOKEN = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]").search
 
@@ -203,21 +204,21 @@ def standard(status: int) -> bytes:
 
 def read_reply(head: bytes, to_head: bool) -> Reply:
     """Parse an HTTP/1 reply's head, blank line included. `to_head`: it answers a HEAD."""
-    parser = HttpResponseParser(None)
+    line = _STATUS_LINE(head)
+    if line is None:
+        raise Failure("the upstream's reply is not valid HTTP/1")
     try:
-        parser.feed_data(head)
+        HttpResponseParser(None).feed_data(head)
     except HttpParserUpgrade:
         pass
     except HttpParserError as error:
         raise Failure(f"the upstream's reply is malformed: {error}") from None
-    status = parser.get_status_code()
+    status = int(line[2])
     reply = Reply(status, None, None, head)
-    if head.startswith(b"HTTP/1.1 ") and status >= 100:
+    if line[1] == b"1":
         reply.verbatim = True
-    elif head.startswith(b"HTTP/1.0 ") and status >= 100:
-        reply.closes = True
     else:
-        raise Failure("the upstream's reply is not HTTP/1")
+        reply.closes = True
     for name, value in _REPLY_FIELDS(head.lower()):
         if name == b"content-length":
             try:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "WS"})
 _REPLAY = 64 * 1024  # A body is kept for a retry up to this size.
+_RETRIES = 16  # For a request that an HTTP/2 server turned away unread.
 _UNLOGGED = 10.0  # Seconds that a request may be under way before the log says so.
 
 
@@ -41,7 +42,8 @@ class Exchange:
     _trailers: Headers | None = None
     _replay: bytes | None = None
     _status = 0  # Of the reply, once its head has gone to the client.
-    _holding = _logged = _retried = _upgraded = False
+    _holding = _logged = _upgraded = False
+    _retries = 0
     _age = _quiet = 0.0
 
     def __init__(self, session: Session, client: Client, h2: bool) -> None:
@@ -123,7 +125,7 @@ class Exchange:
         request, pool = self.request, self.session.pool
         try:
             upstream = None
-            if not self._retried:
+            if not self._retries:
                 if self.hold is not None:
                     await self._admit(self.hold, backlog)
                 if self.session.probing:
@@ -265,9 +267,12 @@ class Exchange:
     def upstream_failed(self, failure: Failure, stale: bool = False, unseen: bool = False) -> None:
         """`stale`: a reused connection died before any reply. `unseen`: provably not acted on."""
         self.upstream = None
-        safe = unseen or (stale and self.request.method in _IDEMPOTENT)
-        if safe and self._replay is not None and not self._retried and not self.done:
-            self._retried = True
+        if unseen:
+            again = self._retries < _RETRIES
+        else:
+            again = stale and not self._retries and self.request.method in _IDEMPOTENT
+        if again and self._replay is not None and not self.done:
+            self._retries += 1
             if self._backlog is not None:
                 self._backlog.release()
             self._wait(self._replay)

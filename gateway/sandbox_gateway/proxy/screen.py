@@ -22,6 +22,7 @@ URL = rb"[\x21\x22\x24-\x7e\x80-\xff]+"  # No fragment: servers differ on where 
 _ABSOLUTE = re.compile(r"(https?)://([^/?]*)(.*)", re.IGNORECASE).fullmatch
 _NOT_ASCII = re.compile(rb"[\x80-\xff]")
 _NOT_METHODS = ("WS", "ANY", "CONNECT")  # Words of the rule language, and a way round it.
+_GIT_SERVICES = ("service=git-upload-pack", "service=git-receive-pack")
 _BODILESS = ("GET", "HEAD", "WS")
 
 
@@ -126,9 +127,10 @@ def _denied(decision: Decision, request: Request, whose: str) -> Refusal:
     if decision.rule is not None:
         event["rule"] = str(decision.rule)
     elif decision.domain == "network" and not whose:
-        event["hint"] = rule_for(
-            request.method, request.scheme, request.host, request.port, request.path
-        )
+        hint = rule_for(request.method, request.scheme, request.host, request.port, request.path)
+        if request.query in _GIT_SERVICES:  # No secret, and all that tells a fetch from a push.
+            hint = hint.replace(" -> ", f"?{request.query} -> ")
+        event["hint"] = hint
     if decision.action == "drop":
         event["quiet"] = True
     return Refusal(whose + decision.reason, violation=decision.action != "drop", event=event)

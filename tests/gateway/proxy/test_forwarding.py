@@ -92,12 +92,10 @@ def test_the_query_host_and_letter_case_go_on_unchanged(rig, scripted):
     heads = []
     server = scripted(lambda wire: (heads.append(wire.head()), wire.send(ok()), wire.rest()))
     wire = rig(f"GET {server.url} -> allow").tls(server.port)
-    fields = (
-        "SOAPAction: x\r\nConnection: Private\r\nPrivate: 1\r\nProxy-Authorization: Basic eA\r\n"
-    )
+    fields = "SOAPAct: x\r\nConnection: Private\r\nPrivate: 1\r\nProxy-Authorization: Basic eA\r\n"
     wire.get("/a/./%62/../%7Ec%2fd?x=%2f%7e&&y", f"API.Example.com:{server.port}", fields)
     assert heads == [
-        b"GET /a/~c%%2fd?x=%%2f%%7e&&y HTTP/1.1\r\nHost: API.Example.com:%d\r\nSOAPAction: x\r\n\r\n"
+        b"GET /a/~c%%2fd?x=%%2f%%7e&&y HTTP/1.1\r\nHost: API.Example.com:%d\r\nSOAPAct: x\r\n\r\n"
         % server.port
     ]
 

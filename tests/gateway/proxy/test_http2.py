@@ -77,7 +77,7 @@ def test_streams_outlive_an_upstreams_goaway(rig, h2_origin):
     peer = Peer(rig(f"GET {HOST}:{h2_origin} -> allow"), h2_origin)
     for _ in range(3):
         streams = [peer.ask(f"/{number}") for number in range(40)]
-        assert {peer.status(stream) for stream in streams} == {200}
+        assert {peer.status(stream) for stream in streams} == {200}, peer.bodies[streams[-1]]
         assert [peer.bodies[s] for s in streams] == [b"HTTP/2.0 /%d" % n for n in range(40)]
 
 

@@ -112,7 +112,7 @@ def test_each_upstream_failure_is_a_502_that_names_its_cause(rig, scripted, upst
             replying(""): "without a reply",
             replying("nonsense"): "not valid HTTP",
             replying(ok(fields=b"Transfer-Encoding: chunked\r\n")): "malformed",
-            replying("HTTP/1.1 101 Switch\r\nUpgrade: x\r\n\r\n"): "unasked",
+            replying("HTTP/1.1 101 Switch\r\nConnection: upgrade\r\nUpgrade: x\r\n\r\n"): "unasked",
         }
         gateway = rig(*(f"GET {url} -> allow" for url in causes))
         for url, cause in causes.items():

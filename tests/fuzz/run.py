@@ -1,0 +1,35 @@
+"""Fuzz one target with coverage guidance: PYTHONPATH=tests python -m fuzz.run NAME SECONDS DIR
+
+SECONDS are of CPU time, so a busy machine takes longer and tests no less. DIR keeps the corpus,
+and any input that fails.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["sandbox_gateway", "sandbox_policy"]):
+    from fuzz.targets import TARGETS
+
+name, seconds, folder = sys.argv[1], float(sys.argv[2]), Path(sys.argv[3])
+function, seeds = TARGETS[name]
+folder.mkdir(parents=True, exist_ok=True)
+for number, seed in enumerate(seeds):
+    (folder / f"seed-{number}").write_bytes(seed)
+runs, end = 0, time.process_time() + seconds
+
+
+def one(data):
+    global runs
+    runs += 1
+    function(data)
+    if runs % 256 == 0 and time.process_time() > end:
+        print(f"{name}: {runs} inputs in {seconds:g} s, no fault", flush=True)
+        os._exit(0)  # libFuzzer offers no way to stop on CPU time.
+
+
+atheris.Setup([name, str(folder), "-max_len=3000", f"-artifact_prefix={folder}/"], one)
+atheris.Fuzz()

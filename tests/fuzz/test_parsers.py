@@ -1,0 +1,42 @@
+"""Our parsers survive hostile bytes: briefly in every run, and for ten minutes each when asked."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fuzz.targets import TARGETS
+
+WORDS = [b"\r\n", b"\n", b"\r", b"\0", b" ", b"\t", b":", b"%", b"/", b"..", b";", b"\xff", b"0"]
+
+
+def mutate(chance, data, seeds):
+    at = chance.randrange(len(data) + 1)
+    other = chance.choice(seeds)
+    start = chance.randrange(len(other))
+    new = chance.choice([b"", chance.randbytes(1), chance.choice(WORDS), other[start : start + 30]])
+    return data[:at] + new + data[at + chance.choice([0, 0, 1, 1, 8]) :]
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_mutated_seeds(name):
+    function, seeds = TARGETS[name]
+    chance = random.Random(name)
+    for _ in range(600):
+        data = chance.choice(seeds)
+        for _ in range(chance.randrange(4)):
+            data = mutate(chance, data, seeds)
+        function(data)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(0)
+@pytest.mark.parametrize("name", TARGETS)
+def test_ten_minutes_of_guided_fuzzing(name, tmp_path):
+    command = [sys.executable, "-m", "fuzz.run", name, "600", tmp_path]
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
+    assert "no fault" in result.stdout, result.stderr[-3000:]

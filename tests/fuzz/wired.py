@@ -1,0 +1,95 @@
+"""The real data path between two transports that only record, so that bytes can be fed to it."""
+
+import asyncio
+from types import SimpleNamespace
+
+import h11
+
+from sandbox_gateway.proxy.client_h1 import ClientH1
+from sandbox_gateway.proxy.client_h2 import ClientH2
+from sandbox_gateway.proxy.session import Session
+from sandbox_gateway.proxy.sides import Target
+from sandbox_gateway.proxy.upstream_h1 import UpstreamH1
+from sandbox_policy.loader import parse_policy
+from support.gateway import policy
+
+_LIMITS = {"limits": {"header-size": "2KiB", "url-length": "1KiB"}}
+_POLICY = parse_policy(policy(["ANY h/ok/no -> deny", "ANY,WS h/ok -> allow"], network=_LIMITS))
+
+
+class Tape:
+    def __init__(self):
+        self.data, self.closed = b"", False
+
+    def write(self, data):
+        self.data += data
+
+    def close(self):
+        self.closed = True
+
+    abort = close
+
+    def is_closing(self):
+        return self.closed
+
+    def can_write_eof(self):
+        return False
+
+    def pause_reading(self):
+        pass
+
+    resume_reading = pause_reading
+
+
+async def _session():
+    return Session("fuzz", _POLICY, authority=None, dialer=None, record=lambda event: None)
+
+
+_SESSION = asyncio.run(_session())
+
+
+class Wired:
+    """Each request gets an upstream connection of its own, in `upstreams`."""
+
+    def __init__(self, h2=False):
+        self.upstreams, self._soon = [], []
+        _SESSION.loop = SimpleNamespace(call_soon=self._soon.append, call_later=lambda *_: None)
+        _SESSION.pool = self
+        target = Target("h", 443)
+        target.scheme = "https"
+        self.client, self.tape = (ClientH2 if h2 else ClientH1)(_SESSION, target), Tape()
+        self.client.connection_made(self.tape)
+
+    def take(self, request, h2):
+        self.upstreams.append(UpstreamH1(self, None, Tape(), None))
+        return self.upstreams[-1]
+
+    def keep(self, upstream):
+        pass
+
+    forget = keep
+
+    def settle(self, reply=None):
+        """Run what is scheduled, and give `reply` to each request that has been sent whole."""
+        while True:
+            waiting = [u for u in self.upstreams if reply and u.exchange and u.exchange.ended]
+            if not (waiting or self._soon):
+                return
+            for upstream in waiting:
+                upstream.data_received(reply)
+            while self._soon:
+                self._soon.pop(0)()
+
+    def close(self):
+        self.client.connection_lost(None)
+        assert not _SESSION.exchanges and not _SESSION.connections
+
+
+def read_with_h11(connection, data):
+    """A second opinion on what the gateway wrote: h11 shares no code with llhttp."""
+    found = []
+    if data:
+        connection.receive_data(data)
+    while (event := connection.next_event()) not in (h11.NEED_DATA, h11.PAUSED):
+        found.append(event)
+    return found, connection.trailing_data[0]
