@@ -2,7 +2,7 @@
 # The initramfs: mount the disk and the host's read-only shares, then start systemd.
 set -e
 export PATH=/bin
-busybox --install -s /bin
+/bin/busybox --install -s /bin
 mkdir -p /dev /new
 mount -t devtmpfs dev /dev
 for module in /modules/*; do insmod "$module"; done

@@ -123,4 +123,5 @@ def test_the_checklist_and_the_caps_hold_on_debian_s_kernel(tmp_path):
         finally:
             watchdog.cancel()
             qemu.kill()
-    assert re.search(r"^=+ \d+ passed(, \d+ deselected)? in ", "".join(console), re.MULTILINE)
+    passed = re.search(r"^=+ \d+ passed(, \d+ deselected)? in ", "".join(console), re.MULTILINE)
+    assert passed, "see the guest's console, above"

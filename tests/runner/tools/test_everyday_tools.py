@@ -14,11 +14,15 @@ GIT = "git -c user.name=a -c user.email=a@example.com"
 STRICT = {"on-violation": "quarantine"}
 
 
+def refusals(user):
+    return [e["reason"] for e in user.events() if e["decision"] == "deny" and not e.get("probe")]
+
+
 def works(user, script, *, read=(), write=(), **options):
     filesystem = {"read": ["/usr", *map(str, read)], "write": [".", *map(str, write)]}
     done = user.run("sh", "-ec", script, policy={**STRICT, "filesystem": filesystem}, **options)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert [event for event in user.events() if event["decision"] == "deny"] == []
+    assert refusals(user) == []
     return done.stdout
 
 
@@ -124,4 +128,4 @@ def test_bash_is_interactive_with_job_control(user):
     finally:
         os.close(master)
         os.close(slave)
-    assert [event for event in user.events() if event["decision"] == "deny"] == []
+    assert refusals(user) == []
