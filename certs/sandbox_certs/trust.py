@@ -1,8 +1,10 @@
 """The files and variables that make each kind of client in a sandbox trust the gateway's CA."""
 
 import base64
+import contextlib
 import hashlib
 import json
+import re
 import ssl
 
 from cryptography import x509
@@ -55,6 +57,10 @@ def trust_files(ca: x509.Certificate, etc: str = "/etc", public: bool = False) -
     chromium = {"CACertificates": [base64.b64encode(der).decode()], "QuicAllowed": False}
     for name in _CHROMIUMS:
         files[f"{name}/policies/managed/sandbox-gateway.json"] = json.dumps(chromium).encode()
+    with contextlib.suppress(ImportError):  # Python can be built without sqlite3.
+        from sandbox_certs.nss import nss_database
+
+        files["pki/nssdb/cert9.db"] = nss_database(ca)  # A run copies it to ~/.pki/nssdb.
     return {f"{etc}/{path}": data for path, data in files.items()}
 
 
@@ -63,8 +69,8 @@ def _host_roots() -> bytes:
     with open(path or "/dev/null", "rb") as file:
         text = file.read()
     # Only the certificates: some people keep a client key in the same file.
-    roots = x509.load_pem_x509_certificates(text) if b"BEGIN CERTIFICATE" in text else []
-    return b"".join(root.public_bytes(serialization.Encoding.PEM) for root in roots)
+    found = re.findall(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----", text)
+    return b"".join(root + b"\n" for root in found)
 
 
 def _subject_hash(ca: x509.Certificate) -> str:

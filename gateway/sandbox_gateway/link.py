@@ -14,6 +14,7 @@ Closing the link, or dying, drops the listeners and every connection made throug
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import signal
@@ -168,10 +169,10 @@ class Link:
     def close(self) -> None:
         self._sock.close()
         pid, self.pid = self.pid, None
-        if pid:
-            # After `detach` it has nothing left to write, and before it nothing has run.
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+        with contextlib.suppress(ChildProcessError):  # Our host program may reap for itself.
+            if pid and not os.waitpid(pid, os.WNOHANG)[0]:
+                os.kill(pid, signal.SIGKILL)  # After `detach` it has nothing left to write.
+                os.waitpid(pid, 0)
 
     def _call(self, kind: str) -> Message:
         self._send(wire.encode(kind), [])

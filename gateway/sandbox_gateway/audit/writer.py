@@ -1,7 +1,10 @@
 """Append hash-chained events to a log. Standard library only: the runner writes with it too."""
 
+import errno
 import json
 import os
+import select
+import stat
 import time
 from collections.abc import Callable
 from hashlib import sha256
@@ -14,6 +17,7 @@ Event = dict[str, Any]
 
 # ASCII only, so that no text from a sandbox can end a line or steer a terminal.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=str).encode
+_encode_apart = json.JSONEncoder(separators=("\n", ":"), check_circular=False, default=str).encode
 
 
 def open_log(path: str | os.PathLike[str]) -> int:
@@ -46,6 +50,7 @@ class AuditWriter:
         self.id = os.urandom(6).hex()
         self.hash = ""
         self.error: OSError | None = None
+        self.must_stay = False  # If set, a log that has been deleted counts as not written.
         self._label = label(sandbox, policy)
         self._schedule = schedule
         self._seq = 0
@@ -72,10 +77,15 @@ class AuditWriter:
     def flush(self) -> bool:
         """Write all that waits, in one append, and say whether that worked."""
         try:
+            status = os.fstat(self.fd)
             if self._waiting:
-                self._unwritten += self._chain(os.fstat(self.fd).st_size + len(self._unwritten))
-            while self._unwritten:
-                self._unwritten = self._unwritten[os.write(self.fd, self._unwritten) :]
+                self._unwritten += self._chain(status.st_size + len(self._unwritten))
+            if self.must_stay and not status.st_nlink:
+                raise OSError(errno.ENOENT, "it was deleted")
+            while data := self._unwritten:
+                if not stat.S_ISREG(status.st_mode):  # A longer write can mix with another's.
+                    data = data[: data.rfind(b"\n", 0, select.PIPE_BUF) + 1 or data.find(b"\n") + 1]
+                self._unwritten = self._unwritten[os.write(self.fd, data) :]
         except OSError as error:
             self.error = error
             return False
@@ -100,16 +110,15 @@ class AuditWriter:
     def _chain(self, offset: int) -> bytes:
         lines = []
         last, seq, writer = self.hash, self._seq, self.id
-        second, stamp = -1, ""
-        for moment, whose, event in self._waiting:
-            millis = int(moment * 1000)
-            if millis // 1000 != second:
-                second = millis // 1000
-                stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
-            body = (
-                f'{{"v":{VERSION},"time":"{stamp}.{millis % 1000:03}Z",{whose},'
-                f'{_encode(event)[1:-1]},"writer":"{writer}","seq":{seq},"at":{offset}'
-            )
+        until, head = 0.0, ""
+        texts = _fields_of([event for _, _, event in self._waiting])
+        for (moment, whose, _), fields in zip(self._waiting, texts, strict=True):
+            if moment >= until:
+                millis = int(moment * 1000)
+                until = (millis + 1) / 1000
+                stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(millis // 1000))
+                head = f'{{"v":{VERSION},"time":"{stamp}.{millis % 1000:03}Z"'
+            body = f'{head},{whose},{fields},"writer":"{writer}","seq":{seq},"at":{offset}'
             last = sha256((last + body).encode()).hexdigest()
             line = f'{body},"hash":"{last}"}}\n'
             lines.append(line)
@@ -118,3 +127,12 @@ class AuditWriter:
         self.hash, self._seq = last, seq
         self._waiting.clear()
         return "".join(lines).encode()
+
+
+def _fields_of(events: list[Event]) -> list[str]:
+    """Each event's JSON without its braces. One call to the encoder costs half as much as many."""
+    # Strings hold no raw control characters, so only the encoder's own separators can match.
+    texts = _encode_apart(events)[2:-2].replace("}\n{", "\0").replace("\n", ",").split("\0")
+    if len(texts) == len(events):
+        return texts
+    return [_encode(event)[1:-1] for event in events]  # One of them holds a list of objects.

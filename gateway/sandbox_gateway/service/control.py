@@ -1,10 +1,12 @@
 """The gateway's side of a run's link."""
 
 import contextlib
+import functools
 import os
 import socket
 from collections.abc import Callable
 
+from sandbox_certs.authority import Authority
 from sandbox_certs.trust import trust_env, trust_files
 from sandbox_gateway.audit.writer import Event
 from sandbox_gateway.link import EDGE_ADDRESS, PROXY_PORT
@@ -55,12 +57,8 @@ async def converse(
     if fault := attachment.fault():
         raise LinkError(fault, LOG_FIX)
     policy = attachment.policy
-    files = trust_files(gateway.authority.certificate, etc, public=bool(policy.network.tunnels))
-    channel.send(
-        "attached",
-        env=_environment(policy, proxy, etc, resolves),
-        files={path: data.hex() for path, data in files.items()},
-    )
+    files = files_for(gateway.authority, etc, bool(policy.network.tunnels))
+    channel.send("attached", env=_environment(policy, proxy, etc, resolves), files=files)
     actions = {
         "hand_over": attachment.hand_over,
         "cut": attachment.session.cut,
@@ -74,6 +72,12 @@ async def converse(
     except OSError as error:
         raise LinkError(f"the audit log is incomplete ({error.strerror})", LOG_FIX) from None
     await channel.expect()  # The run closes first, once it has read all that we sent.
+
+
+@functools.lru_cache(maxsize=4)
+def files_for(authority: Authority, etc: str, public: bool) -> dict[str, str]:
+    files = trust_files(authority.certificate, etc, public)
+    return {path: data.hex() for path, data in files.items()}
 
 
 def teller(channel: Channel) -> Callable[[str, Event], None]:

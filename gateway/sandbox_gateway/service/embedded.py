@@ -14,7 +14,7 @@ def main() -> None:
     from sandbox_certs.authority import Authority
     from sandbox_gateway.link import EMBEDDED_FD
     from sandbox_gateway.service.channel import UnixChannel
-    from sandbox_gateway.service.control import serve_run
+    from sandbox_gateway.service.control import files_for, serve_run
     from sandbox_gateway.service.gateway import Gateway
     from sandbox_policy.errors import PolicyError
 
@@ -34,6 +34,7 @@ def main() -> None:
             with UnixChannel(sock):  # This tells the run.
                 raise
         else:
+            files_for(gateway.authority, "/etc", False)  # While the run loads its policy.
             await serve_run(gateway, sock)
 
     uvloop.new_event_loop().run_until_complete(serve())

@@ -181,6 +181,7 @@ class _Book:
         self._writer = None if fd is None else AuditWriter(fd, OWN_ID, policy.digest)
         self._closed: list[str] = []
         if self._writer:
+            self._writer.must_stay = True
             self._writer.record(note("start", "the gateway started"))
             if error := self._writer.error:
                 raise PolicyError(f"the audit log cannot be written ({error.strerror})", LOG_FIX)

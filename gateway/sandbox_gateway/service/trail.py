@@ -12,9 +12,10 @@ _MAX_BACKLOG = 8 << 20
 class Trail:
     """While the log cannot be written, `fault` says why, and events wait in bounded memory."""
 
-    def __init__(self, fd: int, sandbox: str, policy: str) -> None:
+    def __init__(self, fd: int, sandbox: str, policy: str, must_stay: bool = False) -> None:
         self._loop = asyncio.get_running_loop()
         self._writer = AuditWriter(fd, sandbox, policy, self._schedule)
+        self._writer.must_stay = must_stay
         self._timer: asyncio.Handle | None = None
         self._flushed = 0.0
         self._lost = 0

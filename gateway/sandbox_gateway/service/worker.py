@@ -44,7 +44,7 @@ class Post(NamedTuple):
 async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio.Event) -> None:
     assert gateway.policy and gateway.decider
     if post.audit_fd is not None:
-        gateway.trail = Trail(post.audit_fd, OWN_ID, gateway.policy.digest)
+        gateway.trail = Trail(post.audit_fd, OWN_ID, gateway.policy.digest, must_stay=True)
     if post.counted:
         gateway.count = post.row.count
     acceptors = [Acceptor(post.control, lambda sock: _serve_local(gateway, sock))]

@@ -1,6 +1,8 @@
 import itertools
 import json
 import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -84,6 +86,15 @@ def test_hostile_text_stays_inside_its_line(log):
     assert not verify(log).faults
 
 
+@pytest.mark.parametrize("value", ["}\n{", "},{", "\0", [{"a": 1}, {"b": [2, 3]}], {"a": {}}])
+def test_a_batch_keeps_each_events_fields_apart(log, value):
+    writer = AuditWriter(open_log(log), "box", "digest", lambda: None)
+    for _ in range(3):
+        writer.record(event(value=value))
+    writer.flush()
+    assert [each["value"] for each in read_events(log)] == [value] * 3
+
+
 def test_batched_records_wait_for_a_flush_or_a_full_batch(log):
     calls = []
     writer = AuditWriter(open_log(log), "box", "digest", lambda: calls.append(1))
@@ -93,6 +104,22 @@ def test_batched_records_wait_for_a_flush_or_a_full_batch(log):
     assert verify(log).faults and not verify(log, live=True).faults
     writer.close()
     assert verify(log)[::3] == (BATCH + 4, [])
+
+
+def test_writers_that_share_a_pipe_never_mix_their_lines(log):
+    def write(fd):
+        writer = AuditWriter(fd, "box", "digest", lambda: None)
+        for _ in range(4 * BATCH):
+            writer.record(event("x" * 500))
+        return writer.close()
+
+    with (
+        log.open("wb") as file,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file) as cat,
+    ):
+        with ThreadPoolExecutor() as pool:
+            hashes = list(pool.map(write, [cat.stdin.fileno()] * 3))
+    assert not verify(log, expect=hashes).faults
 
 
 def test_a_failed_write_loses_nothing_once_the_log_works_again(log):

@@ -148,6 +148,14 @@ def test_requests_are_refused_while_the_log_cannot_be_written(tmp_path, origin):
     assert not verify(gateway.log).faults
 
 
+def test_a_deleted_log_counts_as_one_that_cannot_be_written(tmp_path, origin):
+    with serve(tmp_path, origin) as gateway:
+        assert gateway.request("GET", origin.url("/ok")).status == 200
+        gateway.log.unlink()
+        until(lambda: b"it was deleted" in gateway.request("GET", origin.url("/ok")).body)
+    assert gateway.process.returncode == 1 and "incomplete" in gateway.stderr
+
+
 def test_the_gateway_never_dials_its_own_listeners(tmp_path):
     # Ports must be known before the policy is written, so this takes a network of its own.
     script = """if True:

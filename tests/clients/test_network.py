@@ -1,0 +1,81 @@
+"""What a sandbox's network does with traffic that is not sent to the proxy."""
+
+import os
+import signal
+import subprocess
+
+from support.gateway import PATIENCE, Gateway, policy, until
+from support.origin import Origin
+from support.sandbox import account
+
+STRAYS = """
+import socket
+def attempt(kind, host, port):
+    with socket.socket(type=kind) as sock:
+        sock.settimeout(30)
+        try:
+            sock.connect((host, port))
+            sock.send(b"x")
+            sock.recv(1)
+        except OSError as error:
+            print(type(error).__name__)
+attempt(socket.SOCK_STREAM, "unlisted.example.com", 443)
+attempt(socket.SOCK_STREAM, "api.example.com", 5432)
+attempt(socket.SOCK_STREAM, "192.0.2.1", 25)
+attempt(socket.SOCK_DGRAM, "192.0.2.1", 53)
+attempt(socket.SOCK_DGRAM, "api.example.com", 443)
+"""
+
+
+def test_all_else_fails_at_once_and_is_logged(lab):
+    lab.allow("GET", lab.origin.url())
+    assert (
+        lab.output("python3", "-c", STRAYS).split() == ["gaierror"] + ["ConnectionRefusedError"] * 4
+    )
+    events = [e for e in lab.user.events() if e["kind"] in ("dns", "stray") and not e.get("probe")]
+    assert sorted((e["host"], e.get("port"), "violation" in e) for e in events) == [
+        ("192.0.2.1", 25, True),
+        ("192.0.2.1", 53, True),
+        ("api.example.com", 443, False),  # QUIC, which a browser tries by itself.
+        ("api.example.com", 5432, True),
+        ("unlisted.example.com", None, True),
+    ]
+    assert not lab.origin.connections
+
+
+def test_a_localhost_rule_reaches_the_host_and_other_ports_stay_inside(lab):
+    with (
+        Origin(lab.user.base / "origin", tls=False) as ruled,
+        Origin(lab.user.base / "origin", tls=False) as unruled,
+    ):
+        lab.allow("GET", ruled.url("/mock", "localhost"))
+        (lab.work / "inside").write_text("from inside\n")
+        script = f"""
+            python3 -m http.server {unruled.port} 2> /dev/null >&2 &
+            until curl -s {unruled.url("/inside", "localhost")}; do sleep 0.05; done
+            for path in mock other; do
+                curl -s -o reply -w '%{{http_code}} ' {ruled.url("/$path", "localhost")}
+            done
+            kill $!
+        """
+        assert lab.output("sh", "-c", script) == "from inside\n200 403 "
+    assert [seen.path for seen in ruled.seen] == ["/mock"] and not unruled.connections
+    assert lab.refused() == [ruled.url("/other", "localhost")]
+
+
+def test_a_sandbox_loses_the_network_with_its_gateway_and_says_so(lab, tmp_path):
+    lab.allow("GET", lab.origin.url())
+    get = f"curl -s -o reply -w '%{{http_code}}\\n' {lab.origin.url()}"
+    with (
+        Gateway(tmp_path, policy(lab.network["rules"]), env=lab.origin.env) as gateway,
+        account() as user,
+    ):
+        flags = ["--gateway", gateway.address]
+        script = f"{get}; read go; {get}"
+        run = user.start("sh", "-c", script, flags=flags, stdin=subprocess.PIPE, **lab.options())
+        assert run.stdout.readline() == "200\n"
+        os.kill(gateway.children()[0], signal.SIGKILL)
+        until(lambda: gateway.events(kind="worker"))
+        stdout, stderr = run.communicate("\n", PATIENCE)
+    assert "200" not in stdout and "gateway has stopped" in stderr
+    assert len(lab.origin.seen) == 1
