@@ -1,93 +1,29 @@
-"""Run a command in a sealed sandbox whose only way out is the gateway."""
+"""The entry point of `sandbox-run`. It imports nothing before it has to: see `launch`."""
 
-import argparse
+from __future__ import annotations
+
 import gc
-import importlib.util
 import os
 import signal
 import sys
-from typing import NoReturn
 
-_EXAMPLES = """\
-examples:
-  sandbox-run make test                            this directory writable, no network
-  sandbox-run --policy policy.yaml -- claude       an agent, under your policy
-  sandbox-run --review -- npm run lint:fix         read the changes, then apply or drop them
-  sandbox-run --policy policy.yaml --verify        try nine escapes, and print the results
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
 
-exit status: the command's own (128+N if signal N ended it), or
-  123 quarantined        124 past the time limit   125 the sandbox failed
-  126 cannot be run      127 not found
-"""
-FAILED = 125
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        # Not 2, which would read as the command's own status.
-        self.exit(FAILED, f"sandbox-run: {message}\n  fix: see `sandbox-run --help`\n")
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="sandbox-run",
-        usage="%(prog)s [options] [--] COMMAND [ARG...]",
-        description=__doc__,
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    for flag, value, text in (
-        ("--policy", "F", "the policy (default: /usr readable, this directory writable)"),
-        ("--gateway", "ADDR", "a running `sandbox-gateway serve` (default: an embedded one)"),
-        ("--audit-log", "F", "append every decision to F (default: keep a log only on a refusal)"),
-        ("--result-json", "F", "write how the run ended to F"),
-        ("--patch-out", "F", "work on a copy of the workspace, and write the changes to F"),
-    ):
-        parser.add_argument(flag, metavar=value, help=text)
-    parser.add_argument(
-        "--review", action="store_true", help="work on a copy, then apply or drop the changes"
-    )
-    instead = parser.add_argument_group("in place of a command").add_mutually_exclusive_group()
-    instead.add_argument("--verify", action="store_true", help="run only the escape checklist")
-    instead.add_argument("--doctor", action="store_true", help="say what this host can enforce")
-    instead.add_argument("--check-evidence", metavar="D", help="check a quarantine's evidence")
-    parser.add_argument("--json", action="store_true", help="print --verify or --doctor as JSON")
-    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    return parser
-
-
-def parse(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = build_parser()
-    if "_ARGCOMPLETE" in os.environ:
-        import argcomplete
-
-        argcomplete.autocomplete(parser)
-    args = parser.parse_args(argv)
-    if args.command[:1] == ["--"]:
-        del args.command[0]
-    for name in ("policy", "gateway", "audit_log", "result_json", "patch_out", "check_evidence"):
-        if getattr(args, name) == "":  # An unset shell variable must not select the default.
-            parser.error(f"--{name.replace('_', '-')} is empty")
-    if args.verify or args.doctor or args.check_evidence:
-        if args.command or args.review or args.patch_out:
-            parser.error("--verify, --doctor and --check-evidence run no command")
-    elif not args.command:
-        parser.error("name a command to run")
-    if args.json and not (args.verify or args.doctor):
-        parser.error("--json goes with --verify or --doctor; for a run, use --result-json F")
-    return args
+# With one of these, an embedded gateway is unlikely to be wanted.
+_NO_HEAD_START = ("--gateway", "--doctor", "--check-evidence", "--help")
 
 
 def main() -> NoReturn:
     gc.disable()  # Until the sandbox is up: imports make no garbage.
     _open_standard_streams()
-    args = parse()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        status = _dispatch(args)
-        sys.stdout and sys.stdout.flush()
+        status = _dispatch()
+        if sys.stdout:
+            sys.stdout.flush()
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     except BrokenPipeError:
@@ -95,7 +31,19 @@ def main() -> NoReturn:
     os._exit(status)  # All is cleaned up, and unloading modules would only keep the user waiting.
 
 
-def _dispatch(args: argparse.Namespace) -> int:
+def _dispatch() -> int:
+    from sandbox_runner.launch import Launch
+
+    likely = sys.argv[1:] and not any(word.startswith(_NO_HEAD_START) for word in sys.argv[1:])
+    launch = Launch() if likely and "_ARGCOMPLETE" not in os.environ else None
+    from sandbox_runner.arguments import parse
+
+    try:
+        args = parse()
+    except SystemExit:
+        if launch:
+            launch.close()
+        raise
     if args.check_evidence:
         from sandbox_runner.heal import evidence
 
@@ -105,9 +53,7 @@ def _dispatch(args: argparse.Namespace) -> int:
         from sandbox_runner import doctor
 
         return doctor.run(as_json=args.json)
-    from sandbox_runner.launch import Launch
-
-    launch = Launch(args.gateway)
+    launch = launch or Launch(args.gateway)
     from sandbox_runner.invocation import Invocation
 
     return Invocation(args).run(launch)
@@ -126,5 +72,7 @@ def _skip_package_init(name: str) -> None:
     That of pyroute2 imports the whole library, which takes four times as long as the message
     classes that we use. This is done only here, where the process is ours alone.
     """
+    import importlib.util
+
     if name not in sys.modules and (spec := importlib.util.find_spec(name)):
         sys.modules[name] = importlib.util.module_from_spec(spec)

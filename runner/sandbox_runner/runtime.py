@@ -40,7 +40,7 @@ class Plan(NamedTuple):
     policy: Policy  # For the host's side only: it never enters the sandbox.
     run: RunDir
     tree: Tree
-    files: Mapping[str, bytes]  # Generated files by absolute path: trust, hosts, resolv.conf.
+    files: Mapping[str, bytes]  # Trust and name files by path. Reading it waits for the gateway.
 
 
 class Box(Protocol):

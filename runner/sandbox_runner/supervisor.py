@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from sandbox_gateway import link as links
@@ -22,6 +23,7 @@ from sandbox_runner.commands import Init, Request, Stream
 from sandbox_runner.environment import environment, name_files
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.filesystem.tree import prepare
+from sandbox_runner.inside.later import Later
 from sandbox_runner.journal import Journal
 from sandbox_runner.outputs import refuse_planted_links
 from sandbox_runner.probes import report
@@ -141,11 +143,13 @@ class Supervisor:
         held.callback(box.destroy)  # Before the tree and the directory that it stands on.
 
         with targets(policy, (links.EDGE_ADDRESS, links.PROXY_PORT), private) as chosen:
-            attached = link.attached()
-            self.env = environment(policy, self.tree, attached.env)
-            self._plan = Plan(policy, self.run, self.tree, {**name_files(), **attached.files})
+            attached = cache(link.attached)
+            files = Later(lambda: {**name_files(), **attached().files})
+            self._plan = Plan(policy, self.run, self.tree, files)
             with _diagnosed():
                 self._init = Init(box.boot(self._plan))
+            held.callback(self._init.close)
+            self.env = environment(policy, self.tree, attached().env)
             self._wake = os.eventfd(0)
             held.callback(os.close, self._wake)
             self._thread = threading.Thread(target=self._supervise, daemon=True)

@@ -45,7 +45,6 @@ class NamespaceBox:
             message = {
                 "hostname": HOSTNAME,
                 "tree": tree,
-                "files": {path: data.hex() for path, data in plan.files.items()},
                 "rlimits": caps.rlimits,
                 "seccomp": program.hex(),
                 "daemons": process.daemons,
@@ -54,6 +53,7 @@ class NamespaceBox:
         finally:
             for fd in fds:
                 os.close(fd)
+        namespaces.tell({path: data.hex() for path, data in plan.files.items()})
         (self._seccomp_fd,) = namespaces.expect("confined")[1]
         self._refusals = refusals.Listener(self._seccomp_fd, process)
         return namespaces.channel.dup()

@@ -8,6 +8,7 @@ import socket
 from sandbox_runner import linux
 from sandbox_runner.filesystem.enter import enter, restrict
 from sandbox_runner.inside import init, wire
+from sandbox_runner.inside.later import Later
 from sandbox_runner.namespaces.keeper import step
 from sandbox_runner.process import oom, privileges, rlimits, seccomp
 
@@ -23,8 +24,10 @@ def main(channel: socket.socket) -> None:
         socket.sethostname(message["hostname"])
     os.setsid()  # Out of the keeper's process group, which a signal could otherwise reach.
 
-    files = {path: bytes.fromhex(data) for path, data in message["files"].items()}
-    enter(message["tree"], fds, files)
+    def files() -> dict[str, bytes]:
+        return {path: bytes.fromhex(data) for path, data in wire.receive(channel)[0].items()}
+
+    enter(message["tree"], fds, Later(files))
     with open(os.devnull, "r+b", buffering=0) as null:  # The sandbox's own, in place of the host's.
         for fd in range(3):
             os.dup2(null.fileno(), fd)

@@ -48,7 +48,7 @@ class Namespaces:
         with theirs:
             self.pid = os.posix_spawn(
                 sys.executable,
-                [*argv, *_module_directories()],
+                [*argv, *module_directories()],
                 {},
                 file_actions=[
                     (os.POSIX_SPAWN_DUP2, theirs.fileno(), _CHANNEL_FD),
@@ -153,7 +153,7 @@ def _spare_id(table: str) -> int:
 
 
 @cache
-def _module_directories() -> list[str]:
+def module_directories() -> list[str]:
     directories = []
     for name in ("sandbox_runner", "sandbox_gateway", "sandbox_policy", "prctl", "_prctl"):
         spec = importlib.util.find_spec(name)
@@ -161,3 +161,6 @@ def _module_directories() -> list[str]:
             module = spec.origin.removesuffix("/__init__.py")
             directories.append(os.path.dirname(module))
     return list(dict.fromkeys(directories))
+
+
+_module_directories = module_directories
