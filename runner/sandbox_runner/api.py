@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import resource
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,7 @@ from sandbox_runner import heal
 from sandbox_runner.capture import Cancel, Capture, Sink, capture
 from sandbox_runner.errors import SandboxEnded, SandboxError
 from sandbox_runner.launch import Launch
+from sandbox_runner.monitor import Listeners
 from sandbox_runner.outcome import TIMED_OUT, cannot_start, exit_code
 from sandbox_runner.runtime import Event
 from sandbox_runner.supervisor import Supervisor
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 MAX_OUTPUT = 10 * MIB
 MAX_FILE = 100 * MIB
+_TRANSFER_SECONDS = 600  # A command can stop the process that copies a file.
+_SPARE_DESCRIPTORS = 256
 
 
 class Result(NamedTuple):
@@ -86,7 +90,7 @@ class Sandbox:
             supervisor, self._supervisor = self._supervisor, None
             if supervisor:
                 self._retire(supervisor)
-                if supervisor.violation and supervisor is not self._reported:
+                if supervisor.monitor.violation and supervisor is not self._reported:
                     raise self._ended(supervisor)
 
     async def __aenter__(self) -> AsyncSandbox:
@@ -134,7 +138,7 @@ class Sandbox:
         """Save what has been written so far, for `Sandbox(other_policy, base=snapshot)`."""
         with self._state:
             supervisor = self._live()
-            with supervisor.frozen():
+            with supervisor.monitor.frozen():
                 return supervisor.tree.snapshot()
 
     def _run(
@@ -168,8 +172,10 @@ class Sandbox:
 
     def _transfer(self, job: str, path: StrPath, data: bytes | None, sink: Sink) -> None:
         fields = {"job": job, "path": _text(path)}
-        answer = self._call(data, (sink, Sink(0)), None, None, fields)[0].answer
+        answer, timed_out = self._call(data, (sink, Sink(0)), _TRANSFER_SECONDS, None, fields)[0]
         assert answer
+        if timed_out:
+            raise _os_error(errno.ETIMEDOUT, path)
         if code := answer.get("errno") or answer["status"]:
             raise _os_error(code if code > 0 else errno.EINTR, path)
 
@@ -185,12 +191,12 @@ class Sandbox:
             supervisor = self._live()
             self._calls += 1
         try:
-            mark = supervisor.mark()
+            mark = supervisor.monitor.mark()
             done = capture(supervisor, data, sinks, timeout, cancel, fields)
-            supervisor.settle()
-            if supervisor.ending or done.answer is None:
+            supervisor.monitor.settle()
+            if supervisor.monitor.ending or done.answer is None:
                 raise self._ended(supervisor)
-            return done, supervisor.events_since(mark), supervisor
+            return done, supervisor.monitor.events_since(mark), supervisor
         finally:
             with self._state:
                 self._calls -= 1
@@ -202,9 +208,9 @@ class Sandbox:
         return self._supervisor
 
     def _live(self) -> Supervisor:
-        while (supervisor := self._open()).ending:
-            supervisor.stop()
-            cause = supervisor.violation
+        while (supervisor := self._open()).monitor.ending:
+            supervisor.monitor.stop()
+            cause = supervisor.monitor.violation
             rebuild = cause and heal.should_rebuild(self.policy, cause, self._rebuilds)
             # No caller may go on in a new sandbox without knowing that the old one is gone.
             if not (rebuild and supervisor is self._reported):
@@ -219,8 +225,9 @@ class Sandbox:
         return supervisor
 
     def _build(self) -> Supervisor:
+        _make_room_for_descriptors()
         used = time.monotonic() - self._opened_at
-        supervisor = Supervisor(self.policy, say=_warn, seconds_used=used)
+        supervisor = Supervisor(self.policy, Listeners(_warn))
         try:
             results = supervisor.build(
                 Launch(self._gateway, self.policy),
@@ -228,7 +235,7 @@ class Sandbox:
                 copy_on_write=self._copy_on_write,
                 base=self._base,
             )
-            supervisor.hand_over(results)
+            supervisor.hand_over(results, used if self._rebuilds else 0.0)
             for notice in supervisor.notices():
                 _warn(notice)
         except BaseException as error:
@@ -240,13 +247,13 @@ class Sandbox:
 
     def _retire(self, supervisor: Supervisor) -> None:
         try:
-            supervisor.stop()
+            supervisor.monitor.stop()
             self._state.wait_for(lambda: not self._calls)
-            self.audit_hash = supervisor.audit_hash
+            self.audit_hash = supervisor.monitor.audit_hash
             throwaway = self._copy_on_write or (self._base and self._base.workspace)
             for sentence in () if throwaway else supervisor.tree.report():
                 _warn(sentence)
-            if heal.copy_on_write(self.policy) and not (throwaway or supervisor.violation):
+            if heal.copy_on_write(self.policy) and not (throwaway or supervisor.monitor.violation):
                 from sandbox_runner.filesystem.apply import apply
 
                 for sentence in apply(supervisor.tree):
@@ -255,11 +262,11 @@ class Sandbox:
             supervisor.close()
 
     def _ended(self, supervisor: Supervisor) -> SandboxEnded:
-        supervisor.stop()
+        supervisor.monitor.stop()
         self._reported = supervisor
-        if not (ending := supervisor.ending):
+        if not (ending := supervisor.monitor.ending):
             return SandboxEnded("closed", "the sandbox was closed while the command ran")
-        message = "\n".join((ending.message, *supervisor.caps_hit))
+        message = "\n".join((ending.message, *supervisor.monitor.caps_hit))
         return SandboxEnded(ending.reason, message, ending.evidence)
 
 
@@ -275,6 +282,13 @@ def _sealed(policy: Policy | Mapping[str, Any] | StrPath | None, workdir: StrPat
     if isinstance(policy, Mapping):
         return loader.policy_from_dict(policy, workdir=workdir)
     return loader.load_policy(policy, workdir=workdir)
+
+
+def _make_room_for_descriptors() -> None:
+    """A sandbox holds about a dozen, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < hard and len(os.listdir("/proc/self/fd")) + _SPARE_DESCRIPTORS > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _warn(text: str) -> None:

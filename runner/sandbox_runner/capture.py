@@ -69,7 +69,7 @@ def _kill(supervisor: Supervisor, command: Request) -> None:
     try:
         command.wait(_KILL_SECONDS)
     except TimeoutError:
-        supervisor.fail("a command could not be killed, so its sandbox was")
+        supervisor.monitor.fail("a command could not be killed, so its sandbox was")
 
 
 class _Pipes:
@@ -85,7 +85,9 @@ class _Pipes:
     def __exit__(self, *_: object) -> None:
         self._end_input()
         for fd in self._readers:
-            self._supervisor.discard(fd)  # A background job holds it, and must not get SIGPIPE.
+            self._supervisor.monitor.discard(
+                fd
+            )  # A background job holds it, and must not get SIGPIPE.
 
     def open(self, data: bytes | None, sinks: tuple[Sink, Sink], theirs: ExitStack) -> list[Stream]:
         stdio: list[Stream] = ["null"]

@@ -43,7 +43,7 @@ class Foreground:
             with _signals() as caught, self._start(argv) as command:
                 self._attend(command, caught)
         finally:
-            self._supervisor.stop()
+            self._supervisor.monitor.stop()
             self._drain()
         return command.answer
 
@@ -94,13 +94,13 @@ class Foreground:
             if terminal and news == "started" and command.fd is not None:
                 terminal.attach(command.fd)
             elif terminal and news == "stopped":
-                if terminal.user_is_present():
+                if terminal.suspend_was_typed():
                     self._suspend()
                 command.signal(signal.SIGCONT, "group")
 
     def _suspend(self) -> None:
         """Stop as a job of the user's shell. Nothing runs inside while nobody is watching it."""
-        with self._supervisor.frozen():
+        with self._supervisor.monitor.frozen():
             if self._terminal:
                 self._terminal.give_back()
             handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)

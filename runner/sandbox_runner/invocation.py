@@ -16,6 +16,7 @@ from sandbox_runner.errors import SandboxError
 from sandbox_runner.foreground import Foreground
 from sandbox_runner.launch import Launch
 from sandbox_runner.messages import Console
+from sandbox_runner.monitor import Listeners
 from sandbox_runner.outcome import Outcome, Reason, cannot_start, start_failure
 from sandbox_runner.outputs import open_output
 from sandbox_runner.probes import report
@@ -57,6 +58,7 @@ class Invocation:
             outcome.seconds = round(time.monotonic() - self._began, 3)
             with self._reported(), result:
                 result.write(outcome.as_json().encode())
+        self._console.flush()
         return outcome.exit_code
 
     @contextmanager
@@ -70,9 +72,7 @@ class Invocation:
         """Build a sandbox and use it. Return whether to do that once more."""
         args, console = self._args, self._console
         used = time.monotonic() - self._began if self._outcome.rebuilds else 0.0
-        supervisor = Supervisor(
-            policy, say=console.note, on_refusal=console.refusal, seconds_used=used
-        )
+        supervisor = Supervisor(policy, Listeners(console.note, console.refusal))
         try:
             results = supervisor.build(
                 launch,
@@ -85,14 +85,15 @@ class Invocation:
             self._outcome.sandbox = supervisor.run.id
             for notice in supervisor.notices() if not self._outcome.rebuilds else ():
                 console.note(notice)
+            console.flush()
             if args.verify:
                 self._print_checklist(results, policy)
             else:
-                supervisor.hand_over(results)
+                supervisor.hand_over(results, used)
                 self._run_command(supervisor)
-            supervisor.stop()
+            supervisor.monitor.stop()
             self._sum_up(supervisor)
-            if cause := supervisor.violation:
+            if cause := supervisor.monitor.violation:
                 return heal.should_rebuild(policy, cause, self._outcome.rebuilds)
             if not args.verify:
                 self._settle_changes(supervisor)
@@ -119,7 +120,7 @@ class Invocation:
         argv = [os.fsencode(word).decode(errors="surrogateescape") for word in self._args.command]
         foreground = Foreground(supervisor, self._console)
         answer = foreground.run(argv)
-        if ending := supervisor.ending:
+        if ending := supervisor.monitor.ending:
             self._outcome.evidence = ending.evidence
             self._end(ending.reason, ending.message)
         elif answer is None:
@@ -133,21 +134,26 @@ class Invocation:
 
     def _sum_up(self, supervisor: Supervisor) -> None:
         console, outcome, journal = self._console, self._outcome, supervisor.journal
-        outcome.limits, outcome.gateway_lost = supervisor.caps_hit, supervisor.gateway_lost
+        outcome.limits, outcome.gateway_lost = (
+            supervisor.monitor.caps_hit,
+            supervisor.monitor.gateway_lost,
+        )
         tree = supervisor.tree
         hints = tree.hints() if outcome.status else []
-        for sentence in (*supervisor.caps_hit, *hints, *tree.report()):
+        for sentence in (*supervisor.monitor.caps_hit, *hints, *tree.report()):
             console.note(sentence)
         outcome.audit_log = None if journal.temporary else journal.path
-        if journal.temporary and supervisor.violations:
+        if journal.temporary and supervisor.monitor.violations:
             try:
                 outcome.audit_log = journal.keep()
             except OSError as error:
                 console.say(f"cannot keep this run's audit log: {error}")
         console.sum_up(outcome.audit_log, supervisor.policy.source)
-        if outcome.audit_log and supervisor.audit_hash:
-            outcome.audit_hash = supervisor.audit_hash
-            console.say(f"audit log {outcome.audit_log} closed with hash {supervisor.audit_hash}")
+        if outcome.audit_log and supervisor.monitor.audit_hash:
+            outcome.audit_hash = supervisor.monitor.audit_hash
+            console.say(
+                f"audit log {outcome.audit_log} closed with hash {supervisor.monitor.audit_hash}"
+            )
 
     def _settle_changes(self, supervisor: Supervisor) -> None:
         """Of a run that worked on a copy. Doing nothing drops them."""
@@ -159,6 +165,7 @@ class Invocation:
         if self._args.review:
             from sandbox_runner.filesystem.review import review
 
+            self._console.flush()
             sentences += review(tree)
         elif not self._patch and heal.copy_on_write(tree.policy):
             from sandbox_runner.filesystem.apply import apply

@@ -1,7 +1,9 @@
 """What `sandbox-run` itself says. All of it goes to stderr, and all of it is made printable."""
 
 import os
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from sandbox_policy.errors import printable
@@ -13,12 +15,18 @@ if TYPE_CHECKING:
 
 _LINES_PER_KIND = 5
 _WIDTH = 300
+_BACKLOG = 1000
 
 
 class Console:
+    """It writes on a thread: a command that fills stderr must not stall its own supervisor."""
+
     def __init__(self) -> None:
         self.is_raw: Callable[[], bool] = bool  # Whether the terminal needs a carriage return.
         self.refused = 0
+        self._lock = threading.Lock()
+        self._queue: list[bytes] = []
+        self._writer: threading.Thread | None = None
         self._said: dict[tuple[object, object], set[str]] = {}
         self._summary: Summary | None = None
 
@@ -32,10 +40,18 @@ class Console:
     def show(self, lines: list[str]) -> None:
         end = "\r\n" if self.is_raw() and os.isatty(2) else "\n"
         text = "".join(printable(line) + end for line in lines)
-        try:
-            write_all(2, text.encode(errors="backslashreplace"))
-        except OSError:
-            pass  # Nobody is listening.
+        with self._lock:
+            if len(self._queue) < _BACKLOG:
+                self._queue.append(text.encode(errors="backslashreplace"))
+            if not self._writer:
+                self._writer = threading.Thread(target=self._write, daemon=True)
+                self._writer.start()
+
+    def flush(self) -> None:
+        with self._lock:
+            writer = self._writer
+        if writer:
+            writer.join()
 
     def refusal(self, event: Event) -> None:
         """Give the first few refusals of each kind a line at once. The summary has the rest."""
@@ -61,3 +77,13 @@ class Console:
         if self._summary:
             self.show(self._summary.lines(audit_log, policy_file))
             self._summary = None
+
+    def _write(self) -> None:
+        while True:
+            with self._lock:
+                data, self._queue = b"".join(self._queue), []
+                if not data:
+                    self._writer = None
+                    return
+            with suppress(OSError):  # Nobody is listening.
+                write_all(2, data)

@@ -18,7 +18,8 @@ from sandbox_runner.relay import ready, write_all
 _CHUNK = 1 << 14
 _IFLAG, _OFLAG, _LFLAG, _CC = 0, 1, 3, 6
 _LOOK_AGAIN = 0.1  # Seconds between looks at a keyboard that is not ours to read.
-_SUSPEND_WINDOW = 5.0  # Seconds for which a typed key explains a stop.
+_SUSPEND_KEYS = (b"\x1a", b"[122;5u", b"[27;5;122~")  # Ctrl-Z: plain, kitty's, xterm's.
+_SUSPEND_WINDOW = 5.0  # Seconds for which that key explains a stop.
 
 
 class Terminal:
@@ -81,8 +82,8 @@ class Terminal:
                 except termios.error:
                     pass
 
-    def user_is_present(self) -> bool:
-        """Whether a stop can be the user's wish. Alone, a command must not halt its supervisor."""
+    def suspend_was_typed(self) -> bool:
+        """A command must not be able to halt its supervisor by stopping itself."""
         return time.monotonic() - self._typed_at < _SUSPEND_WINDOW
 
     def finish(self) -> None:
@@ -125,7 +126,8 @@ class Terminal:
                     data = self._saved[_CC][termios.VEOF]
                 if not data:
                     return
-                self._typed_at = time.monotonic()
+                if any(key in data for key in _SUSPEND_KEYS):
+                    self._typed_at = time.monotonic()
                 while data and self._await(master, select.POLLOUT):
                     data = data[os.write(master, data) :]
         except (OSError, termios.error):

@@ -1,6 +1,8 @@
 import asyncio
 import errno
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -292,3 +294,31 @@ async def test_cancelling_the_start_leaves_nothing(make, user):
     with pytest.raises(asyncio.CancelledError):
         await start
     assert list(user.tmp.glob("*/*")) == []
+
+
+def test_a_sandbox_dies_with_its_owner_though_a_fork_holds_its_descriptors(user):
+    program = """if 1:
+        import os, sys
+        from sandbox_runner import Sandbox
+        with Sandbox() as box:
+            box.run(["sh", "-c", "exec 3>alive; sleep 600 &"])
+            if os.fork() == 0:
+                sys.stdin.read()
+            os._exit(0)
+    """
+    os.mkfifo(user.work / "alive")
+    owner = user.popen([sys.executable, "-c", program], stdin=subprocess.PIPE)
+    assert (user.work / "alive").read_text() == ""  # Returns once its last writer is gone.
+    assert owner.wait(60) == 0
+
+
+def test_many_sandboxes_fit_under_a_low_soft_limit_on_descriptors(user):
+    program = """if 1:
+        import contextlib, resource
+        from sandbox_runner import Sandbox
+        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 4096))
+        with contextlib.ExitStack() as stack:
+            boxes = [stack.enter_context(Sandbox()) for _ in range(3)]
+            print([box.run(["true"]).returncode for box in boxes])
+    """
+    assert user.host(sys.executable, "-c", program).stdout == "[0, 0, 0]\n"

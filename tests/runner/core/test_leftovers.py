@@ -61,9 +61,7 @@ def host_state(user):
 @pytest.mark.parametrize("moment", ["running", "suspended"])
 def test_kill_9_leaves_no_process_mount_or_link(anyone, moment):
     before = host_state(anyone)
-    assert (
-        kill_at(anyone, moment, anyone.command("sh", "-c", BUSY)) == 3
-    )  # With keeper and gateway.
+    assert kill_at(anyone, moment, anyone.command("sh", "-c", BUSY)) == 3  # With keeper, gateway.
     assert host_state(anyone) == before
     assert len(run_directories(anyone)) == 1
 

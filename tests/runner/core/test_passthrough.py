@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import shlex
@@ -123,3 +124,24 @@ def test_a_signal_during_set_up_leaves_nothing(user):
         assert run.wait(60) == 128 + signal.SIGTERM
     assert run.communicate() == ("", "")
     wait_for(lambda: not list(user.tmp.glob("*/*")))
+
+
+def test_a_full_stderr_does_not_stall_the_time_limit(user):
+    script = "while :; do unshare -U true 2>/dev/null; sleep 0.1; done"
+    reader, writer = os.pipe()
+    os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
+    run = user.start(
+        "sh", "-c", script, policy={"process": {"limits": {"time": "1s"}}}, stderr=writer
+    )
+    os.close(writer)
+    with open(reader, "rb") as stderr:
+        wait_for(lambda: user.log.exists() and "process.limits.time" in user.log.read_text())
+        stderr.read()
+    assert run.wait(60) == 124
+
+
+def test_the_log_and_the_result_can_go_to_standard_streams(user):
+    flags = ["--audit-log", "/dev/stderr", "--result-json", "/dev/stdout"]
+    done = user.run("true", flags=flags, log=False)
+    assert json.loads(done.stdout)["reason"] == "exited"
+    assert '"kind":"close"' in done.stderr
