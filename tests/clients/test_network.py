@@ -1,10 +1,16 @@
 """What a sandbox's network does with traffic that is not sent to the proxy."""
 
+import base64
 import os
+import re
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
-from support.gateway import PATIENCE, Gateway, policy, until
+import pytest
+
+from support.gateway import PATIENCE, Gateway, cli, policy, until
 from support.origin import Origin
 from support.sandbox import account
 
@@ -79,3 +85,48 @@ def test_a_sandbox_loses_the_network_with_its_gateway_and_says_so(lab, tmp_path)
         stdout, stderr = run.communicate("\n", PATIENCE)
     assert "200" not in stdout and "gateway has stopped" in stderr
     assert len(lab.origin.seen) == 1
+
+
+def test_the_hosts_resolver_hears_of_a_name_only_after_an_allow():
+    script = """
+        getent hosts allowed.test unlisted.test denied.test
+        for url in https://unlisted.test https://denied.test/no https://allowed.test; do
+            curl -s -o reply -w '%{http_code} ' $url
+            curl -s -o reply -w '%{http_code} ' $url --noproxy '*'
+        done
+    """
+    rules = ["GET allowed.test/ -> allow", "GET denied.test/yes -> allow"]
+    rights = [] if os.geteuid() == 0 else ["--map-current-user", "--keep-caps"]
+    counted = [sys.executable, Path(__file__).with_name("counted_lookups.py")]
+    with account() as user:
+        run = user.command("sh", "-c", script, policy={"network": {"rules": rules}})
+        done = user.host("unshare", *rights, "--mount", "--net", *counted, *run)
+    assert set(done.stdout.split()) == {"allowed.test."}, done.stderr
+    assert re.findall(r"\b(?:000|403|502)(?= )", done.stderr) == "403 000 403 403 502 502".split()
+
+
+def test_a_parent_proxy_carries_what_was_allowed_and_its_password_stays_outside(lab):
+    with Origin(lab.user.base / "origin", ["parent.example.com"], tls=False) as parent:
+        url = "http://api.example.com/ok"
+        lab.allow("GET", url)
+        lab.process["env"] = ["HTTP_PROXY", "http_proxy"]
+        address = f"http://me:hunter22@127.0.0.1:{parent.port}"
+        env = {"HTTP_PROXY": address, "http_proxy": address, "NO_PROXY": "", "no_proxy": ""}
+        script = f"curl -si {url}; curl -si http://api.example.com/no; env; cat /proc/*/environ; :"
+        done = lab.run("sh", "-c", script, env=env)
+    (seen,) = parent.seen
+    secret = base64.b64encode(b"me:hunter22").decode()
+    assert (seen.path, seen.headers["proxy-authorization"]) == (url, f"Basic {secret}")
+    everything = done.stdout + done.stderr + lab.user.log.read_text()
+    assert "200 OK" in everything and "hunter22" not in everything and secret not in everything
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_explain_agrees_with_live_requests(lab, order):
+    rules = [f"GET {lab.origin.url('/org/x')} -> deny", f"GET {lab.origin.url('/org/*')} -> allow"]
+    lab.network["rules"] = rules[::order]
+    urls = [lab.origin.url(path) for path in ("/org/x", "/org/y", "/org")]
+    live = lab.output("sh", "-c", 'for u; do curl -so r -w "%{http_code} " $u; done', "-", *urls)
+    file = lab.user.write_policy(lab.options()["policy"])
+    explained = [("200", "403")[cli("policy", "explain", file, "GET", u).returncode] for u in urls]
+    assert live.split() == explained == ["403" if order == 1 else "200", "200", "403"]

@@ -45,13 +45,17 @@ def repository(lab, tmp_path):
 
 
 def test_git_clones_and_pushes_only_under_a_rule_for_it(lab, repository):
+    lab.allow("GET,HEAD", repository.removesuffix(".git"))
+    missing = f"GET {repository.removeprefix('https://')}/info/refs?service=git-upload-pack"
+    assert missing in lab.run("git", "clone", repository).stderr
+
     lab.allow("GET", f"{repository}/info/refs?service=git-upload-pack")
     lab.allow("POST", f"{repository}/git-upload-pack")
     assert (
         lab.output("sh", "-c", f"git clone -q {repository} && git -C r log --format=%s")
         == "first\n"
     )
-    assert not lab.refused()
+    assert len(lab.refused()) == 1  # The first clone's.
 
     push = ["git", "-C", "r", "push", "origin", "HEAD:refs/heads/new"]
     refused = lab.run(*push)

@@ -74,7 +74,7 @@ class Gateway:
         }
         self.log = flags["audit_log"]
         words = [f"--{k.replace('_', '-')}={v}" for k, v in flags.items() if v is not None]
-        self._stderr = self.folder / "gateway.stderr"
+        self._stderr = self.folder / f"gateway-{os.urandom(4).hex()}.stderr"
         with self._stderr.open("w") as stderr:
             self.process = subprocess.Popen(
                 [COMMAND, "serve", *words],

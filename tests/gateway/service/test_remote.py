@@ -1,49 +1,14 @@
 import contextlib
 import socket
 import ssl
-from datetime import timedelta
 
 import pytest
 
 from sandbox_certs.authority import Authority
 from sandbox_gateway.audit.verify import verify
 from sandbox_gateway.link import PROXY_PROTOCOL, REMOTE_NAME, SERVED, LinkError
-from sandbox_gateway.service.relay import Relay
-from sandbox_policy.loader import load_policy
-from support.gateway import PATIENCE, Gateway, policy, request_through
-
-
-class Cluster(contextlib.ExitStack):
-    def __init__(self, folder, origin):
-        super().__init__()
-        self.folder, self.origin, self.clients = folder, origin, Authority.ephemeral()
-        (folder / "clients.pem").write_bytes(self.clients.ca_pem)
-        self.refusals = []
-
-    def start(self, text, port=0):
-        env = self.origin.env | {"TEST_TOKEN": "the-real-secret"}
-        flags = {"remote": f"127.0.0.1:{port}", "client_ca": "clients.pem", "listen": None}
-        self.gateway = self.enter_context(Gateway(self.folder, text, env=env, **flags))
-        self.digest = load_policy(self.gateway.policy, workdir=str(self.folder)).digest
-
-    def identity(self, name, signer=None, days=1):
-        files = self.folder / f"{name}.crt", self.folder / f"{name}.key"
-        pems = (signer or self.clients).issue([name], client=True, life=timedelta(days))
-        for file, pem in zip(files, pems, strict=True):
-            file.write_bytes(pem)
-        return files
-
-    def attach(self, name, digest=None, **options):
-        cert, key = self.identity(name, **options)
-        address, ca = f"127.0.0.1:{self.gateway.remote_port}", self.gateway.ca_file
-        relay = Relay(address, ca=ca, cert=cert, key=key, on_refusal=self.refusals.append)
-        self.callback(relay.close)
-        relay.setup = relay.attach(digest or self.digest, ("127.0.0.1", 0), etc="/trust")
-        return relay
-
-    def send(self, relay, path, method="GET", **options):
-        url = self.origin.url(path)
-        return request_through(relay.port, self.gateway.ca_file, method, url, **options)
+from support.cluster import Cluster
+from support.gateway import PATIENCE, policy
 
 
 @pytest.fixture
