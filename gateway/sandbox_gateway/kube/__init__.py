@@ -1,0 +1,8 @@
+"""The Kubernetes manifests of one sealed run.
+
+    Job:  seed, then   agent ── loopback ── relay ══ mutual TLS ══ gateway Deployment ── upstreams
+                       (pid 1 probes,       (holds the policy              │
+                        then starts CMD)     and the client key)         Valkey
+
+`sandbox_runner.pod` is what runs in the Job's three containers.
+"""
