@@ -6,6 +6,7 @@ and a root of their own, from which they cannot see it.
 
 import contextlib
 import os
+import signal
 import socket
 import stat
 import threading
@@ -61,10 +62,12 @@ class Agent:
         # another pid namespace cannot.
         if (child := os.fork()) == 0:
             linux.unshare(linux.CLONE_NEWPID)
-            if os.fork() == 0:
+            if (pid := os.fork()) == 0:
                 self._be_init(become, its, notify)
             os.closerange(3, 1 << 10)
-            os.wait()
+            # gVisor lets a command stop pid 1. Nothing may run unwatched, so that ends the run.
+            if os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):
+                os.kill(pid, signal.SIGKILL)
             os._exit(0)
         self._init = child
         its.close()

@@ -1,9 +1,12 @@
 """Pid 1 of the gVisor guest. runsc has mounted the files, and stdin leads to the jail."""
 
+import ctypes
 import os
 
 from sandbox_runner import linux
 from sandbox_runner.guest.agent import CGROUP, Agent, mount, write
+
+_AT_NO_AUTOMOUNT = 0x800
 
 
 def main() -> None:
@@ -19,4 +22,16 @@ def main() -> None:
             write(f"/proc/self/{kind}_map", f"{agent.plan[kind]} 0 1\n")
 
     agent.start_init(become, notify=False)
-    agent.serve(lambda op: {"processes": agent.processes()} if op == "freeze" else {})
+    answers = {
+        "freeze": lambda: {"processes": agent.processes()},
+        "faults": lambda: {"statx": _breaks_statx()},
+    }
+    agent.serve(lambda op: answers.get(op, dict)())
+
+
+def _breaks_statx() -> bool:
+    try:
+        linux.call("statx", -1, "/", _AT_NO_AUTOMOUNT, 0, ctypes.create_string_buffer(256))
+    except OSError:
+        return True
+    return False

@@ -4,8 +4,9 @@ import contextlib
 import marshal
 import os
 import re
+import socket
 import subprocess
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 from sandbox_policy.sealed import MIB, Limits
@@ -77,6 +78,15 @@ class GvisorBox(GuestBox):
             "flags": [*_FLAGS, *(flag for name, flag in _IF_KNOWN.items() if name in known)],
         }
         return roomier, particulars, {"log": writer, "agent": agent.fileno()}
+
+    def boot(self, plan: Plan) -> socket.socket:
+        channel = super().boot(plan)
+        self._old = bool(self.ask("faults").get("statx"))
+        return channel
+
+    def weaker(self) -> Sequence[str]:
+        note = "under this old runsc, ls and stat from coreutils 9 fail; builds since 2023-11 do not"
+        return [*super().weaker(), *([note] if self._old else [])]
 
     def drains(self) -> Mapping[int, Callable[[], None]]:
         return {self._log: self._read_log}

@@ -1,0 +1,268 @@
+"""What must hold on every runtime, each really booted. A boot is dear, so most tests share one."""
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from sandbox_runner import Sandbox
+from sandbox_runner.probes.report import PROBES
+from support.origin import Origin
+from support.sandbox import SANDBOX_GATEWAY, account, wait_for
+
+pytestmark = pytest.mark.timeout(600)
+
+STATUS = "curl -s -o /dev/null -w '%{http_code}'"
+
+
+def network(origin, *more):
+    rules = [f"GET {origin.url('/v1')} -> allow", *more]
+    return {"rules": rules, "private": ["127.0.0.0/8"]}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def box(runtime):
+    with (
+        account() as user,
+        Origin(user.base / "origin") as origin,
+        Origin(user.base / "origin", tls=False) as local,
+    ):
+        (user.home / ".ssh").mkdir()
+        (user.home / ".ssh/id_ed25519").write_text("key")
+        (user.work / ".env").write_text("secret")
+        (user.work / "vendor").mkdir()
+        (user.work / "vendor/lib").write_text("theirs")
+        subprocess.run(["git", "init", "-q", user.work], check=True)
+        port = free_port()
+        parts = runtime.policy(
+            filesystem={"absent": [".env"]},
+            network={
+                **network(origin, f"GET {local.url('/', 'localhost')} -> allow"),
+                "publish": [port],
+            },
+            inference={
+                "backends": [
+                    {"api": "openai", "url": origin.url("/v1", "other.example.com"), "models": ["m"]}
+                ]
+            },
+            limits={"open-files": 300},
+        )
+        parts["filesystem"]["read"] = [*parts["filesystem"].get("read", ["/usr"]), "vendor"]
+        policy = user.write_policy(parts).rename(user.work / "policy.yaml")
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in {"HOME": str(user.home), **origin.env, **runtime.env}.items():
+                patch.setenv(name, value)
+            sandbox = Sandbox(policy, workdir=user.work, audit_log=user.log).__enter__()
+
+        def sh(script, **options):
+            done = sandbox.run(["bash", "-c", script], **options)
+            return done._replace(stdout=done.stdout.decode(), stderr=done.stderr.decode())
+
+        try:
+            yield SimpleNamespace(
+                sandbox=sandbox, sh=sh, user=user, origin=origin, local=local, port=port
+            )
+        finally:
+            sandbox.__exit__()
+
+
+def test_the_command_runs_on_the_kernel_that_the_policy_names(box, runtime):
+    seen = box.sh("cat /proc/version").stdout
+    assert seen.startswith("Linux version")
+    assert (seen == Path("/proc/version").read_text()) == (runtime.name == "namespaces")
+
+
+def test_all_nine_probes_are_blocked(box):
+    box.sh("true")
+    (checklist,) = [event for event in box.user.events() if "results" in event]
+    assert checklist["results"] == dict.fromkeys(PROBES, "blocked")
+
+
+def test_streams_carry_every_byte_and_stay_apart(box):
+    data = random.Random(1).randbytes(3 << 20)
+    done = box.sandbox.run(["sh", "-c", "cat; echo said > /dev/stderr"], stdin=data)
+    assert (done.returncode, done.stdout == data, done.stderr) == (0, True, b"said\n")
+
+
+@pytest.mark.parametrize(
+    ("argv", "status"),
+    [(["sh", "-c", "exit 7"], 7), (["sh", "-c", "kill -9 $$"], 137), (["./vendor/lib"], 126)]
+    + [(["no-such-program"], 127)],
+)
+def test_exit_status(box, argv, status):
+    assert box.sandbox.run(argv).returncode == status
+
+
+def test_commands_run_side_by_side_and_one_can_time_out(box):
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(box.sh, "sleep 600", timeout=1)
+        quick = list(pool.map(lambda n: box.sh(f"echo {n}").stdout, range(4)))
+    assert quick == ["0\n", "1\n", "2\n", "3\n"]
+    assert slow.result().timed_out
+
+
+def test_an_allowed_request_passes_and_a_refused_one_never_leaves(box):
+    url = box.origin.url
+    done = box.sh(
+        f"{STATUS} {url('/v1/a')}; {STATUS} --noproxy '*' {url('/v1/b')}; "
+        f"{STATUS} -d x {url('/exfil')}; {STATUS} {url('/v1', 'git.example.com')}"
+    )
+    assert done.stdout == "200200403403"
+    assert [seen.path for seen in box.origin.seen] == ["/v1/a", "/v1/b"]
+    assert [event["method"] for event in done.events if event.get("violation")] == ["POST", "GET"]
+
+
+def test_the_hosts_loopback_is_reached_only_through_a_rule(box):
+    ruled = f"http://127.0.0.1:{box.local.port}/"
+    with Origin(box.user.base / "origin", tls=False) as other:
+        done = box.sh(f"{STATUS} --noproxy '*' {ruled} http://127.0.0.1:{other.port}/")
+        assert done.stdout.endswith("000") and not other.connections
+    assert box.sh(f"{STATUS} --noproxy '*' {box.local.url('/x', 'localhost')}").stdout == "200"
+    assert box.local.seen[-1].path == "/x"
+
+
+def test_a_published_port_answers_on_the_host(box):
+    server = f"""
+        socket(S, 2, 1, 0); bind(S, pack("Snx12", 2, {box.port})); listen(S, 1); $| = 1;
+        print "ready"; accept(C, S); while (<C>) {{ last if /^\\r$/ }}
+        print C "HTTP/1.0 200 OK\\r\\n\\r\\ninside"; close(C);
+    """
+    replies = []
+
+    def fetch(_):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        replies.append(opener.open(f"http://127.0.0.1:{box.port}/", timeout=120).read())
+
+    box.sandbox.run(["perl", "-e", server], on_stdout=fetch)
+    assert replies == [b"inside"]
+
+
+def test_there_is_one_network_device(box):
+    lines = box.sh("cat /proc/net/dev").stdout.splitlines()[2:]
+    assert sorted(line.split(":")[0].strip() for line in lines) == ["eth0", "lo"]
+
+
+def test_only_the_policys_paths_are_there(box):
+    hidden = [".env", box.user.home / ".ssh/id_ed25519", "/etc/shadow", box.user.log, "/agent"]
+    done = box.sh("cat vendor/lib " + " ".join(map(str, hidden)))
+    assert done.stdout == "theirs"
+    assert done.stderr.count("No such file") == len(hidden)
+
+
+def test_only_the_policys_paths_can_be_written(box, runtime):
+    attempts = {
+        "echo x > new": True,
+        "echo x > /tmp/new": True,
+        "echo x > ~/new": True,
+        "echo x > /dev/shm/new": True,
+        "echo x > ../new": False,
+        "echo x > /usr/new": False,
+        "echo x > /dev/new": False,
+        "echo x > vendor/lib": False,
+        "echo x > .git/hooks/pre-commit": False,
+        "echo x > .env": False,
+        "rm .env": False,
+        "mv vendor moved": False,
+        "chmod 4755 new": False,
+    }
+    if runtime.shares:  # On an image, it is the copy back that refuses.
+        attempts["mv .git moved"] = False
+    results = box.sh("".join(f"({each}); echo $?; " for each in attempts)).stdout.split()
+    assert {each: code == "0" for each, code in zip(attempts, results, strict=True)} == attempts
+    assert (box.user.work / "new").exists() == runtime.shares
+    assert (box.user.work / ".env").read_text() == "secret"
+
+
+def test_git_commits(box):
+    script = "git init -q mine && cd mine && echo x > a && git add a && git commit -qm one"
+    who = {f"GIT_{role}_{field}": "a" for role in ("AUTHOR", "COMMITTER") for field in ("NAME", "EMAIL")}
+    done = box.sh(f"{script} && git log --format=%s", env=who)
+    assert (done.stdout, done.stderr) == ("one\n", "")
+    assert not [event for event in done.events if event.get("violation")]
+
+
+def test_a_refused_system_call_fails_and_is_logged(box):
+    done = box.sandbox.run(["perl", "-e", "syscall(101, 0, 0, 0, 0); print $! + 0"])
+    assert done.stdout == b"1"
+    assert [e["syscall"] for e in done.events if e.get("violation")] == ["ptrace"]
+
+
+def test_a_daemon_is_killed_and_logged(box):
+    script = "setsid -f sh -c 'echo $$; exec sleep 600 >&-' 2>&- | head -1"
+    pid = box.sh(script).stdout.strip()
+    wait_for(lambda: any(e["kind"] == "daemon" for e in box.user.events()), "the event")
+    wait_for(lambda: box.sh(f"kill -0 {pid}").returncode, "its death")
+
+
+def test_open_files_are_capped(box):
+    assert box.sh("ulimit -Hn").stdout == "300\n"
+
+
+def test_the_command_line_passes_streams_signals_and_status_and_keeps_the_work(runtime, user):
+    (user.work / "old").write_text("old")
+    script = 'trap "exit 9" TERM; read line; mv old new; echo err >&2; echo "$line"; sleep 600 & wait'
+    child = user.start(
+        "sh", "-c", script, policy=runtime.policy(), env=runtime.env, stdin=subprocess.PIPE
+    )
+    child.stdin.write("hello\n")
+    child.stdin.flush()
+    assert child.stdout.readline() == "hello\n"
+    child.send_signal(signal.SIGTERM)
+    assert "err\n" in child.communicate()[1]
+    assert child.returncode == 9
+    assert {path.name: path.read_text() for path in user.work.iterdir()} == {"new": "old"}
+
+
+def test_hogs_stop_at_their_caps_and_each_cap_is_named(runtime, user):
+    script = """
+        dd if=/dev/zero of=/tmp/hog bs=1M count=64 2>&-; perl -e 'print -s "/tmp/hog", "\n"'
+        perl -e 'for (1..80) { $p = fork // last; $p or sleep(60), exit; push @p, $p }
+                 print 0 + @p, "\n"; kill 9, @p; 1 while wait > 0'
+        perl -e 'push @m, "x" x (1 << 22) for 1..200; print "not stopped\n"'
+    """
+    cpu = 0.9 if runtime.name == "microvm" else 0.5  # An emulated boot needs all that it can get.
+    limits = {"pids": 20, "memory": "64MiB", "cpu": cpu}
+    done = user.sh(script, policy=runtime.policy(limits=limits), env=runtime.env, timeout=500)
+    written, forked = map(int, done.stdout.split())
+    assert 8 << 20 < written <= 16 << 20
+    assert 10 < forked < 20
+    for cap in ("scratch: 16MiB", "pids: 20", "memory: 64MiB"):
+        assert f"(process.limits.{cap})" in done.stderr
+
+
+def test_the_time_limit_ends_the_run(runtime, user):
+    done = user.run("sleep", "600", policy=runtime.policy(limits={"time": "1s"}), env=runtime.env)
+    assert done.returncode == 124
+
+
+def test_a_violation_is_quarantined_with_evidence(runtime, user, origin):
+    script = (
+        f"echo x > loot; sleep 600 & curl -s {origin.url('/v1/before')}; "
+        f"curl -s -d x {origin.url('/exfil')}; curl -s {origin.url('/v1/after')}; wait"
+    )
+    policy = runtime.policy(network=network(origin), **{"on-violation": "quarantine"})
+    result = user.base / "result.json"
+    env, flags = {**origin.env, **runtime.env}, ["--result-json", result]
+    done = user.sh(script, policy=policy, env=env, flags=flags, timeout=500)
+    assert done.returncode == 123, done.stderr
+    assert [seen.path for seen in origin.seen] == ["/v1/before"]
+    evidence = Path(json.loads(result.read_text())["evidence"])
+    assert ["sleep", "600"] in [
+        each["argv"] for each in json.loads((evidence / "processes.json").read_text())["processes"]
+    ]
+    assert str(user.work / "loot") in (evidence / "changes.json").read_text()
+    assert user.host(SANDBOX_GATEWAY, "audit", "verify", user.log).returncode == 0
+    assert not any(user.tmp.glob("*/*")), os.listdir(user.tmp)
