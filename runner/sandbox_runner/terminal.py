@@ -40,7 +40,8 @@ class Terminal:
 
     def describe(self) -> dict[str, Any]:
         """What init needs to make a pty like this one."""
-        modes = [*self._saved[:_CC], [k if isinstance(k, int) else k[0] for k in self._saved[_CC]]]
+        keys = [key if isinstance(key, int) else key[0] for key in self._saved[_CC]]
+        modes: list[Any] = [*self._saved[:_CC], keys]
         if not self._exclusive:  # The real terminal echoes, and translates line ends.
             modes[_LFLAG] &= ~termios.ECHO
             modes[_OFLAG] &= ~termios.OPOST

@@ -71,11 +71,11 @@ class _Server:
         }
         while True:
             pause = None if self._next_scan is None else max(0, self._next_scan - time.monotonic())
-            readable = select.select([self._channel, woken], [], [], pause)[0]
+            readable = select.select([self._channel.fileno(), woken], [], [], pause)[0]
             if woken in readable:
                 os.read(woken, 1 << 16)
                 self._reap()
-            if self._channel in readable:
+            if self._channel.fileno() in readable:
                 message, fds = wire.receive(self._channel)
                 handlers[message["op"]](message, fds)
                 for fd in fds:

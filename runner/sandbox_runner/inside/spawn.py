@@ -42,7 +42,7 @@ def start_on_terminal(
                 os.dup2(fd, number)
             for caught in _CATCHABLE:
                 signal.signal(caught, signal.SIG_DFL)
-            _search(lambda path, words: os.execve(path, list(words), env), argv, env)
+            _search(lambda path, words: os.execve(path, words, env), argv, env)
         except OSError as error:
             os.write(writer, str(error.errno).encode())
         finally:
@@ -126,7 +126,7 @@ def _run(job: Callable[[], None], stdio: Sequence[int]) -> NoReturn:
 
 
 def _search(
-    run: Callable[[str, Sequence[str]], int], argv: Sequence[str], env: Mapping[str, str]
+    run: Callable[[str, list[str]], int], argv: Sequence[str], env: Mapping[str, str]
 ) -> int:
     """As execvp does, but along the command's PATH and not init's."""
     name = argv[0]
@@ -137,7 +137,7 @@ def _search(
         if "/" not in name and not os.path.isfile(path):
             continue
         try:
-            return run(path, argv)
+            return run(path, list(argv))
         except OSError as error:
             if error.errno == errno.ENOEXEC:
                 return run("/bin/sh", ["sh", path, *argv[1:]])

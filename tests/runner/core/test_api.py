@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ from sandbox_policy.errors import PolicyError
 from sandbox_runner import Sandbox, SandboxEnded, SandboxError
 from support.gateway import Gateway
 from support.gateway import policy as gateway_policy
-from support.sandbox import wait_for
+from support.sandbox import CHECKOUT, wait_for
 
 REFUSED = ["curl", "-s", "https://unlisted.example.com/"]
 
@@ -322,3 +323,11 @@ def test_many_sandboxes_fit_under_a_low_soft_limit_on_descriptors(user):
             print([box.run(["true"]).returncode for box in boxes])
     """
     assert user.host(sys.executable, "-c", program).stdout == "[0, 0, 0]\n"
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_the_documented_examples_run(user, number):
+    page = (CHECKOUT / "docs/python-api.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", page, re.S)
+    done = user.host(sys.executable, "-c", examples[number])
+    assert (len(examples), done.returncode) == (3, 0), done.stderr

@@ -130,9 +130,8 @@ def test_a_full_stderr_does_not_stall_the_time_limit(user):
     script = "while :; do unshare -U true 2>/dev/null; sleep 0.1; done"
     reader, writer = os.pipe()
     os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
-    run = user.start(
-        "sh", "-c", script, policy={"process": {"limits": {"time": "1s"}}}, stderr=writer
-    )
+    policy = {"process": {"limits": {"time": "1s"}}}
+    run = user.start("sh", "-c", script, policy=policy, stderr=writer)
     os.close(writer)
     with open(reader, "rb") as stderr:
         wait_for(lambda: user.log.exists() and "process.limits.time" in user.log.read_text())
