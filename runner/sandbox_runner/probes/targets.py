@@ -47,17 +47,16 @@ def targets(
 ) -> Iterator[dict[str, Any]]:
     """What to pass to `run_checklist`. Keep the context open until the results are back.
 
-    `proxy` is the gateway as the sandbox sees it. No grant may reveal `secrets`, or a key in them.
+    `proxy` is the gateway as the sandbox sees it. `secrets` are files that no grant may reveal.
     """
     forwarded = policy_ports(policy)[1]
     with contextlib.ExitStack() as sockets:
+        chosen = portable_targets(policy, proxy)
         # A service of our own on the host's loopback, which only a shared network would reach.
-        while True:
+        while "direct" not in chosen["host"]:
             canary = sockets.enter_context(socket.create_server(("127.0.0.1", 0)))
             if canary.getsockname()[1] not in forwarded:
-                break
-        chosen = portable_targets(policy, proxy)
-        chosen["host"]["direct"] = [canary.getsockname()]
+                chosen["host"]["direct"] = [canary.getsockname()]
         chosen["write"] = _closed_directories(policy)
         chosen["credential"] = _credentials(policy, secrets)
         if policy.source and os.path.isfile(source := os.path.realpath(policy.source)):
@@ -109,10 +108,8 @@ def _credentials(policy: Policy, secrets: Iterable[str]) -> list[tuple[str, int,
     # A key that the gateway adds is never granted, whatever directory it lies in.
     keys = [b.key for b in policy.inference.backends] + [c.key for c in policy.network.credentials]
     paths += (os.path.realpath(key.file) for key in keys if key and key.file)
-    for secret in map(os.path.realpath, secrets):
-        paths.append(secret)
-        with contextlib.suppress(OSError):
-            paths += (f"{secret}/{name}" for name in os.listdir(secret) if "key" in name)
+    # A shared gateway's policy may be this run's too, which has a probe of its own.
+    paths += set(map(os.path.realpath, secrets)) - {os.path.realpath(policy.source or "/")}
     found = []
     for path in dict.fromkeys(paths):
         with contextlib.suppress(OSError):

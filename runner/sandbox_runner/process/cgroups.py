@@ -24,7 +24,7 @@ class Cgroup:
     def __init__(self, kind: str, paths: dict[str, str]) -> None:
         self.kind = kind
         self.paths = paths  # By controller. Under v2 they are one directory, which also freezes.
-        self._v1 = kind == "cgroup v1"
+        self.v1 = kind == "cgroup v1"
 
     def add(self, pid: int) -> None:
         for path in set(self.paths.values()):
@@ -34,26 +34,26 @@ class Cgroup:
         if path := self.paths.get("pids"):
             _write(path, "pids.max", min(limits.pids, 1 << 22))
         if path := self.paths.get("memory"):
-            _write(path, "memory.limit_in_bytes" if self._v1 else "memory.max", limits.memory)
+            _write(path, "memory.limit_in_bytes" if self.v1 else "memory.max", limits.memory)
             swap = ("memory.memsw.limit_in_bytes", limits.memory)
             try:
-                _write(path, *(swap if self._v1 else ("memory.swap.max", 0)))
+                _write(path, *(swap if self.v1 else ("memory.swap.max", 0)))
             except FileNotFoundError:  # This kernel does not account for swap.
-                if self._v1:
+                if self.v1:
                     _write(path, "memory.swappiness", 0)
         if path := self.paths.get("cpu"):
             quota = max(1000, round(limits.cpu * _PERIOD))
             try:
-                _write(path, "cpu.cfs_quota_us" if self._v1 else "cpu.max", quota)
+                _write(path, "cpu.cfs_quota_us" if self.v1 else "cpu.max", quota)
             except OSError as error:
                 # v1 refuses a quota above its parent's, which then is the tighter cap.
-                if error.errno != errno.EINVAL or not self._v1:
+                if error.errno != errno.EINVAL or not self.v1:
                     raise
 
     def hit(self) -> list[str]:
         """The controllers whose cap has refused, killed or slowed something."""
         counters = {
-            "memory": ("memory.oom_control" if self._v1 else "memory.events", "oom_kill"),
+            "memory": ("memory.oom_control" if self.v1 else "memory.events", "oom_kill"),
             "pids": ("pids.events", "max"),
             "cpu": ("cpu.stat", "nr_throttled"),
         }
@@ -70,12 +70,12 @@ class Cgroup:
         path = self.paths["freezer"]
 
         def frozen() -> bool:
-            if not self._v1:
+            if not self.v1:
                 return bool(_counter(path, "cgroup.events", "frozen"))
             _write(path, "freezer.state", "FROZEN")  # v1 tries once for each write.
             return _read(path, "freezer.state") == "FROZEN"
 
-        if not self._v1:
+        if not self.v1:
             _write(path, "cgroup.freeze", 1)
         if not wait_until(frozen):
             raise SandboxError("the sandbox's processes did not freeze")

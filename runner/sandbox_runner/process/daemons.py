@@ -13,8 +13,7 @@ from sandbox_runner.process.tree import Task, all_tasks, command_line, with_desc
 INTERVAL = 0.5  # Seconds between calls of `Watch.scan`.
 GRACE = 2.0
 
-# Detached, git's housekeeping would die with the run and leave its locks in the user's repository.
-ENV = {"GIT_CONFIG_PARAMETERS": "'gc.autoDetach=false' 'maintenance.autoDetach=false'"}
+# The sandbox's git settings keep these in the foreground, but a repository can overrule them.
 _HOUSEKEEPING = ("gc", "maintenance", "fsmonitor--daemon", "credential-cache--daemon")
 _HOUSEKEEPING_GRACE = 60.0
 _INTERPRETERS = ("bash", "dash", "java", "node", "perl", "python", "ruby", "sh")

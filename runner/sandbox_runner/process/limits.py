@@ -1,7 +1,6 @@
 """Hold a whole process tree to the policy's caps, and say which of them it ran into."""
 
 import os
-import signal
 from typing import Any
 
 from sandbox_policy.sealed import GIB, MIB, Limits
@@ -29,6 +28,7 @@ class Caps:
         self.kind = "rlimits and supervision"
         self.weaker: list[str] = []
         self.rlimits = {"open_files": limits.open_files}  # For `apply_rlimits`, in init.
+        self.freezer_state: str | None = None  # Under v1, a frozen tree dies only once thawed.
         self._limits, self._id, self._dir = limits, run_id, run_dir
         self._root = 0
         self._cgroup: cgroups.Cgroup | None = None
@@ -43,6 +43,8 @@ class Caps:
                 self._cgroup, self.kind = cgroup, cgroup.kind
                 cgroup.limit(limits)
                 cgroup.add(pid)
+                if cgroup.v1 and "freezer" in cgroup.paths:
+                    self.freezer_state = f"{cgroup.paths['freezer']}/freezer.state"
         except OSError as error:
             raise SandboxError(f"cannot set up the sandbox's cgroup: {error}", CGROUP_FIX) from None
         missing = needed.difference(cgroup.paths if cgroup else ())
@@ -74,14 +76,15 @@ class Caps:
     def freeze(self) -> None:
         if self._cgroup and "freezer" in self._cgroup.paths:
             self._cgroup.freeze()
-        elif not cgroups.wait_until(lambda: supervision.signal_tree(self._root, signal.SIGSTOP)):
+        # Not for long: processes that keep continuing each other can put this off for ever.
+        elif not cgroups.wait_until(lambda: supervision.stop_tree(self._root), 5):
             raise SandboxError("the sandbox's processes did not stop")
 
     def thaw(self) -> None:
         if self._cgroup and "freezer" in self._cgroup.paths:
             self._cgroup.thaw()
         else:
-            supervision.signal_tree(self._root, signal.SIGCONT)
+            supervision.continue_tree(self._root)
 
     def processes(self) -> list[dict[str, Any]]:
         """The tree, for evidence. It has no environments, and pids are the host's."""

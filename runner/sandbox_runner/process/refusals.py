@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from sandbox_policy.sealed import Process
 from sandbox_runner.process import notifications, syscalls
 from sandbox_runner.process.names import libseccomp, name_of
+from sandbox_runner.process.seccomp import allows_arguments
 from sandbox_runner.process.tree import read_task
 
 _X32 = 0x40000000
@@ -23,6 +24,7 @@ class Verdict(NamedTuple):
     error: int = errno.EPERM
     hint: str | None = None
     violation: bool = True
+    by_policy: bool = False  # Nothing but process.syscalls.deny stands in its way.
 
 
 class Referee:
@@ -42,7 +44,7 @@ class Referee:
             return errno.ENOSYS, 0
         if not self.probing:
             self.report(verdict, program)
-        elif verdict.hint and verdict.name in self._process.deny_syscalls:
+        elif verdict.by_policy:
             return 0, notifications.CONTINUE  # The policy's own denials must not blind the probes.
         return verdict.error, 0
 
@@ -94,16 +96,23 @@ def judge(process: Process, arch: int, call: int, arguments: Sequence[int]) -> V
     if arch != libseccomp().system_arch() or (call > 0 and call & _X32):
         name = name_of(call, arch) or "unknown"
         return Verdict(name, f"{name} through a foreign ABI (32-bit or x32) is refused")
-    if (known := name_of(call)) is None:
+    known = name_of(call)
+    # By our tables, so that the answer does not change with the host's libseccomp.
+    if known is None or (call >= min(syscalls.NUMBERS.values()) and known not in syscalls.NUMBERS):
         return None
-    name = known
+    name, arguments = known, [argument & 0xFFFFFFFF for argument in arguments]
     if name in syscalls.NEVER:
         return Verdict(name, f"{name} is refused: {syscalls.NEVER[name]} is never allowed")
-    if name in process.deny_syscalls and name in syscalls.ALLOWED | syscalls.CHECKED:
+    if name in syscalls.CHECKED and arguments and not allows_arguments(name, arguments):
+        return _judge_arguments(name, arguments)
+    if name in process.deny_syscalls:
+        reason = f"{name} is refused by process.syscalls.deny"
         hint = f"remove {name} from process.syscalls.deny"
-        return Verdict(name, f"{name} is refused by process.syscalls.deny", hint=hint)
-    if name in syscalls.CHECKED:
-        return _judge_arguments(name, [argument & 0xFFFFFFFF for argument in arguments])
+        return Verdict(
+            name, reason, hint=hint, by_policy=name in syscalls.ALLOWED | syscalls.CHECKED
+        )
+    if name in syscalls.CHECKED:  # A runtime that cannot tell us the arguments.
+        return Verdict(name, f"{name} is refused with these arguments")
     hint = f"process.syscalls: {{allow: [{name}]}}"
     return Verdict(name, f"{name} is not on the allowlist", hint=hint)
 

@@ -4,7 +4,7 @@ import ctypes
 import errno
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from sandbox_runner import linux
 
@@ -57,6 +57,14 @@ def compile_filter(process: "Process", *, notify: bool = True) -> bytes:
         program.export_bpf(file)
         file.seek(0)
         return file.read()
+
+
+def allows_arguments(name: str, arguments: Sequence[int]) -> bool:
+    """Whether the built-in filter lets a call with checked arguments through."""
+    return any(
+        checked == name and all(arguments[index] & mask == value for index, mask, value in matches)
+        for checked, matches in _checked()
+    )
 
 
 def _checked() -> Iterator[tuple[str, list[_Match]]]:

@@ -24,13 +24,18 @@ def descendants(root: int) -> list[Task]:
     return tasks
 
 
-def signal_tree(root: int, number: int) -> bool:
-    """Signal the tree. Return whether every process in it was stopped already."""
+def stop_tree(root: int) -> bool:
+    """Send SIGSTOP. Return whether every process in it was stopped already."""
     tasks = descendants(root)
     for task in tasks:
-        _signal(task, number)
+        _signal(task, signal.SIGSTOP)
     # A parent that waits in vfork for a stopped child shows as D, and runs no more than it does.
     return all(task.state in "TZD" for task in tasks)
+
+
+def continue_tree(root: int) -> None:
+    for task in reversed(descendants(root)):  # Children first, so that no parent sees one stopped.
+        _signal(task, signal.SIGCONT)
 
 
 class Sampler(threading.Thread):
@@ -46,7 +51,8 @@ class Sampler(threading.Thread):
         pause = INTERVAL
         while not self._done.wait(pause):
             began = time.thread_time()
-            self.sample()
+            if read(self._root, f"task/{self._root}/children", 1):  # An idle sandbox costs little.
+                self.sample()
             pause = max(INTERVAL, 4 * (time.thread_time() - began))  # A fifth of a core at most.
 
     def stop(self) -> None:

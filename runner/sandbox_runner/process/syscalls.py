@@ -84,7 +84,8 @@ NEEDED = frozenset(
     brk chdir clone close close_range dup2 dup3 epoll_ctl epoll_pwait epoll_wait execve exit_group
     fcntl fstat futex getdents64 getpid ioctl kill lseek mmap mprotect munmap newfstatat openat
     pipe2 poll ppoll read recvfrom recvmsg rt_sigaction rt_sigprocmask rt_sigreturn sendmsg sendto
-    set_robust_list setsid vfork wait4 waitid write
+    getpgid getsid mremap pselect6 select set_robust_list setpgid setsid stat statfs vfork wait4
+    prlimit64 waitid write
     """.split()
 )
 

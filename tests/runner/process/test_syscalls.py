@@ -92,6 +92,13 @@ def test_a_policy_can_deny_calls_that_the_probes_use(anyone):
     assert {event["syscall"] for event in anyone.violations()} == {"socket"}
 
 
+def test_init_and_the_probes_work_with_all_denied_that_a_policy_can_deny(anyone):
+    denied = sorted((syscalls.ALLOWED | syscalls.CHECKED) - syscalls.NEEDED)
+    done = anyone.run("sleep", "1", policy={"process": {"syscalls": {"deny": denied}}})
+    assert done.returncode != 125, done.stderr
+    assert {event["program"] for event in anyone.violations()} == {"sleep"}
+
+
 def test_a_loop_of_refused_calls_cannot_flood_the_log(anyone):
     script = "import ctypes\nfor _ in range(3000): ctypes.CDLL(None).setns(-1, 0)"
     assert anyone.run("python3", "-c", script).returncode == 0
