@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--runtime-class",
         metavar="NAME",
-        help="gvisor, kata-qemu or kata-fc (default: kata-qemu for `runtime: microvm`, else gvisor)",
+        help="gvisor, kata-qemu or kata-fc (default: kata-qemu for a microvm, else gvisor)",
     )
 
 

@@ -65,8 +65,8 @@ def _network(policy: Policy) -> Iterator[Fault]:
     keys += [
         (("inference", "backends"), item.key) for item in policy.inference.backends if item.key
     ]
-    for place, key in keys:
-        if not key.env:
+    for place, source in keys:
+        if not source.env:
             yield place, "the gateway's pod has no key file or command", "use `key: {env: NAME}`"
 
 

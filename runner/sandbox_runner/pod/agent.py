@@ -36,7 +36,8 @@ def main(port: str) -> int:
     privileges.drop_privileges()
     seccomp.install(bytes.fromhex(setup["seccomp"]), notify=False)
 
-    targets = setup["targets"] | {"credential": list(map(_identity, setup["secrets"]))}
+    targets = setup["targets"]
+    targets["credential"] = list(map(_identity, targets["credential"]))
     wire.send(relay, {"op": "results", "results": run_checklist(targets, daemons.Watch().scan)})
     results = [report.Result(*result) for result in wire.receive(relay)[0]["results"]]
     print(report.as_text(results), file=sys.stderr, flush=True)
@@ -46,7 +47,7 @@ def main(port: str) -> int:
             "use a network plugin that enforces NetworkPolicy, and the manifests as written",
         )
     image = {k: v for k, v in os.environ.items() if not _SERVICE_LINK.fullmatch(f"{k}={v}")}
-    return _supervise(relay, setup, image | daemons.ENV | setup["env"])
+    return _supervise(relay, setup, image | setup["env"])
 
 
 def _connect(port: int) -> socket.socket:

@@ -53,6 +53,7 @@ def main(port: str, policy_dir: str, secret_dir: str, gateway: str, *blocked: st
         targets = portable_targets(policy, ("127.0.0.1", relay.port))
         targets["host"] |= {"direct": list(map(_address, blocked)), "patience": _DROP_SECONDS}
         targets |= {"write": ["/", "/etc", "/usr"], "policy": [f"{policy_dir}/policy.yaml"]}
+        targets["credential"] = [_TOKEN, str(key)]
         limits = policy.process.limits
         tell(
             "setup",
@@ -60,7 +61,6 @@ def main(port: str, policy_dir: str, secret_dir: str, gateway: str, *blocked: st
             env=run["env"] | setup.env,
             files={path: data.hex() for path, data in setup.files.items()},
             targets=targets,
-            secrets=[_TOKEN, str(key)],
             seccomp=seccomp.compile_filter(policy.process, notify=False).hex(),
             daemons=policy.process.daemons,
             open_files=limits.open_files,
