@@ -105,7 +105,6 @@ class Attachment:
         if self not in self._gateway.attachments:
             return ""
         self._gateway.attachments.remove(self)
-        self._catch_up()
         for watcher in self._watchers:
             watcher.close()
         self._cut_before_close = self.session.is_cut

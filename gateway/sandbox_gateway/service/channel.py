@@ -4,13 +4,18 @@ import asyncio
 import socket
 from collections.abc import Callable, Coroutine
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from sandbox_gateway import wire
 from sandbox_gateway.wire import LinkError, Message
 from sandbox_policy.errors import PolicyError
 
 _SAME_RELEASE = "use the same release of sandbox-gateway on both sides"
+
+
+class _Strict(Message):
+    def __missing__(self, field: str) -> NoReturn:
+        raise LinkError(f"the message {self['type']!r} has no {field!r}", _SAME_RELEASE)
 
 
 class Channel:
@@ -43,7 +48,7 @@ class Channel:
             await self.arrived.wait()
         if message["type"] not in kinds:
             raise LinkError(f"the gateway did not expect {message['type']!r}", _SAME_RELEASE)
-        return message
+        return _Strict(message)
 
     def __enter__(self) -> None:
         pass

@@ -1,44 +1,64 @@
-"""Read a sandbox's datagrams without letting a flood of them hold up the event loop."""
+"""Read a sandbox's datagrams, and let no flood of them stall the event loop or fill the log."""
 
 import asyncio
 import socket
-from collections.abc import Hashable
+from collections import Counter
 from typing import Any
+
+from sandbox_gateway.proxy.session import Session
 
 _PER_TURN = 16
 _QUEUED = 1024  # More than a socket's default buffer holds.
-_REPEAT_WINDOW = 1.0
+_WINDOW = 1.0
+_PER_WINDOW = 100  # Violations, and apart from them the rest, so that noise can hide none.
 
 
 class Datagrams:
-    def __init__(self, sock: socket.socket) -> None:
-        self.sock = sock
+    kind: str  # Of its events.
+
+    def __init__(self, sock: socket.socket, session: Session) -> None:
+        self.sock, self.session = sock, session
         self._loop = asyncio.get_running_loop()
-        self._recent: set[Hashable] = set()
-        self._since = 0.0
+        self._recent: set[tuple[object, ...]] = set()
+        self._counts: Counter[bool] = Counter()
+        self._window: asyncio.TimerHandle | None = None
         sock.setblocking(False)
         self._loop.add_reader(sock.fileno(), self._read, _PER_TURN)
 
     def received(self, data: bytes, sender: Any) -> None:
         raise NotImplementedError
 
-    def is_repeat(self, key: Hashable) -> bool:
-        """Whether `key` was seen just now. Clients retry, and ask for A and AAAA together."""
-        if self._loop.time() > self._since + _REPEAT_WINDOW:
-            self._since = self._loop.time()
-            self._recent.clear()
-        seen = key in self._recent
-        self._recent.add(key)
-        return seen
+    def refuse(self, reason: str, *, violation: bool = True, **fields: object) -> None:
+        """Record a refusal unless it is a repeat: clients retry, and ask for A and AAAA at once."""
+        key = (reason, violation, *fields.values())
+        if key in self._recent:
+            return
+        self._window = self._window or self._loop.call_later(_WINDOW, self._end_window)
+        self._counts[violation] += 1
+        if self._counts[violation] <= _PER_WINDOW:
+            self._recent.add(key)
+            self.session.refuse(self.kind, reason, violation=violation, **fields)
 
     def catch_up(self) -> None:
         """Handle all that is queued. What comes later is no repeat of it."""
         self._read(_QUEUED)
-        self._recent.clear()
+        self._end_window()
 
     def close(self) -> None:
+        self.catch_up()
         self._loop.remove_reader(self.sock.fileno())
         self.sock.close()
+
+    def _end_window(self) -> None:
+        if self._window:
+            self._window.cancel()
+        self._window = None
+        unlogged = sum(max(count - _PER_WINDOW, 0) for count in self._counts.values())
+        self._recent.clear()
+        self._counts.clear()
+        if unlogged:
+            reason = f"{unlogged} more were refused in the same second"
+            self.session.refuse(self.kind, reason, violation=False, count=unlogged)
 
     def _read(self, most: int) -> None:
         for _ in range(most):

@@ -18,9 +18,11 @@ _LOCAL_SUFFIXES = (".arpa", ".local", ".localhost", ".localdomain")
 
 
 class Resolver(Datagrams):
+    kind = "dns"
+
     def __init__(self, sock: socket.socket, session: Session, decider: Decider) -> None:
-        super().__init__(sock)
-        self._session, self._decider = session, decider
+        super().__init__(sock, session)
+        self._decider = decider
 
     @functools.cached_property
     def _dropped(self) -> set[str]:
@@ -56,11 +58,11 @@ class Resolver(Datagrams):
         if host is None:
             header.rcode = RCODE.NXDOMAIN
         elif (question.qtype, question.qclass) == (QTYPE.A, CLASS.IN):
-            if address := self._session.names.address_for(host):
+            if address := self.session.names.address_for(host):
                 reply.add_answer(RR(question.qname, QTYPE.A, ttl=_TTL, rdata=A(address)))
             else:
                 header.rcode = RCODE.SERVFAIL
-                self._refuse(host, "this sandbox has looked up too many names", violation=False)
+                self.refuse("this sandbox has looked up too many names", violation=False, host=host)
         return bytes(reply.pack())
 
     def _permit(self, name: str, wants_address: bool) -> str | None:
@@ -68,27 +70,23 @@ class Resolver(Datagrams):
         try:
             host = canonical_host(name)
         except UrlError:
-            self._refuse(name, "this is not a host name", violation=wants_address)
+            self.refuse("this is not a host name", violation=wants_address, host=name)
             return None
-        if self._session.could_allow(host):
+        if self.session.could_allow(host):
             return host
         if host.endswith(_LOCAL_SUFFIXES) or "." not in host or host.startswith("_"):
-            self._refuse(host, "no rule names this host", violation=False, quiet=True)
+            self.refuse("no rule names this host", violation=False, quiet=True, host=host)
         elif self._decider.could_allow(host):
-            cut = self._session.is_cut
+            cut = self.session.is_cut
             reason = "the network is cut" if cut else "the gateway's policy does not name this host"
-            self._refuse(host, reason, violation=not cut)
+            self.refuse(reason, violation=not cut, host=host)
         elif any(fnmatchcase(host, pattern) for pattern in self._dropped):
-            self._refuse(host, "a rule drops this host's requests", violation=False, quiet=True)
+            self.refuse("a rule drops this host's requests", violation=False, quiet=True, host=host)
         else:
             decision = self._decider.decide("GET", "https", host, 443, "/", "")
             if decision.domain == "inference" or decision.rule:
-                self._refuse(host, decision.reason, violation=True, domain=decision.domain)
+                self.refuse(decision.reason, domain=decision.domain, host=host)
             else:
                 hint = rule_for("GET", "https", host, 443, "/")
-                self._refuse(host, "no rule names this host", violation=True, hint=hint)
+                self.refuse("no rule names this host", hint=hint, host=host)
         return None
-
-    def _refuse(self, host: str, reason: str, *, violation: bool, **fields: object) -> None:
-        if not self.is_repeat((host, violation)):
-            self._session.refuse("dns", reason, violation=violation, host=host, **fields)

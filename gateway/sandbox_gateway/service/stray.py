@@ -35,12 +35,14 @@ _FILTER = (
 
 
 class StrayWatcher(Datagrams):
+    kind = "stray"
+
     def __init__(self, sock: socket.socket, session: Session, ports: list[int]) -> None:
         program = array.array("B", b"".join(struct.pack("HBBI", *step) for step in _FILTER))
         pointer = struct.pack("HP", len(_FILTER), program.buffer_info()[0])
         sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, pointer)
-        super().__init__(sock)
-        self._session, self._ports = session, frozenset(ports)
+        super().__init__(sock, session)
+        self._ports = frozenset(ports)
 
     def received(self, data: bytes, sender: Any) -> None:
         start = (data[0] & 0x0F) * 4 if data else 0
@@ -52,10 +54,9 @@ class StrayWatcher(Datagrams):
             (protocol == _TCP and port in self._ports)
             or (protocol, address, port) == (_UDP, EDGE_ADDRESS, DNS_PORT)
             or (protocol == _ICMP and data[start] == _ICMP_UNREACHABLE)  # To a late DNS answer.
-            or self.is_repeat((protocol, address, port))
         ):
             return
-        host = self._session.names.host_at(address)
+        host = self.session.names.host_at(address)
         name = _NAMES.get(protocol, f"protocol {protocol}")
         fields: dict[str, Any] = {
             "protocol": name,
@@ -76,4 +77,4 @@ class StrayWatcher(Datagrams):
             if port == 22:
                 reason = f"SSH cannot be inspected: use https://{host}/ instead, or add a tunnel"
             fields["hint"] = f"tunnels: [{target}]"
-        self._session.refuse("stray", reason, **fields)
+        self.refuse(reason, **fields)

@@ -170,6 +170,27 @@ def test_the_resolver_answers_only_what_the_policy_could_allow(tmp_path):
         assert "docs.example.com" in events[-1]["hint"]
 
 
+def test_a_flood_of_harmless_names_is_counted_and_hides_no_violation(tmp_path):
+    with Run(tmp_path, policy()) as run:
+        run.link.hand_over()
+        for name in [*(f"{n}.local" for n in range(1000)), "secret.example.com"]:
+            run.look_up(name)
+        events = run.refusals()
+    assert sum(event.get("count", 1) for event in events) == 1001
+    assert [event["host"] for event in events if event.get("violation")] == ["secret.example.com"]
+    assert any("count" in event for event in events)
+
+
+def test_a_bad_message_gets_an_error_and_harms_nobody_else(tmp_path):
+    with Gateway(tmp_path, policy()) as gateway, Run(tmp_path, policy(), gateway.address) as run:
+        for data in (b"GET / HTTP/1.1\r\n\r\n", wire.encode("attach"), wire.encode("cut")):
+            with socket.socket(socket.AF_UNIX) as sock:
+                sock.connect(gateway.address)
+                sock.sendall(data)
+                assert b'"type": "error"' in sock.makefile("rb").read()
+        assert run.link.detach()
+
+
 def test_the_resolver_survives_packets_that_are_not_queries(tmp_path):
     head = struct.pack("!6H", 7, 0, 1, 0, 0, 0)
     answer = DNSRecord.question("a.example.com").reply().pack()
