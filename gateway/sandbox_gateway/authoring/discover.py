@@ -182,6 +182,8 @@ def _installation(program: Path) -> Path:
     parts = program.parts
     if "node_modules" in parts:
         at = parts.index("node_modules") + 1
+        if parts[at - 2] != "lib":  # Only a global install keeps each package's needs inside it.
+            return Path(*parts[:at])
         return Path(*parts[: at + (2 if parts[at].startswith("@") else 1)])
     prefix = program.parent.parent
     # ~/.local holds other programs' data, and ~/.cargo a registry token.

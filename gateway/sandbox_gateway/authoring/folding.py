@@ -22,12 +22,7 @@ def generalise(exact: Iterable[Rule]) -> list[Rule]:
     """Fewer rules that cover `exact`, each of which names one method and one path."""
     paths: defaultdict[Rule, set[_Segments]] = defaultdict(set)
     for rule in exact:
-        # The first segment names the service, as in /v1.2, and is never taken for an id.
-        folded = (
-            "*" if n and _VARIABLE.fullmatch(segment) and _is_plain(segment) else segment
-            for n, segment in enumerate(rule.segments)
-        )
-        paths[rule._replace(segments=())].add(tuple(folded))
+        paths[rule._replace(segments=())].add(_fold_ids(rule.segments))
     methods: defaultdict[Rule, set[str]] = defaultdict(set)
     for root, found in paths.items():
         for segments in _fold_listings(found) if root.methods <= READS else found:
@@ -35,6 +30,18 @@ def generalise(exact: Iterable[Rule]) -> list[Rule]:
             methods[root._replace(methods=kind, segments=segments)] |= root.methods
     rules = [rule._replace(methods=frozenset(names)) for rule, names in methods.items()]
     return sorted(rules, key=lambda rule: (rule.host, rule.port, rule.segments, str(rule)))
+
+
+def _fold_ids(segments: _Segments) -> _Segments:
+    folded, in_hash = list(segments), False
+    # The first segment names the service, as in /v1.2, and is never taken for an id.
+    for n in range(len(segments) - 1, 0, -1):
+        # Stores spread their files by a hash's first digits: /ab/cd/ef01….
+        digits = "[0-9a-f]{2}" if in_hash else "[0-9a-f]{30,}"
+        in_hash = bool(re.fullmatch(digits, segments[n]))
+        if in_hash or (_VARIABLE.fullmatch(segments[n]) and _is_plain(segments[n])):
+            folded[n] = "*"
+    return tuple(folded)
 
 
 def _fold_listings(paths: set[_Segments]) -> Iterator[_Segments]:

@@ -26,10 +26,12 @@ def test_ids_and_versions_are_folded_and_names_are_not():
         f"GET {H}/v1/commits/3f786850e387550fdab836ed7e6dc881de23001b",
         f"GET {H}/v1/jobs/123e4567-e89b-12d3-a456-426614174000/log",
         f"GET {H}/files/left-pad-1.3.0.tgz",
+        f"GET {H}/packages/ab/c1/{'e4' * 30}/six-1.16.0-py3-none-any.whl",
         f"GET {H}/v1.2/user",
         f"POST {H}/v1/issues/17/comments",
     ) == [
         "GET api.example.com/files/*$ -> allow",
+        "GET api.example.com/packages/*/*/*/*$ -> allow",
         "GET api.example.com/v1/commits/*$ -> allow",
         "GET,HEAD api.example.com/v1/issues/*$ -> allow",
         "POST api.example.com/v1/issues/*/comments$ -> allow",

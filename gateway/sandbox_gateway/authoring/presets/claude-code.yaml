@@ -7,13 +7,17 @@ filesystem:
   home: claude-code  # settings and history last between runs
 network:
   rules:
-    - ANY http-intake.logs.us5.datadoghq.com/ -> drop  # telemetry
+    - GET platform.claude.com/v1/oauth/hello$ -> allow  # the first start checks its connection
+    # telemetry and feature flags
+    - ANY api.anthropic.com/api/event_logging -> drop
+    - ANY api.anthropic.com/api/eval -> drop
+    - ANY api.anthropic.com/api/claude_code/metrics -> drop
+    - ANY http-intake.logs.us5.datadoghq.com/ -> drop
     - ANY browser-intake-us5-datadoghq.com/ -> drop
-    - ANY api.anthropic.com/api -> drop  # telemetry, feature flags and account look-ups
 process:
   env:
     - CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1  # no updates, telemetry or error reports
-    - IS_SANDBOX=1
+    - CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL=1
   limits: {time: 168h}
 inference:
   backends:
@@ -22,4 +26,9 @@ inference:
       key: {env: ANTHROPIC_API_KEY}
       models: [claude-*]
       allow: []  # add web-search for the WebSearch tool
+      routes:
+        - GET /api/hello$
+        - GET /api/claude_code/settings$  # your organization's managed settings
+        - GET /api/claude_code/policy_limits$
+        - GET /api/web/domain_info$  # asked before WebFetch, which still needs a network rule
   budget: {tokens: 2000000000, requests: 100000}  # cached input counts too
