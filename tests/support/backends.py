@@ -8,8 +8,12 @@ It answers only to KEY. It says TEXT, or makes `tool_call` if that tool is offer
 conversation does not end with a tool's result. Each reply reports TOKENS tokens.
 """
 
+import contextlib
 import itertools
 import json
+import select
+import socket
+import socketserver
 import threading
 
 from support.origin import Origin
@@ -172,3 +176,31 @@ class StandIn(Origin):
         events = [chunk({"text": word}, INPUT + 1) for word in WORDS[:-1]]
         events.append(chunk({"text": WORDS[-1]}, TOKENS, finishReason="STOP"))
         return chunk({"text": TEXT}, TOKENS, finishReason="STOP"), events
+
+
+@contextlib.contextmanager
+def in_place_of_providers(origin):
+    """The environment for a gateway whose every HTTPS request, to any port, ends at `origin`.
+
+    It is a parent proxy, so that a policy can keep a provider's own URL.
+    """
+
+    class Tunnel(socketserver.StreamRequestHandler):
+        def handle(self):
+            while self.rfile.readline().strip():
+                pass
+            with socket.create_connection(("127.0.0.1", origin.port)) as far:
+                self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+                other = {self.connection: far, far: self.connection}
+                with contextlib.suppress(ConnectionError):
+                    while data := (end := select.select(other, [], [])[0][0]).recv(1 << 16):
+                        other[end].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        env = {name: value for name, value in origin.env.items() if name.lower() != "no_proxy"}
+        try:
+            yield {**env, "https_proxy": f"http://127.0.0.1:{server.server_address[1]}"}
+        finally:
+            server.shutdown()

@@ -26,6 +26,11 @@ _PARAMETERS = re.compile(
     r"|(after|before)(_id)?|upload_(id|protocol))=[\w.%=-]*",
     re.ASCII | re.IGNORECASE,
 )
+# A backend's own `routes` have parameters that are not known here, so those lose only the likely.
+_OTHER_PARAMETERS = re.compile(
+    r"(?![^=]*(key|token|auth|org|project|account|workspace|quota))[\w.\[\]-]+=[^;]*",
+    re.ASCII | re.IGNORECASE,
+)
 # A glob must not match a name that a router reads as a list or a path.
 _PLAIN_MODEL = re.compile(r"(?!.*\.\.)[\w.:/@+\[\]-]{1,256}", re.ASCII)
 _GEMINI_MODEL = re.compile(r"/(models|tunedModels)/([^/:]+):\w+$")
@@ -70,7 +75,12 @@ class Call:
             request.header(b"authorization")
         )
         request.headers[:] = [field for field in request.headers if _HEADERS.fullmatch(field[0])]
-        request.query = "&".join(filter(_PARAMETERS.fullmatch, request.query.split("&")))
+        request.query = "&".join(
+            pair
+            for pair in request.query.split("&")
+            if _PARAMETERS.fullmatch(pair)
+            or (not self._endpoint and _OTHER_PARAMETERS.fullmatch(pair))
+        )
         if self._endpoint == "models" and data:
             raise Refusal("a request for the list of models takes no body")
         if self._endpoint == "models":

@@ -12,6 +12,7 @@ from support.gateway import policy, until
 from support.origin import Origin
 
 SECRET = "made-up-token-3Fg8Jk2Mn5Pq"
+REPORT = "(sandbox-gateway: a push to 'refs/heads/main' is outside refs=agent/*)"
 OLD, NEW = b"0" * 40, b"1" * 40
 
 
@@ -30,7 +31,7 @@ class Forge(Origin):
 
     def git(self, *words, check=True):
         options = {"cwd": self.folder, "env": self.git_env, "capture_output": True, "text": True}
-        done = subprocess.run(["git", *words], timeout=120, **options)
+        done = subprocess.run(["git", *words], timeout=60, **options)
         assert not (check and done.returncode), done.stderr
         return done
 
@@ -67,7 +68,7 @@ def forge(tmp_path):
 def start(forge, keyed):
     def start(option="refs=agent/*", scope="/o/r.git"):
         network = {"credentials": [{"env": "TOKEN", "for": forge.url(scope)}]}
-        network["limits"] = {"body": "256KiB"}
+        network["limits"] = {"body": "2MiB"}
         text = policy([f"GET,POST {forge.url('/o/r.git')} {option} -> allow"], network=network)
         gateway = keyed(text, {**forge.env, "TOKEN": SECRET})
         forge.git_env |= {"https_proxy": gateway.proxy, "GIT_SSL_CAINFO": str(gateway.ca_file)}
@@ -100,14 +101,18 @@ def test_a_clone_with_the_placeholder_as_password_works_in_scope_only(forge, sta
     assert SECRET not in (forge.folder / "work/.git/config").read_text()
 
 
-@pytest.mark.parametrize("size", [10, 3_000_000], ids=["small", "past-the-body-limit"])
-def test_a_push_reaches_agent_branches_and_not_main(size, forge, start):
+@pytest.mark.parametrize(
+    "size, told",
+    [(10, REPORT), (1_500_000, REPORT), (3_000_000, "HTTP 403")],
+    ids=["small", "chunked", "past-the-body-limit"],
+)
+def test_a_push_reaches_agent_branches_and_not_main(size, told, forge, start):
     gateway = start()
     clone(forge, "--depth=1")
     before, head = forge.refs(), commit(forge, size)
 
     refused = push(forge, "HEAD:main")
-    assert "[remote rejected]" in refused.stderr and "outside refs=agent/*" in refused.stderr
+    assert told in refused.stderr
     assert refused.returncode and forge.refs() == before
     until(lambda: any(event.get("violation") for event in gateway.events))
 

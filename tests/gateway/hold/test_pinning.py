@@ -23,7 +23,7 @@ def message(reply):
 def test_the_agents_own_key_and_account_never_reach_the_backend(api, backend, pinned):
     url, document = backend.call(api)
     names = "authorization x-api-key x-goog-api-key api-key cookie openai-organization"
-    names += " openai-project anthropic-workspace-id x-goog-user-project x-http-method-override"
+    names += " openai-project anthropic-workspace-id x-goog-user-project x-portkey-custom-host"
     own = dict.fromkeys(names.split(), "agents-own")
     query = "?key=agents-own&beta=true&%6bey=agents-own&alt=json;key=agents-own"
     reply = pinned(api).post(url + query, document, {**own, "anthropic-version": "2023-06-01"})
@@ -137,7 +137,8 @@ def test_other_routes_open_only_when_the_backend_lists_them(api, method, path, b
     assert reply.status == 403 and "not an inference route" in message(reply)
     assert not backend.seen
     listed = pinned(api, routes=[f"{method} {path}"])
-    assert listed.request(method, backend.url(path)).status == 200
+    assert listed.request(method, backend.url(path + "?name=a%20b&key=own")).status == 200
+    assert backend.seen[0].path == path + "?name=a%20b"
 
 
 def test_json_on_a_listed_route_is_still_checked_and_an_upload_passes(backend, pinned):
