@@ -196,7 +196,8 @@ class Sandbox:
             supervisor.monitor.settle()
             if supervisor.monitor.ending or done.answer is None:
                 raise self._ended(supervisor)
-            return done, supervisor.monitor.events_since(mark), supervisor
+            events = supervisor.monitor.events_since(mark)
+            return done, [event for event in events if not event.get("probe")], supervisor
         finally:
             with self._state:
                 self._calls -= 1

@@ -38,8 +38,8 @@ class NamespaceBox:
         pid = namespaces.fork()
         self._caps = caps = limits.Caps(process.limits, plan.run.id, plan.run.path)
         caps.add(pid)
-        if freezer := getattr(caps, "freezer_state", None):
-            namespaces.thaw_if_orphaned(freezer)
+        if caps.freezer_state:
+            namespaces.thaw_if_orphaned(caps.freezer_state)
         tree, fds = plan.tree.handoff(namespaces.outside if os.geteuid() == 0 else None)
         try:
             message = {

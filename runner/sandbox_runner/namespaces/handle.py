@@ -161,6 +161,3 @@ def module_directories() -> list[str]:
             module = spec.origin.removesuffix("/__init__.py")
             directories.append(os.path.dirname(module))
     return list(dict.fromkeys(directories))
-
-
-_module_directories = module_directories
