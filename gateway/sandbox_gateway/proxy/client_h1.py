@@ -24,19 +24,39 @@ _REMEMBERED, _REMEMBERED_SIZE = 128, 2048
 
 
 class ClientH1(asyncio.Protocol):
+    __slots__ = (
+        "_buffer",
+        "_chunking",
+        "_closing",
+        "_decoder",
+        "_eof",
+        "_last",
+        "_left",
+        "_old",
+        "_paused",
+        "_quiet",
+        "_scheduled",
+        "_stopped",
+        "blocked",
+        "exchange",
+        "session",
+        "target",
+        "transport",
+    )
+
     transport: asyncio.Transport
-    exchange: Exchange | None = None
-    blocked = False
-    _buffer = b""  # An unfinished head, or requests that were sent ahead.
-    _left = 0  # Of the request's body.
-    _decoder: Chunked | None = None
-    _last = False  # The reply under way is this connection's last.
-    _old = False  # HTTP/1.0.
-    _chunking = _paused = _stopped = _closing = _eof = _scheduled = False
-    _quiet = 0.0
 
     def __init__(self, session: Session, target: Target) -> None:
         self.session, self.target = session, target
+        self.exchange: Exchange | None = None
+        self._buffer = b""  # An unfinished head, or requests that were sent ahead.
+        self._left = 0  # Of the request's body.
+        self._decoder: Chunked | None = None
+        self._last = False  # The reply under way is this connection's last.
+        self._old = False  # HTTP/1.0.
+        self.blocked = self._chunking = self._paused = self._stopped = False
+        self._closing = self._eof = self._scheduled = False
+        self._quiet = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -220,7 +240,8 @@ class ClientH1(asyncio.Protocol):
                 b"Transfer-Encoding: chunked\r\n" if chunking else b"",
                 b"Connection: close\r\n" if self._last else b"",
             )
-        self._write(head + (chunk(data, end, trailers) if chunking else data))
+        if not self.transport.is_closing():
+            self.transport.write(head + (chunk(data, end, trailers) if chunking else data))
         if end:
             self._replied()
 

@@ -61,7 +61,7 @@ class ClientStream(Stream):
             plain = [(b"host", authority), *(field for field in plain if field[0] != b"host")]
         if not well_formed(plain):
             raise malformed("a field has a character that HTTP/1 cannot carry")
-        fields = Fields(plain)
+        fields = Fields(plain, http1=False)
         if fields.length is None or fields.websocket or (self.received_end and fields.length):
             raise malformed("the fields contradict the stream's framing")
         declared = any(name == b"content-length" for name, _ in plain)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -33,8 +34,10 @@ class Request:
         headers: Headers,
         length: int | None = 0,
     ) -> None:
-        self.method, self.scheme, self.host, self.port = method, scheme, host, port
-        self.path, self.query, self.headers, self.length = path, query, headers, length
+        self.method = method
+        self.scheme, self.host, self.port = scheme, host, port
+        self.path, self.query = path, query
+        self.headers, self.length = headers, length
 
     @property
     def url(self) -> str:
@@ -47,6 +50,7 @@ class Request:
         return b", ".join(values) if values else None
 
 
+@lru_cache(1024)
 def origin(scheme: str, host: str, port: int) -> str:
     name = f"[{host}]" if ":" in host else host
     default = port == (443 if scheme == "https" else 80)

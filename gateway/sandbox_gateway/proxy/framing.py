@@ -12,6 +12,7 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, Htt
 from sandbox_gateway.proxy.exchange import Failure, Headers, Refusal
 
 END = b"\r\n\r\n"
+HAS_BODY = ("POST", "PUT", "PATCH")  # Servers want a length for these, even one of 0.
 
 # RFC 9110 section 7.6.1, and what is addressed to a proxy.
 HOP_BY_HOP = frozenset(
@@ -63,10 +64,10 @@ class Fields:
         "length",
         "overrides",
         "websocket",
-        "wire",
+        "rest",
     )
 
-    def __init__(self, received: Headers) -> None:
+    def __init__(self, received: Headers, http1: bool) -> None:
         self.host: bytes | None = None
         self.length: int | None = 0
         self.closes = self.expects = self.websocket = False
@@ -103,10 +104,15 @@ class Fields:
             named = set(dropped) - {b"te"}
             kept = [field for field in kept if field[0] not in named]
         self.headers: Headers = [(name, value) for name, _, value in kept]
-        # For HTTP/1, in the client's own letter case, on which some servers depend.
-        self.wire = b"".join([b"%b: %b\r\n" % field[1:] for field in kept])
-        if self.length == 0 and b"content-length" in seen:
-            self.wire += b"Content-Length: 0\r\n"
+        # The head that an HTTP/1 upstream gets, after the URL. It keeps the client's letter case,
+        # on which some servers depend.
+        self.rest: bytes | None = None
+        if http1 and self.host is not None:
+            text = b"".join([b"%b: %b\r\n" % field[1:] for field in kept])
+            declared = b"content-length" in seen
+            self.rest = rest_of_head(
+                self.host, text, self.length, declared, self.expects, self.websocket
+            )
 
     def _frame(self, name: bytes, value: bytes) -> None:
         if name == b"host":
@@ -119,6 +125,20 @@ class Fields:
             self.length = int(value)
         else:
             raise malformed("content-length is not a number")
+
+
+def rest_of_head(
+    host: bytes, fields: bytes, length: int | None, declared: bool, expects: bool, websocket: bool
+) -> bytes:
+    if length is None:
+        fields += b"Transfer-Encoding: chunked\r\n"
+    elif length or declared:
+        fields += b"Content-Length: %d\r\n" % length
+    if expects:
+        fields += b"Expect: 100-continue\r\n"
+    if websocket:
+        fields += b"Upgrade: websocket\r\nConnection: Upgrade\r\n"
+    return b" HTTP/1.1\r\nHost: %b\r\n%b\r\n" % (host, fields)
 
 
 def _tokens(value: bytes) -> list[bytes]:
@@ -134,7 +154,7 @@ def read_fields(block: bytes) -> Fields:
         pass
     except HttpParserError as error:
         raise malformed(error) from None
-    return Fields(collector.headers)
+    return Fields(collector.headers, http1=True)
 
 
 def well_formed(headers: Headers) -> bool:
@@ -167,7 +187,8 @@ class Reply:
     def __init__(
         self, status: int, headers: Headers | None, length: int | None, head: bytes = b""
     ) -> None:
-        self.status, self._headers, self.length, self.head = status, headers, length, head
+        self.status, self._headers = status, headers
+        self.length, self.head = length, head
         self.chunked = self.closes = self.verbatim = False
         self.phrase = b""
 

@@ -26,28 +26,55 @@ _UNLOGGED = 10.0  # Seconds that a request may be under way before the log says 
 class Exchange:
     """Joins a client side to an upstream side. Once `done`, it ignores both."""
 
-    # Class-level defaults, so that a request pays only for the state that it comes to have.
+    __slots__ = (
+        "_age",
+        "_backlog",
+        "_holding",
+        "_logged",
+        "_messages",
+        "_quiet",
+        "_replay",
+        "_retries",
+        "_status",
+        "_task",
+        "_trailers",
+        "_upgraded",
+        "bare_query",
+        "client",
+        "decision",
+        "done",
+        "ended",
+        "expects",
+        "fields",
+        "h2",
+        "hold",
+        "request",
+        "session",
+        "upstream",
+    )
+
     request: Request
     fields: Fields
     decision: Decision
-    hold: Hold | None = None
-    upstream: Upstream | None = None
-    expects = False  # The client waits for a 100 before it sends the body.
-    ended = False  # The whole request has arrived.
-    done = False
-    bare_query = False  # The URL ends in "?".
-    _backlog: Backlog | None = None
-    _task: asyncio.Task[None] | None = None
-    _messages: Messages | None = None
-    _trailers: Headers | None = None
-    _replay: bytes | None = None
-    _status = 0  # Of the reply, once its head has gone to the client.
-    _holding = _logged = _upgraded = False
-    _retries = 0
-    _age = _quiet = 0.0
+    ended: bool  # The whole request has arrived.
 
     def __init__(self, session: Session, client: Client, h2: bool) -> None:
-        self.session, self.client, self.h2 = session, client, h2
+        self.session = session
+        self.client = client
+        self.h2 = h2
+        self.hold: Hold | None = None
+        self.upstream: Upstream | None = None
+        self.expects = False  # The client waits for a 100 before it sends the body.
+        self.bare_query = False  # The URL ends in "?".
+        self.done = self._holding = self._logged = self._upgraded = False
+        self._backlog: Backlog | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._messages: Messages | None = None
+        self._trailers: Headers | None = None
+        self._replay: bytes | None = None
+        self._status = 0  # Of the reply, once its head has gone to the client.
+        self._retries = 0
+        self._age = self._quiet = 0.0
 
     def begin(
         self,
@@ -63,7 +90,7 @@ class Exchange:
         session = self.session
         self.fields, self.ended = fields, end
         try:
-            if len(url) > session.limits.url_length:
+            if len(url) > session.longest_url:
                 raise session.over("url-length", "the URL", 414)
             request = canonical_request(method, url, fields, length, target, session.decider)
         except Refusal as refusal:
@@ -76,7 +103,7 @@ class Exchange:
         try:
             if target.fault is not None:
                 raise target.fault.with_traceback(None)
-            session.check_open()
+            session.check_open(self)
             decision = self.decision = decide(session.decider, request, fields)
             above, asks = None, decision.action == "ask"
             if session.ceiling is not None:
@@ -97,20 +124,12 @@ class Exchange:
         session.exchanges.add(self)
         if fields.expects:
             self.expects = not end
-        if not request.query:
-            self.bare_query = url[-1] == 63
+        if url[-1] == 63:
+            self.bare_query = True
         if self.hold is None and (upstream := session.pool.take(request, self.h2)) is not None:
             self._send(upstream, data)
         else:
             self._wait(data)
-
-    @property
-    def target(self) -> bytes:
-        """The path and query, as they go upstream."""
-        request = self.request
-        if request.query or self.bare_query:
-            return f"{request.path}?{request.query}".encode()
-        return request.path.encode()
 
     @property
     def authority(self) -> bytes:
@@ -158,7 +177,7 @@ class Exchange:
             raise Refusal("a credential is not valid in a header field", 500, violation=False)
         if hold.checks_messages:
             headers[:] = [field for field in headers if field[0] != b"sec-websocket-extensions"]
-        self.session.check_audit()  # The wait may have been long.
+        self.session.check_open(self)  # The wait may have been long.
 
     def _send(self, upstream: Upstream, data: bytes) -> None:
         self.upstream = upstream
@@ -378,10 +397,11 @@ class Exchange:
             "decision": "allow",
             "reason": decision.reason,
             "method": request.method,
-            "url": request.url,
+            "url": origin(request.scheme, request.host, request.port) + request.path,
         }
         if decision.rule is not None:
-            event["rule"] = self.session.rule_text(decision.rule)
+            texts, key = self.session.rule_texts, id(decision.rule)  # The decider keeps it alive.
+            event["rule"] = texts.get(key) or texts.setdefault(key, str(decision.rule))
         if self._status:
             event["status"] = self._status
         if learnt:

@@ -21,7 +21,9 @@ URL = rb"[\x21\x22\x24-\x7e\x80-\xff]+"  # No fragment: servers differ on where 
 
 _ABSOLUTE = re.compile(r"(https?)://([^/?]*)(.*)", re.IGNORECASE).fullmatch
 _NOT_ASCII = re.compile(rb"[\x80-\xff]")
-_NOT_METHODS = ("WS", "ANY", "CONNECT")  # Words of the rule language, and a way round it.
+_NOT_METHODS = frozenset(
+    {"WS", "ANY", "CONNECT"}
+)  # Words of the rule language, and a way round it.
 _GIT_SERVICES = ("service=git-upload-pack", "service=git-receive-pack")
 _BODILESS = ("GET", "HEAD", "WS")
 

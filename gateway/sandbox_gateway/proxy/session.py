@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from sandbox_gateway.proxy.dialer import Dialer
     from sandbox_gateway.proxy.framing import Fields
     from sandbox_gateway.proxy.pipeline import Exchange
-    from sandbox_policy.rules import Rule
     from sandbox_policy.sealed import Policy
 
 _ACCEPTS = 16  # In one turn of the loop.
@@ -43,6 +42,38 @@ class Session:
     While `probing`, requests are decided but nothing is resolved or dialled.
     """
 
+    __slots__ = (
+        "_audit_error",
+        "_listeners",
+        "_most",
+        "_period",
+        "_ports",
+        "_shedding",
+        "_sweep",
+        "authority",
+        "ceiling",
+        "connections",
+        "decider",
+        "dialer",
+        "draining",
+        "exchanges",
+        "held_bytes",
+        "holds",
+        "is_cut",
+        "known_fields",
+        "lent_bytes",
+        "limits",
+        "longest_url",
+        "lookups",
+        "loop",
+        "names",
+        "policy",
+        "pool",
+        "probing",
+        "record",
+        "rule_texts",
+        "sandbox_id",
+    )
     CEILING = "the gateway's own policy: "
 
     def __init__(
@@ -63,6 +94,7 @@ class Session:
         self.authority, self.dialer, self.record = authority, dialer, record
         self.decider, self.ceiling, self.holds = decider or Decider(policy), ceiling, holds
         self.probing, self._audit_error = probing, audit_error
+        self.longest_url, self._most = self.limits.url_length, self.limits.connections
         self.loop = asyncio.get_running_loop()
         quiet_hang_ups(self.loop)
         self.names = Names()
@@ -75,7 +107,7 @@ class Session:
         self.lent_bytes = 0  # By which HTTP/2 windows have grown.
         self.is_cut = self.draining = False
         self._listeners: list[socket.socket] = []
-        self._rule_texts: dict[int, str] = {}
+        self.rule_texts: dict[int, str] = {}
         self._ports: set[int] | None = None
         self._sweep: asyncio.TimerHandle | None = None
         self._period = min(2.0, self.limits.idle / 4, self.limits.reply / 4)
@@ -179,15 +211,12 @@ class Session:
         if event.get("violation") and getattr(self.policy.on_violation, event["domain"]) != "log":
             self.cut()
 
-    def check_open(self) -> None:
+    def check_open(self, exchange: Exchange | None = None) -> None:
         """Raise whatever refuses every new request just now."""
         if self.is_cut:
             raise Refusal("this sandbox has been cut off from the network", violation=False)
-        if len(self.exchanges) >= self.limits.connections:
+        if len(self.exchanges) >= self._most and exchange not in self.exchanges:
             raise self.over("connections", "the number of requests under way", 429)
-        self.check_audit()
-
-    def check_audit(self) -> None:
         if error := self._audit_error():
             raise Refusal(error, 503, violation=False)
 
@@ -213,12 +242,6 @@ class Session:
         if self._ports is None:
             self._ports = {port for ports in policy_ports(self.policy) for port in ports}
         return port in self._ports
-
-    def rule_text(self, rule: Rule) -> str:
-        text = self._rule_texts.get(id(rule))  # The decider keeps every rule alive.
-        if text is None:
-            text = self._rule_texts[id(rule)] = str(rule)
-        return text
 
     def opened(self, connection: Connection) -> None:
         self.connections.add(connection)

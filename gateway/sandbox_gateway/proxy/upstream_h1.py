@@ -8,7 +8,16 @@ from hashlib import sha1
 from typing import TYPE_CHECKING
 
 from sandbox_gateway.proxy.exchange import Failure, Headers
-from sandbox_gateway.proxy.framing import END, Chunked, Reply, chunk, lines, read_reply
+from sandbox_gateway.proxy.framing import (
+    END,
+    HAS_BODY,
+    Chunked,
+    Reply,
+    chunk,
+    lines,
+    read_reply,
+    rest_of_head,
+)
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.pipeline import Exchange
@@ -16,55 +25,68 @@ if TYPE_CHECKING:
 
 _TO_CLOSE = -1  # In place of a length, for a body that ends with the connection.
 _LARGEST_HEAD = 256 * 1024
-_HAS_BODY = ("POST", "PUT", "PATCH")
 _WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
 class UpstreamH1(asyncio.Protocol):
-    exchange: Exchange | None = None
-    blocked = False
-    idle = 0.0
-    _buffer = b""
-    _left = 0  # Of the reply's body.
-    _decoder: Chunked | None = None
-    _reused = _heard = _sent = _chunking = _closes = _paused = _upgraded = False
+    __slots__ = (
+        "_buffer",
+        "_chunking",
+        "_closes",
+        "_decoder",
+        "_heard",
+        "_left",
+        "_paused",
+        "_reused",
+        "_sent",
+        "_upgraded",
+        "_via",
+        "blocked",
+        "exchange",
+        "idle",
+        "key",
+        "pool",
+        "transport",
+    )
 
     def __init__(self, pool: Pool, key: Key, transport: asyncio.Transport, via: bytes | None):
         """`via` holds the fields for a parent proxy, if that is what `transport` leads to."""
         self.pool, self.key, self.transport, self._via = pool, key, transport, via
+        self.exchange: Exchange | None = None
+        self.idle = 0.0
+        self._buffer = b""
+        self._left = 0  # Of the reply's body.
+        self._decoder: Chunked | None = None
+        self.blocked = self._reused = self._heard = self._sent = False
+        self._chunking = self._closes = self._paused = self._upgraded = False
 
     def send_request(
         self, exchange: Exchange, data: bytes, end: bool, trailers: Headers | None
     ) -> None:
-        self.exchange, self._heard, self._sent = exchange, False, end
-        request = exchange.request
-        method, length = request.method, request.length
-        if exchange.hold is None:
-            fields = exchange.fields.wire
-        else:
-            fields = lines(request.headers)
-            if length == 0 and method in _HAS_BODY:
-                fields += b"Content-Length: 0\r\n"
-        self._chunking = length is None
-        if length is None:
-            fields += b"Transfer-Encoding: chunked\r\n"
+        self.exchange = exchange
+        self._heard = False
+        self._sent = end
+        request, fields = exchange.request, exchange.fields
+        self._chunking = request.length is None
+        if self._chunking:
             data = chunk(data, end, trailers)
-        elif length:
-            fields += b"Content-Length: %d\r\n" % length
-        elif method == "WS":
-            method = "GET"
-            fields += b"Upgrade: websocket\r\nConnection: Upgrade\r\n"
-        elif exchange.h2 and method in _HAS_BODY and b"Content-Length: 0\r\n" not in fields:
-            fields += b"Content-Length: 0\r\n"
-        if exchange.expects:
-            fields += b"Expect: 100-continue\r\n"
-        target, host = exchange.target, exchange.authority
+        rest = fields.rest
+        if rest is None or exchange.hold is not None:
+            rest = rest_of_head(
+                exchange.authority,
+                lines(request.headers),
+                request.length,
+                request.method in HAS_BODY,
+                exchange.expects,
+                fields.websocket,
+            )
+        method, target = "GET" if fields.websocket else request.method, request.path
+        if request.query or exchange.bare_query:
+            target = f"{target}?{request.query}"
         if self._via is not None:
-            target, fields = b"http://" + host + target, fields + self._via
-        self.transport.write(
-            b"%b %b HTTP/1.1\r\nHost: %b\r\n%b\r\n%b"
-            % (method.encode(), target, host, fields, data)
-        )
+            target = f"http://{exchange.authority.decode()}{target}"
+            rest = rest[:-2] + self._via + b"\r\n"
+        self.transport.write(f"{method} {target}".encode() + rest + data)
 
     def send_data(self, data: bytes, end: bool, trailers: Headers | None) -> None:
         self._sent = end
@@ -126,7 +148,8 @@ class UpstreamH1(asyncio.Protocol):
             self._decoder = Chunked(_LARGEST_HEAD)
         else:
             self._left = _TO_CLOSE if reply.length is None else reply.length
-        exchange.reply_head(reply, *self._read_body(data))
+        data, end, trailers = self._read_body(data)
+        exchange.reply_head(reply, data, end, trailers)
 
     def _read_body(self, data: bytes) -> tuple[bytes, bool, Headers | None]:
         """The body's bytes in `data`, whether they are its last, and then its trailers."""

@@ -9,7 +9,7 @@ from h2 import events
 from h2.errors import ErrorCodes
 
 from sandbox_gateway.proxy.exchange import Failure, Headers
-from sandbox_gateway.proxy.framing import NOT_REPLIED, Reply, well_formed
+from sandbox_gateway.proxy.framing import HAS_BODY, NOT_REPLIED, Reply, well_formed
 from sandbox_gateway.proxy.h2_connection import Multiplexer, Stream, pairs
 from sandbox_gateway.proxy.pool import IDLE, Key, Pool
 
@@ -36,14 +36,15 @@ class UpstreamStream(Stream):
         self.exchange, self._reused = exchange, connection.answered
         self.id = connection.machine.get_next_available_stream_id()
         connection.streams[self.id] = self
+        mark = "?" if request.query or exchange.bare_query else ""
         headers = [
             (b":method", request.method.encode()),
             (b":scheme", request.scheme.encode()),
             (b":authority", exchange.authority),
-            (b":path", exchange.target),
+            (b":path", (request.path + mark + request.query).encode()),
             *request.headers,
         ]
-        if request.length or (request.length == 0 and request.method in ("POST", "PUT", "PATCH")):
+        if request.length or (request.length == 0 and request.method in HAS_BODY):
             headers.append((b"content-length", b"%d" % request.length))
         if exchange.expects:
             headers.append((b"expect", b"100-continue"))
