@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Install sandbox-gateway from this checkout on Debian or Ubuntu, then show it at work.
+set -euo pipefail
+
+usage="usage: install.sh [--prefix DIR] [--no-demo] [--dev]
+  --prefix DIR  the virtual environment to make; the commands are then in DIR/bin
+  --no-demo     only install
+  --dev         install in editable form, with what the tests and benchmarks import"
+source=$(dirname "$(readlink -f "$0")")
+prefix="" demo=true what=("$source")
+while (($#)); do
+  case $1 in
+  --prefix) prefix=$(realpath -m "${2:?$usage}") && shift ;;
+  --no-demo) demo=false ;;
+  --dev) what=(--editable "${source}[dev,bench,inspect,valkey]") ;;
+  -h | --help) echo "$usage" && exit 0 ;;
+  *) echo "$usage" >&2 && exit 2 ;;
+  esac
+  shift
+done
+venv=${prefix:-${XDG_DATA_HOME:-$HOME/.local/share}/sandbox-gateway/venv}
+
+# shellcheck source=.ci/system.sh
+. "$source/.ci/system.sh"
+
+# python-prctl builds from source, against libcap.
+apt_install ca-certificates curl gcc libc6-dev libcap-dev libseccomp2 python3
+python=python3
+/usr/bin/python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || python=python3.11
+apt_install "$python-dev" "$python-venv"
+
+"/usr/bin/$python" -m venv "$venv"
+"$venv/bin/pip" install --quiet "${what[@]}"
+
+if [ "$(cat /proc/sys/kernel/apparmor_restrict_unprivileged_userns 2>/dev/null)" = 1 ]; then
+  echo "Letting $venv/bin/sandbox-run, and no other program, make user namespaces."
+  "$venv/bin/python" -I -m sandbox_runner.doctor.apparmor "$venv/bin/sandbox-run" |
+    as_root tee /etc/apparmor.d/sandbox-run >/dev/null
+  as_root apparmor_parser -r /etc/apparmor.d/sandbox-run
+fi
+
+if [ -z "$prefix" ]; then
+  mkdir -p "$HOME/.local/bin"
+  ln -sf "$venv/bin/sandbox-run" "$venv/bin/sandbox-gateway" "$HOME/.local/bin/"
+  [[ ":$PATH:" == *":$HOME/.local/bin:"* ]] || echo "Add $HOME/.local/bin to your PATH."
+fi
+echo "Installed in $venv."
+if $demo; then
+  "$venv/bin/python" -I "$source/config/examples/demo.py"
+fi
