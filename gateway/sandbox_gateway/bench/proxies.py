@@ -1,5 +1,6 @@
 """Intercepted HTTPS through each proxy in turn, with the proxy alone on one core."""
 
+import asyncio
 import contextlib
 import os
 import tempfile
@@ -82,6 +83,7 @@ async def _compete(
 
 async def _other_loads(meter: "_Meter", origin: Target, seconds: float) -> dict[str, float]:
     target = meter.proxy.target
+    await asyncio.sleep(0.1)  # The closing of the last load's connections is not to be counted.
     await meter.measure(partial(keep_reconnecting, target, 8), SMALL, seconds / 2)
     found = meter.rates("new TLS connections/s", "connection")
     async with meter.clients(2) as clients:

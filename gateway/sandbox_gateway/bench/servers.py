@@ -27,7 +27,7 @@ http {{
   scgi_temp_path .; keepalive_requests 100000000;
   upstream origin {{ server 127.0.0.1:{origin}; keepalive 64; keepalive_requests 100000000; }}
   server {{
-    listen 127.0.0.1:{port} ssl; ssl_protocols TLSv1.3;
+    listen 127.0.0.1:{port} ssl; ssl_protocols TLSv1.3; ssl_ecdh_curve prime256v1;
     ssl_certificate ../leaf.pem; ssl_certificate_key ../leaf.pem;
     {body}
   }}
@@ -91,6 +91,8 @@ class Servers:
         self._authority = Authority.create(folder)
         (folder / "leaf.pem").write_bytes(b"".join(self._authority.issue(["localhost"])))
         self._trust = ssl.create_default_context(cafile=folder / "ca.pem")
+        # One key exchange for all, whatever the host prefers: P-384 would drown every other cost.
+        self._trust.set_ecdh_curve("prime256v1")
         self._origin = lab.free_port()
 
     def origin(self) -> Target:
