@@ -26,7 +26,7 @@ def apply(tree: "Tree") -> list[str]:
     for step in steps:
         try:
             if step.path not in refused:
-                _play(step, step.path)
+                _play(step)
                 continue
         except OSError as error:
             if step.action == "delete" and error.errno == errno.ENOTEMPTY:
@@ -49,7 +49,7 @@ def keep(steps: list[Change]) -> str | None:
     place = store.directory("kept-v1", os.urandom(6).hex())
     for step in wanted:
         os.makedirs(os.path.dirname(place + step.path), exist_ok=True)
-        _play(step, place + step.path)
+        os.link(step.source, place + step.path, follow_symlinks=False)  # Even on a full disk.
     return place
 
 
@@ -88,8 +88,8 @@ def _is_newer(step: Change, tree: "Tree") -> bool:
     return False
 
 
-def _play(step: Change, path: str) -> None:
-    directory, name = os.path.split(path)
+def _play(step: Change) -> None:
+    directory, name = os.path.split(step.path)
     parent = open_path(directory, os.O_PATH | os.O_DIRECTORY)
     try:
         if step.action == "delete":
@@ -98,7 +98,7 @@ def _play(step: Change, path: str) -> None:
             os.mkdir(name, step.mode & 0o777 | 0o700, dir_fd=parent)
             _inherit_owner(name, os.fstat(parent), parent)
         else:
-            _replace(step, name, paths.status(path) or os.fstat(parent), parent)
+            _replace(step, name, paths.status(step.path) or os.fstat(parent), parent)
     finally:
         os.close(parent)
 

@@ -29,7 +29,10 @@ def unguarded(tree: "Tree", restored: set[str]) -> list[str]:
         if not (grants.writable(top) and paths.is_directory(place)):
             continue
         survey = trusted.Survey([place], deep=True)
-        for found in (*survey.trusted, *survey.closed):
+        named = [
+            place + path[len(top) :] for path in tree.guards.trusted if paths.within(path, top)
+        ]
+        for found in (*survey.trusted, *survey.closed, *named):
             path = top + found[len(place) :]
             if not paths.within(found, place) or nearest(path, tree.guards.hidden):
                 continue
@@ -60,6 +63,8 @@ def ungranted_repository(grants: Grants) -> list[str]:
     if grants.covers(common):
         return []
     if directory == f"{work_tree}/.git":
+        if work_tree == os.path.realpath(os.path.expanduser("~")):
+            return []
         return [f"git's repository is {work_tree}: to use git, run from there or grant it"]
     if grants.hostile(directory) or not git.owns(directory, work_tree):
         return []  # A sandbox may have written the pointer, to have us suggest a secret's folder.

@@ -13,7 +13,7 @@ Setting = tuple[str, str]
 
 SYSTEM_CONFIG = "/etc/gitconfig"
 _SKIP_MASKS = "/etc/gitconfig.masks"
-_MOST_INDEX = 1 << 28
+_MOST_CONFIG, _MOST_INDEX = 1 << 22, 1 << 28
 
 # A file in which this finds nothing needs no closer look, so most starts never run git.
 _NOTABLE = re.compile(
@@ -29,17 +29,20 @@ class Config(NamedTuple):
     includes: tuple[str, ...] = ()
     runs: tuple[str, ...] = ()  # Hook directories and monitors, as the file spells them.
     work_tree: str = ""
+    problem: str = ""
 
 
 def examine(path: str) -> Config:
-    text = paths.read(path)
+    text = paths.read(path, _MOST_CONFIG)
+    if len(text) == _MOST_CONFIG:
+        return Config("", problem=f"{path} is too long to check for tokens")
     if not _NOTABLE.search(text):
         return Config()
     argv = ["git", "config", "--null", "--no-includes", "--file", "-", "--list"]
     try:
-        settings = _settings(tools.run(argv, f"check {path} for tokens", data=text))
-    except SandboxError as error:
-        raise SandboxError(error.cause, error.fix or "correct or remove that file") from None
+        settings = _settings(tools.run(argv, "", data=text))
+    except SandboxError:
+        return Config("", problem=f"git cannot read {path} to check it for tokens")
     kept = [
         (_USERINFO.sub(r"\1", key), _USERINFO.sub(r"\1", value))
         for key, value in settings
@@ -118,6 +121,8 @@ def skip_masks(work_tree: str, masks: list[str]) -> tuple[list[Mount], set[str]]
     if paths.is_directory(info):
         text = "\n".join([os.fsdecode(paths.read(f"{info}/exclude")), *lines.values(), ""])
         steps.append(Mount("cover", info, "exclude", text=text))
+        quiet = _text([("repack.updateServerInfo", "false")])  # That copy is read-only.
+        steps.append(Mount("append", SYSTEM_CONFIG, text=quiet))
     info = f"{directory}/info"
     if not known or not paths.is_directory(info) or os.path.lexists(f"{info}/sparse-checkout"):
         return steps, known

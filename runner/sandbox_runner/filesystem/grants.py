@@ -5,7 +5,7 @@ import stat
 
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.filesystem import paths
+from sandbox_runner.filesystem import history, paths
 from sandbox_runner.filesystem.paths import Pattern, Resolved, nearest, within
 
 _BESIDE_USR = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
@@ -40,6 +40,8 @@ class Grants:
             for path in found:
                 end = paths.resolve(path) if pattern.parts else Resolved(path, {})
                 end = Resolved(end.path, base.links | end.links)
+                if pattern.parts and not (os.path.isdir(end.path) or os.path.isfile(end.path)):
+                    continue
                 if self.planted(end):
                     suspect.append((pattern, end, writable))
                 elif self.add(end, writable):
@@ -56,7 +58,10 @@ class Grants:
 
     def planted(self, found: Resolved) -> str | None:
         """The first link on the way to `found` that a sandbox could have made."""
-        return next((link for link in found.links if self.hostile(os.path.dirname(link))), None)
+        for link in found.links:
+            if self.hostile(os.path.dirname(link)) or history.could_have_made(link):
+                return link
+        return None
 
     def hostile(self, path: str) -> bool:
         return nearest(path, self._hostile) is not None

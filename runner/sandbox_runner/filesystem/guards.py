@@ -24,6 +24,8 @@ class Guards:
         self.secret: set[str] = set()  # If one of these is uncovered, the run ends.
         self.replaced: dict[str, str] = {}
         self.configs: set[str] = set()  # git's.
+        self.trusted: set[str] = set()  # Protected, or would be if they existed.
+        self.ours: list[str] = []  # Parts of our installation that a write grant covers.
         self.notices: list[str] = []
         self._links: set[str] = set()
         self._work_trees: set[str] = set()
@@ -39,16 +41,26 @@ class Guards:
         for path in self.survey.closed:
             self._close(path)
         self.table = sockets.Table(grants.covers)
+        if rootfs := policy.filesystem.rootfs and os.path.realpath(policy.filesystem.rootfs):
+            bound = sockets.Table(lambda path: within(path, rootfs)).new()
+            self.hidden.update(path[len(rootfs) :] for path in bound)
         self.sockets = {*self.table.new(), *sockets.live(self.survey.special)}
 
-    def protect(self, path: str) -> None:
+    def protect(self, path: str, entries: bool = True) -> None:
         """Keep `path`, and every link on the way to it, as it is, unless `write` names it."""
         found = paths.resolve(path)
-        if self._grants.named.isdisjoint((path, found.path)):
-            self._links.update(found.links)
-            # A planted link must not make the whole workspace read-only.
-            if not (found.links and self._grants.rights.get(found.path)):
-                self._read_only(found.path)
+        if not self._grants.named.isdisjoint((path, found.path)):
+            return
+        self._links.update(found.links)
+        self.trusted.add(found.path)
+        if found.links and self._grants.rights.get(found.path):
+            return  # A planted link must not make the whole workspace read-only.
+        self._read_only(found.path)
+        if entries and self._grants.covers(found.path):  # A hook is often a link to a script.
+            for prefix, _, inner in paths.walk(found.path, lambda _: None):
+                for link in [prefix + entry.name for entry in inner if entry.is_symlink()]:
+                    self.protect(link, entries=False)
+                break
 
     def mounts(self) -> list[Mount]:
         """The guards, in the order in which they are played."""
@@ -107,8 +119,10 @@ class Guards:
             else:
                 self._links.update(paths.resolve(path).links)
                 self._hide(real, secret=False)
+        installation = trusted.installation()
+        self.ours = paths.outermost(filter(self._grants.writable, installation))
         base = (policy.filesystem.rootfs, policy.filesystem.image)
-        for path in (*trusted.installation(), *filter(None, base)):
+        for path in (*installation, *filter(None, base)):
             self._fix(path if os.path.lexists(path) else path.partition(":")[0])
         if trust := os.environ.get("SSL_CERT_FILE"):
             self._fix(os.path.abspath(trust))
@@ -128,11 +142,13 @@ class Guards:
         while todo:
             spelled, tree = todo.pop()
             path = paths.resolve(spelled).path
+            self.protect(spelled)
             if path in self.configs or not (grants.covers(path) and paths.status(path)):
                 continue
             self.configs.add(path)
-            self.protect(spelled)
             config = git.examine(path)
+            if config.problem:
+                self.notices.append(f"{config.problem}, so it is empty inside")
             if config.work_tree:  # A submodule, however deep it lies.
                 tree = paths.resolve(os.path.join(os.path.dirname(path), config.work_tree)).path
                 self._work_trees.add(tree)

@@ -1,5 +1,6 @@
 """`filesystem.image`: unpack an image once, with skopeo and umoci, for every run to share."""
 
+import contextlib
 import fcntl
 import hashlib
 import json
@@ -10,6 +11,8 @@ from sandbox_runner import rundir
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.filesystem import paths, store, tools
 
+_IMAGES = "images-v1"
+_WORTH_SHARING = 4096
 _FIX = "give an OCI layout directory or a `docker save` archive, as PATH or PATH:TAG"
 
 
@@ -42,7 +45,7 @@ def load(path: str, tag: str) -> Image:
             status.st_size,
             status.st_ctime_ns,
         )
-    cache = store.directory("images-v1")
+    cache = store.directory(_IMAGES)
     place = os.path.join(cache, hashlib.sha256(identity + b"\0" + os.fsencode(tag)).hexdigest())
     if not os.path.isdir(place):
         with open(f"{place}.lock", "w") as lock:
@@ -69,7 +72,12 @@ def _unpack(path: str, tag: str, place: str) -> None:
         kind = "oci" if paths.is_directory(path) else _archive_kind(path)
         source = f"{kind}:source:{tag}" if tag else f"{kind}:source"
         copy = ["skopeo", "--insecure-policy", "--tmpdir", partial, "copy", "--quiet"]
-        copy += ["--dest-oci-accept-uncompressed-layers", source, "oci:layout:image"]
+        copy += [
+            "--dest-compress-format=gzip",
+            "--dest-compress-level=1",
+            source,
+            "oci:layout:image",
+        ]
         tools.run(copy, f"read the image {path}", cwd=partial, env={"HOME": partial})
         # Rootless even for root: every file is then the user's, and none is a device.
         unpack = ["umoci", "raw", "unpack", "--rootless", "--image", "layout:image", "rootfs"]
@@ -80,12 +88,34 @@ def _unpack(path: str, tag: str, place: str) -> None:
         os.rename(f"{blobs}/{digest.replace(':', '/')}", f"{partial}/config.json")
         os.unlink(f"{partial}/source")
         rundir.remove_tree(f"{partial}/layout")
+        _share(f"{partial}/rootfs")
         os.rename(partial, place)
     except SandboxError as error:
         raise SandboxError(error.cause, error.fix or _FIX) from None
     finally:
         if os.path.isdir(partial):
             rundir.remove_tree(partial)
+
+
+def _share(root: str) -> None:
+    """Images built on the same layers get the same inodes, and so share disk and page cache."""
+    pool = store.directory(_IMAGES, "files")
+    for prefix, _, entries in paths.walk(root, lambda _: None):
+        for path in [prefix + e.name for e in entries if e.is_file(follow_symlinks=False)]:
+            with contextlib.suppress(OSError):  # Then this image keeps its own copy.
+                status = os.lstat(path)
+                if status.st_nlink > 1 or status.st_size < _WORTH_SHARING:
+                    continue
+                with open(paths.open_file(path), "rb") as file:
+                    digest = hashlib.file_digest(file, "sha256")
+                digest.update(
+                    os.fsencode(f"{path[len(root) :]}/{status.st_mode}/{status.st_mtime}")
+                )
+                try:
+                    os.link(path, shared := f"{pool}/{digest.hexdigest()}")
+                except FileExistsError:
+                    os.link(shared, spare := f"{root}.{digest.hexdigest()}")
+                    os.rename(spare, path)
 
 
 def _archive_kind(path: str) -> str:

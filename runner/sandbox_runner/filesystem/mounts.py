@@ -89,10 +89,10 @@ def create(kind: str, attributes: int, **options: str) -> int:
         os.close(context)
 
 
-def attach(tree: int, path: str) -> None:
+def attach(tree: int, path: str, at: int = _AT_FDCWD) -> None:
     """Mount `tree` on `path`, which is reached through no link, and close it."""
     try:
-        target = open_path(path)
+        target = open_path(path, at=at)
         try:
             linux.syscall(_MOVE_MOUNT, tree, "", target, "", 0x44)  # Both paths are empty.
         finally:

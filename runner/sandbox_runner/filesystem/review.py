@@ -1,5 +1,6 @@
 """`--review`: show the user what the run changed, then apply it or drop it."""
 
+import collections
 import contextlib
 import os
 import stat
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from sandbox_policy.errors import printable
-from sandbox_policy.protected import is_protected
+from sandbox_policy.protected import DEPENDENCIES, is_protected
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.filesystem import patch
 from sandbox_runner.filesystem.apply import apply, keep
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _ANSWERS = dict.fromkeys(("a", "apply", "y", "yes"), True)
 _ANSWERS |= dict.fromkeys(("d", "drop", "n", "no"), False)
+_BULK = 200  # More changes than this in a folder of packages would bury the rest.
 _COLOURS = {"+": 32, "-": 31, "@": 36, "d": 1}
 
 
@@ -51,6 +53,10 @@ def _lines(steps: list[Change], top: str) -> Iterator[str]:
 
     # git's objects and refs are only counted, but its settings and hooks are shown.
     shown = [step for step in steps if not patch.in_git(step.path) or risky(step)]
+    in_git = len(steps) - len(shown)
+    counts = collections.Counter(_package_folder(short(step)) for step in shown)
+    bulk = {folder: count for folder, count in counts.items() if folder and count > _BULK}
+    shown = [step for step in shown if risky(step) or _package_folder(short(step)) not in bulk]
     files = [step for step in shown if not stat.S_ISDIR(step.mode)]
     try:
         text = patch.difference([s for s in files if not patch.too_large(s)], top, binary=False)
@@ -63,8 +69,15 @@ def _lines(steps: list[Change], top: str) -> Iterator[str]:
         note = "  <- the host may run or trust this" if risky(step) else ""
         note += "  (too large to show)" if patch.too_large(step) else ""
         yield f"  {step.action:6}  {short(step)}{'/' * stat.S_ISDIR(step.mode)}{note}"
-    if count := len(steps) - len(shown):
-        yield f"  and {count} changes to git's own data: commits, branches or the index"
+    for folder, count in bulk.items():
+        yield f"  and {count} changes under {folder}/, not shown, which the host may run"
+    if in_git:
+        yield f"  and {in_git} changes to git's own data: commits, branches or the index"
+
+
+def _package_folder(path: str) -> str:
+    parts = path.split("/")
+    return next(("/".join(parts[: i + 1]) for i, p in enumerate(parts) if p in DEPENDENCIES), "")
 
 
 def _ask() -> bool | None:

@@ -15,17 +15,14 @@ class Snapshot:
         self.workspace: dict[str, str] = {}  # Grant: its changes.
         self.scratch: dict[str, str] = {}
         self.leases = [store.Lease()]
-        self._count = 0
 
-    @property
-    def view(self) -> str:
-        """Holds the changes to each grant at that grant's own path."""
-        return f"{self.leases[0].path}/view"
+    def view(self, part: str) -> str:
+        """The folder that holds the copies of one `part`, each at the path that it has inside."""
+        return f"{self.leases[0].path}/{part}"
 
-    def keep(self, source: str, fd: int | None = None, at: str = "") -> str:
-        """Copy `source` into the snapshot, and return the copy's path."""
-        self._count += 1
-        target = self.view + at if at else f"{self.leases[0].path}/{self._count}"
+    def keep(self, source: str, part: str, at: str = "", fd: int | None = None) -> str:
+        """Copy `source`, which may be relative to `fd`, and return the copy's path."""
+        target = self.view(part) + at
         os.makedirs(os.path.dirname(target), exist_ok=True)
         copy(source if fd is None else f"/proc/self/fd/{fd}/{source}", target, fd)
         return target

@@ -12,7 +12,7 @@ from sandbox_runner.filesystem.mounts import Mount
 
 _NODES = ("null", "zero", "full", "random", "urandom", "tty")
 # These would give the host's memory, or a terminal of the user's.
-_NEVER = {1: "the host's memory", 4: "a console", 5: "a console", 7: "a console"}
+_NEVER = {1: "the host's memory or log", 4: "a console", 5: "a console", 7: "a console"}
 _NEVER |= dict.fromkeys(range(136, 144), "a terminal of the host's")
 
 # Only what distributions ship and administrators do not put secrets in: not pip.conf or npmrc.

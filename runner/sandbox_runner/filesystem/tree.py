@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any
 from sandbox_policy.sealed import Policy
 from sandbox_runner import rundir
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.filesystem import git, idmap, landlock, layout, mounts, paths, store, system
+from sandbox_runner.filesystem import (
+    git,
+    history,
+    idmap,
+    landlock,
+    layout,
+    mounts,
+    paths,
+    store,
+    system,
+)
 from sandbox_runner.filesystem.grants import Grants
 from sandbox_runner.filesystem.guards import Guards
 from sandbox_runner.filesystem.layers import Layers
@@ -17,7 +27,7 @@ from sandbox_runner.filesystem.mounts import Mount
 from sandbox_runner.filesystem.paths import nearest, within
 from sandbox_runner.filesystem.snapshot import Snapshot
 from sandbox_runner.filesystem.tools import SYSTEM_PATH
-from sandbox_runner.filesystem.watch import Event, Watch
+from sandbox_runner.filesystem.watch import Event, Watch, WayIn
 
 if TYPE_CHECKING:
     from sandbox_runner.filesystem.changes import Changes
@@ -67,7 +77,7 @@ class Tree:
         self.cwd = grants.workdir if related else ""
         self._watch: Watch | None = None
         self._channel: socket.socket | None = None
-        self._inside: list[int] = []  # Scratch space, then the user and mount namespaces.
+        self._inside: list[int] = []  # Scratch space, pins, and the user and mount namespaces.
         self._idmapped = False
 
         self.root = self._base(snapshot)
@@ -76,7 +86,8 @@ class Tree:
             store.directory()  # Or the command could make it, and plant a home or an image.
         private = [*protect, *filter(None, [policy.source])]
         private += [rundir.state_directory(), rundir.runs_directory()]
-        self.guards = Guards(policy, grants, private, roots + ([snapshot.view] if snapshot else []))
+        roots += [snapshot.view("workspace"), snapshot.view("scratch")] if snapshot else []
+        self.guards = Guards(policy, grants, private, roots)
         # What the user may not expect, a sentence each.
         self.notices = [f"{path} does not exist, so it cannot be written" for path in grants.missing
                         if not grants.writable(path)] + self.guards.notices  # fmt: skip
@@ -108,6 +119,7 @@ class Tree:
         If root started the run, `host_ids` are the uid and gid that the sandbox has on the host.
         """
         self._idmapped = host_ids is not None
+        history.record(path for path, writable in self.grants.rights.items() if writable)
         self._start_watch()
         self._channel, theirs = socket.socketpair()
         fds = [theirs.detach()]
@@ -144,6 +156,7 @@ class Tree:
             "guards": self.guard_mounts,
             "sources": sources,
             "home": self.home,
+            "private_home": not self.grants.covers(f"{self.home}/.pki/nssdb"),
             "scratch": self.policy.process.limits.scratch,
             "landlock": self._landlock,
             "writable": [m.path for m in self.mounts if m.writable and not nearest(m.path, hidden)],
@@ -170,7 +183,8 @@ class Tree:
         """What may have made a command fail, a sentence each."""
         from sandbox_runner.filesystem import explain
 
-        return explain.ungranted_repository(self.grants)
+        ours = [f"{path} is read-only: sandbox-run runs from it" for path in self.guards.ours]
+        return [*explain.ungranted_repository(self.grants), *ours]
 
     def explain_missing(self, program: str) -> str | None:
         """Why `program` is not found inside, if the host has it."""
@@ -186,25 +200,27 @@ class Tree:
 
     def snapshot(self) -> Snapshot:
         """Copy the private and copy-on-write places. The sandbox must be frozen."""
+        if self.policy.runtime == "microvm":
+            raise SandboxError(
+                "runtime: microvm cannot take a snapshot: /tmp and the home are in the guest",
+                "use runtime: namespaces or gvisor",
+            )
         if not self._received():
             raise SandboxError("there is no sandbox to take a snapshot of")
         root = self.root if self.root and self.root.kind == "overlay" else None
         snapshot = Snapshot(root.source if root else "", self.started)
+        scratch = self._inside[0]
         try:
             if root:
                 snapshot.leases += [store.Lease(lease.path) for lease in self.layers.shared]
-                where = (
-                    (f"{root.layer}/upper", None)
-                    if root.layer
-                    else ("image/upper", self._inside[0])
-                )
-                snapshot.above = (*root.above, snapshot.keep(*where))
+                source, fd = (root.layer, None) if root.layer else ("image", scratch)
+                snapshot.above = (*root.above, snapshot.keep(f"{source}/upper", "image", fd=fd))
             for step in self.mounts:
                 if step.kind == "scratch":
-                    copy = snapshot.keep(step.path.replace("/", "-"), self._inside[0])
+                    copy = snapshot.keep(step.path.replace("/", "-"), "scratch", step.path, scratch)
                     snapshot.scratch[_HOME if step.path == self.home else step.path] = copy
             for path, upper in self.layers.uppers.items():
-                snapshot.workspace[path] = snapshot.keep(upper, at=path)
+                snapshot.workspace[path] = snapshot.keep(upper, "workspace", path)
         except BaseException:
             snapshot.close()
             raise
@@ -250,8 +266,8 @@ class Tree:
             )
         self.env["PATH"] = ":".join(SYSTEM_PATH)
         if wanted.rootfs:
-            if not paths.is_directory(found.path):
-                raise SandboxError(f"{path} is not a directory", "correct filesystem.rootfs")
+            if found.path == "/" or not paths.is_directory(found.path):
+                raise SandboxError(f"{path} is not an unpacked image", "correct filesystem.rootfs")
             return Mount("bind", "/", found.path)
         unpacked = image.load(found.path, tag)
         self.env |= unpacked.env
@@ -317,21 +333,20 @@ class Tree:
         direct = self.policy.runtime == "namespaces"
         shared = any(not within(path, "/sys") for path in grants.rights.keys() - layered.keys())
         poll = direct and shared and self._landlock < landlock.GUARDS_SOCKETS
-        self._watch = Watch(steps, self.guards, self._namespaces if direct else None, poll)
+        self._watch = Watch(steps, self.guards, self._way_in if direct else None, poll)
 
-    def _namespaces(self) -> list[int]:
+    def _way_in(self) -> WayIn:
         if not self._received():
             raise SandboxError("a protected path changed while the sandbox was built", "try again")
-        return (
-            self._inside[2:] if self._idmapped else self._inside[1:]
-        )  # Root needs no more rights.
+        _, pins, user, mount = self._inside
+        return WayIn([mount] if self._idmapped else [user, mount], pins)  # Root has the rights.
 
     def _received(self) -> bool:
         """Whether `enter` has finished, and so has sent its descriptors back."""
         if self._channel and not self._inside:
             self._channel.setblocking(False)
             try:
-                self._inside = socket.recv_fds(self._channel, 1, 3)[1]
+                self._inside = socket.recv_fds(self._channel, 1, 4)[1]
             except (BlockingIOError, ConnectionError):
                 return False
             for fd in self._inside:

@@ -47,6 +47,8 @@ class Survey:
             if self._deep:
                 if is_git or prefix.endswith("/.git/"):
                     self.trusted.update(prefix + name for name in IN_GIT if name in names)
+                if prefix.endswith("/.git/"):
+                    entries[:] = [entry for entry in entries if entry.name != "objects"]
                 continue
             self.special += [prefix + e.name for e in entries if _is_special(e)]
             if is_git:

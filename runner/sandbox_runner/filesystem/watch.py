@@ -7,10 +7,11 @@ loss ends the run.
 
 import contextlib
 import os
+import stat
 import struct
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
@@ -30,19 +31,24 @@ _POLL_SECONDS = 0.2
 _POLL_SHARE = 200  # On a host with very many sockets, spend at most 1/200 of a core.
 
 
+class WayIn(NamedTuple):
+    namespaces: Sequence[int]
+    pins: int
+
+
 class Watch:
     def __init__(
         self,
         steps: Sequence[Mount],
         guards: Guards,
-        namespaces: Callable[[], Sequence[int]] | None,
+        way_in: Callable[[], WayIn] | None,
         poll_sockets: bool,
     ) -> None:
-        """`namespaces` gives what to join to restore a mount; without it, any loss ends the run."""
+        """With no way in to restore a mount, any loss ends the run."""
         self.restored: set[str] = set()
         self.handlers: dict[int, Callable[[], Iterable[Event]]] = {}
-        self._steps, self._guards, self._namespaces = list(steps), guards, namespaces
-        self._paths = {step.path for step in steps}
+        self._steps, self._guards, self._way_in = list(steps), guards, way_in
+        self._versions = {step.path: _version(step.path) for step in steps}
         self._directories: dict[int, str] = {}
         if poll_sockets:
             self._timer = linux.call("timerfd_create", time.CLOCK_MONOTONIC, _FLAGS)
@@ -81,13 +87,11 @@ class Watch:
             watch, mask, _, size = _HEADER.unpack_from(data, offset)
             offset += _HEADER.size + size
             if mask & _OVERFLOW:
-                raise SandboxError(
-                    "files appeared too fast to tell whether a protected one was replaced",
-                    "raise the sysctl fs.inotify.max_queued_events",
-                )
+                appeared |= {p for p, version in self._versions.items() if _version(p) != version}
             name = os.fsdecode(data[offset - size : offset].rstrip(b"\0"))
             appeared.add(os.path.join(self._directories.get(watch, ""), name))
-        appeared &= self._paths
+        appeared &= self._versions.keys()
+        self._versions |= {path: _version(path) for path in appeared}
         lost = [step for step in self._steps if appeared and paths.nearest(step.path, appeared)]
         self._add(lost)
         gone = self._guards.sockets.difference(sockets.live(self._guards.sockets & appeared))
@@ -102,7 +106,7 @@ class Watch:
         found = self._guards.table.new()
         self._arm(max(_POLL_SECONDS, (time.thread_time() - start) * _POLL_SHARE))
         # A guest's kernel cannot connect to a socket of the host's.
-        return self._restore([Mount("mask", path) for path in found]) if self._namespaces else []
+        return self._restore([Mount("mask", path) for path in found]) if self._way_in else []
 
     def _arm(self, seconds: float) -> None:
         setting = struct.pack("llll", 0, 0, int(seconds), int(seconds % 1 * 1e9))
@@ -112,10 +116,10 @@ class Watch:
         if not steps:
             return []
         for step in steps:
-            if step.path in self._guards.secret or not self._namespaces:
+            if step.path in self._guards.secret or not self._way_in:
                 raise _ended(step.path, "the sandbox could have reached the new one")
-        assert self._namespaces
-        if not _play(steps, self._namespaces()):
+        assert self._way_in
+        if not _play(steps, self._way_in()):
             raise _ended(steps[0].path, "its guard could not be put back")
         for step in steps:
             if step.path in self._guards.configs and git.examine(step.path).scrubbed is not None:
@@ -123,7 +127,7 @@ class Watch:
         return [
             {
                 "domain": "filesystem",
-                "decision": "deny",
+                "decision": "allow",
                 "kind": "guard",
                 "path": step.path,
                 "reason": "it appeared on the host during the run, and is now guarded",
@@ -133,17 +137,26 @@ class Watch:
         ]
 
 
-def _play(steps: Sequence[Mount], namespaces: Sequence[int]) -> bool:
+def _version(path: str) -> tuple[int, int] | None:
+    """For when events were lost. A file's inode number may be used again, so its time counts."""
+    found = paths.status(path)
+    return found and (found.st_ino, 0 if stat.S_ISDIR(found.st_mode) else found.st_ctime_ns)
+
+
+def _play(steps: Sequence[Mount], way_in: WayIn) -> bool:
     """Only a process with one thread can join a namespace, and a fork is the quickest to get."""
     pid = os.fork()
     if pid == 0:
         code = 1
         try:
-            for fd in namespaces:
+            for fd in way_in.namespaces:
                 linux.setns(fd, 0)
+            owner = os.fstat(way_in.pins)  # The host's root cannot own a file in there.
+            linux.call("setfsgid", owner.st_gid)
+            linux.call("setfsuid", owner.st_uid)
             for step in steps:
                 with contextlib.suppress(FileNotFoundError):
-                    guard(step)
+                    guard(step, way_in.pins)
             code = 0
         finally:
             os._exit(code)

@@ -1,0 +1,65 @@
+"""`rootfs` and `image` replace the host's programs."""
+
+import subprocess
+
+import pytest
+
+from support.files import filesystem, lay, listing, succeeded
+from support.images import make_image, make_rootfs
+
+
+def test_a_rootfs_is_read_only_and_is_left_as_it_was(user):
+    root = make_rootfs(user.base / "root")
+    lay(root, {"etc/answer": "42"})
+    before = listing(root)
+    allowed = ["grep one /etc/edition", "touch x /tmp/x ~/x", "grep sandbox /etc/passwd /etc/hosts"]
+    refused = [
+        "touch /etc/edition",
+        "touch /bin/x",
+        "touch /x",
+        "ls /usr/bin/git",
+        "cat /etc/answer",
+    ]
+    policy = filesystem(read=[], rootfs=str(root), absent=["/etc/ans*"])
+    assert succeeded(user, *allowed, *refused, policy=policy) == allowed
+    assert listing(root) == before
+
+
+@pytest.mark.parametrize("form", ["layout", "docker-archive", "oci-archive"])
+def test_an_image_brings_its_settings_and_forgets_each_run(user, form):
+    image = f"{make_image(user.base)}:v1"
+    if form != "layout":
+        argv = ["skopeo", "--insecure-policy", "copy", f"oci:{image}", f"{form}:{user.base}/i.tar"]
+        subprocess.run(argv, check=True, capture_output=True)
+        image = f"{user.base}/i.tar"
+    policy = filesystem(read=[], image=image)
+    script = f"""echo $EDITION $(pwd) *; cat data/kept; rm -r data && mkdir data
+        echo two > /etc/edition && touch /bin/new ~/new /tmp/new {user.work}/out"""
+    for _ in range(2):
+        done = user.sh(script, policy=policy)
+        assert (done.returncode, done.stdout) == (0, "one /app data\nkept\n"), done.stderr
+    assert (user.work / "out").exists()
+    state = user.home / ".local/state/sandbox-gateway"
+    assert {path.read_text() for path in state.glob("images-v1/*/rootfs/etc/edition")} == {"one\n"}
+    assert not any(state.glob("layers-v1/*"))
+
+
+def test_images_share_the_files_of_their_common_layers(user):
+    layout = make_image(user.base)
+    argv = ["umoci", "config", f"--image={layout}:v1", "--tag=v2", "--config.env=EDITION=two"]
+    subprocess.run(argv, check=True)
+    for tag, edition in (("v1", "one\n"), ("v2", "two\n"), ("v1", "one\n")):
+        policy = filesystem(read=[], image=f"{layout}:{tag}")
+        assert user.sh("echo $EDITION", policy=policy).stdout == edition
+    copies = user.home.glob(".local/state/sandbox-gateway/images-v1/*/rootfs/bin/busybox")
+    first, second = copies
+    assert first.samefile(second)
+
+
+def test_a_broken_image_is_a_clear_error(user):
+    lay(user.base, {"text.tar": "not an archive", "folder/x": "", "layout/index.json": "{"})
+    for name in ("text.tar", "folder", "layout", "missing"):
+        done = user.run("true", policy=filesystem(read=[], image=str(user.base / name)))
+        assert done.returncode == 125
+        assert name in done.stderr
+        assert "fix: give an OCI layout" in done.stderr
