@@ -90,9 +90,9 @@ class StandIn(Origin):
                 assert self.may_finish.wait(120)
 
     def _calls(self, request, turns, result_marker):
-        turns = [turn for turn in turns if turn.get("role") not in ("system", "developer")]
         offered = f'"{self.tool_call[0]}"' in json.dumps([request.get("tools"), turns])
-        return offered and result_marker not in json.dumps(turns[-1:])
+        turns = [turn for turn in turns if turn.get("role") not in ("system", "developer")]
+        return offered and result_marker not in json.dumps(turns[-2:])
 
     def _messages(self, request):
         name, arguments = self.tool_call

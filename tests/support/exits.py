@@ -80,6 +80,8 @@ _EXITS = {
         ("stored-data", {"previous_response_id": "resp_of_another"}),
         ("stored-data", given({"type": "input_file", "file_id": "f"})),
         ("other-tools", tool("clock")),
+        ("other-tools", {"tools": [{"name": "f", "googleSearch": {}}]}),
+        ("other-tools", {"tools": [{"enterpriseWebSearch": {}}]}),
         ("other-tools", {"plugins": [{"id": "web"}]}),
     ],
     "gemini": [

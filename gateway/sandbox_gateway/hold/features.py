@@ -9,7 +9,7 @@ import re
 from collections.abc import Container
 from typing import Any
 
-from sandbox_gateway.hold.document import fields, fold, quote
+from sandbox_gateway.hold.document import fields, quote
 from sandbox_gateway.proxy.exchange import Refusal
 from sandbox_policy.sealed import Api
 
@@ -229,6 +229,10 @@ class Findings:
                     self._need(_GEMINI_TOOLS.get(key, "other-tools"), f"tool {quote(key)}")
             return
         kind = tool.get("type")
+        # Routers pass Gemini's tools, which have no type, through the other APIs.
+        hosted = [key for key in tool if _GEMINI_TOOLS.get(key)]
+        if hosted or (kind is None and not {"name", "function"} & tool.keys()):
+            self._need("other-tools", f"tool {quote(next(iter(hosted or tool), ''))}")
         if kind is None or self._runs_at_client(kind, tool):
             return
         feature = "other-tools"
@@ -237,7 +241,8 @@ class Findings:
                 feature = name
         self._need(feature, f"tool {quote(kind)}")
         if feature == "mcp":
-            tool.pop(fold("server_url"), None)  # The feature itself, not a URL source.
+            for key in ("serverurl", "headers"):  # The feature itself, not a URL source.
+                tool.pop(key, None)
 
     def _runs_at_client(self, kind: object, tool: dict[str, Any]) -> bool:
         if self._api != "openai":

@@ -61,7 +61,7 @@ class Call:
         self._cost: Cost | None = None
         self._grant: Answer | None = None
         self._model: str | None = None
-        self._bearer = self._edited = False
+        self._bearer = self._edited = self._runs_on = False
         self._status = 0
         self._complete = False
         self._meter = Meter(self._api, limit)
@@ -155,6 +155,8 @@ class Call:
             except ValueError:
                 raise Refusal("the body has a number out of range") from None
             body.replace(text.encode())
+        self._runs_on = bool(fields(self._document).get("background"))
+        self._document.clear()  # A reply can take minutes, and a thousand may be under way.
 
     def add_key(self, request: Request, secret: bytes) -> None:
         if self._api == "gemini":
@@ -181,8 +183,9 @@ class Call:
             )
 
     def reply_data(self, data: bytes) -> None:
-        self._meter.feed(data)
-        self._remember_ids()
+        if self._cost:
+            self._meter.feed(data)
+            self._remember_ids()
 
     def reply_end(self) -> None:
         self._meter.end()
@@ -218,7 +221,7 @@ class Call:
             return meter.tokens, True
         if self._status >= 300:
             return 0, True
-        if self._complete and not fields(self._document).get("background"):
+        if self._complete and not self._runs_on:
             return min(cost.likely_input + min(meter.size // 4, cost.output), granted), False
         # Usage comes last, and the provider may have gone on to the end unseen.
         seen = meter.tokens or 0

@@ -1,28 +1,26 @@
 """The real keys: read from the host's environment, a file or a command, and again on expiry."""
 
 import asyncio
-import contextlib
 import os
-import signal
 import stat
-import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.sealed import KeySource, Policy
 
 MIN_LENGTH = 8  # Masking anything shorter would damage honest replies.
 _MAX_LENGTH = 16 * 1024
-_COMMAND_SECONDS = 60.0
 _RETRY_SECONDS = 2.0  # Bounds how often a sandbox can make the host run a key's command.
 _REMEMBERED = 4
 
 
 class Key:
-    def __init__(self, source: KeySource, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: KeySource, environ: Mapping[str, str], writable: Sequence[str] = ()
+    ) -> None:
         self.values: tuple[bytes, ...] = ()  # Newest first; an older one may still be valid.
-        self._source, self._environ = source, environ
+        self._source, self._environ, self._writable = source, environ, writable
         self._read_at = self._expires = float("-inf")
         self._reading: asyncio.Task[PolicyError | None] | None = None
 
@@ -61,7 +59,9 @@ class Key:
             return os.fsencode(self._environ[source.env])
         if source.file is not None:
             return _read_file(source.file)
-        return await asyncio.to_thread(_run, source.command, self._environ)
+        from sandbox_gateway.hold.key_command import run
+
+        return await asyncio.to_thread(run, source.command, self._environ, self._writable)
 
     def _checked(self, value: bytes) -> bytes:
         source, value = self._source, value.strip()
@@ -86,7 +86,7 @@ class Keys:
     def __init__(self, policy: Policy, environ: Mapping[str, str] = os.environ) -> None:
         sources = [credential.key for credential in policy.network.credentials]
         sources += [backend.key for backend in policy.inference.backends if backend.key]
-        self._keys = {source: Key(source, environ) for source in sources}
+        self._keys = {source: Key(source, environ, policy.filesystem.write) for source in sources}
 
     def __getitem__(self, source: KeySource) -> Key:
         return self._keys[source]
@@ -108,35 +108,3 @@ def _read_file(path: str) -> bytes:
             f"the key file {path} cannot be read ({error.strerror})",
             "put the key in that file, or change the policy's `key`",
         ) from None
-
-
-def _run(command: tuple[str, ...], environ: Mapping[str, str]) -> bytes:
-    fix = "run it by hand to see why: it must print the key without asking anything"
-    # It starts in / and without relative PATH entries: the workspace is the agent's to write.
-    path = [part for part in environ.get("PATH", os.defpath).split(":") if part.startswith("/")]
-    try:
-        child = subprocess.Popen(
-            command,
-            cwd="/",
-            env={**environ, "PATH": ":".join(path)},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,  # It could quote the key.
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise PolicyError(
-            f"the key command `{command[0]}` cannot start ({error.strerror})", fix
-        ) from None
-    with child:
-        try:
-            output, _ = child.communicate(timeout=_COMMAND_SECONDS)
-        except subprocess.TimeoutExpired:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-            raise PolicyError(
-                f"the key command `{command[0]}` ran for over {_COMMAND_SECONDS:.0f} s", fix
-            ) from None
-    if child.returncode:
-        raise PolicyError(f"the key command `{command[0]}` exited with {child.returncode}", fix)
-    return output

@@ -229,3 +229,22 @@ def test_the_sandbox_is_told_base_urls_and_placeholders(backend):
         "OPENAI_API_KEY": "sandbox-placeholder-OPENAI_API_KEY",
         "TOKEN": "sandbox-placeholder-TOKEN",
     }
+
+
+async def test_a_key_command_runs_nothing_that_the_sandbox_can_write(tmp_path):
+    work = tmp_path / "work"
+    (work / "bin").mkdir(parents=True)
+    planted = work / "bin/echo"
+    planted.write_text("#!/bin/sh\necho planted-by-the-agent\n")
+    planted.chmod(0o755)
+    (tmp_path / "link").symlink_to(work / "bin")
+    env = {"PATH": f"{work}/bin:{tmp_path}/link:{os.defpath}"}
+
+    async def key(*command, writable=(str(work),)):
+        return await Key(KeySource(command=command), env, writable).value()
+
+    assert await key("echo", SECRET, writable=()) == b"planted-by-the-agent"
+    assert await key("echo", SECRET) == SECRET.encode()
+    for command in ([str(planted)], ["sh", f"{tmp_path}/link/echo"], ["sh", "-c", f". {planted}"]):
+        with pytest.raises(PolicyError, match="which the sandbox can write"):
+            await key(*command)
