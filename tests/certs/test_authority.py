@@ -77,6 +77,13 @@ def test_a_damaged_ca_is_reported_and_never_replaced(tmp_path, damage, cause):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_a_ca_saved_by_a_windows_editor_still_loads(tmp_path):
+    made = Authority.create(tmp_path)
+    for path in tmp_path.iterdir():
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert Authority.create(tmp_path).ca_pem == made.ca_pem
+
+
 def test_a_users_own_rsa_ca_signs_leaves_and_gets_openssls_hashed_name(tmp_path):
     openssl(
         *("req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/C=DE/O=Big  Co/CN=Test Root"),

@@ -10,6 +10,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import signal
 import ssl
 import subprocess
@@ -122,6 +123,9 @@ class Gateway:
 
     def __exit__(self, *_):
         self.stop()
+        folder = Path(self.address).parent
+        if self.process.returncode < 0 and folder.name.startswith("sandbox-gateway-"):
+            shutil.rmtree(folder, ignore_errors=True)  # Killed, it could not remove its own.
         assert "Traceback" not in self.stderr, self.stderr
 
     def _port(self, name):

@@ -39,7 +39,7 @@ class Row:
             self._cells[cells[event["decision"]]] += 1
         if event.get("violation"):
             self["violations"] += 1
-        if "error" in event:
+        if "error" in event and event["decision"] == "allow":
             self["upstream errors"] += 1
         if isinstance(event.get("tokens"), int):
             self["tokens"] = min(self["tokens"] + max(event["tokens"], 0), 1 << 62)

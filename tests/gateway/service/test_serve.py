@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import re
@@ -17,7 +18,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from sandbox_gateway.audit.verify import verify
-from support.gateway import PATIENCE, Gateway, cli, policy, until
+from support.backends import TOKENS, StandIn
+from support.cluster import Cluster
+from support.gateway import PATIENCE, Gateway, cli, policy, request_through, until
 
 
 def serve(tmp_path, origin, **flags):
@@ -72,6 +75,31 @@ def test_workers_share_one_ca_and_one_trail_that_the_printed_hash_covers(tmp_pat
     assert (verdict.faults, verdict.closing) == ([], re.findall(r"hash (\w+)", gateway.stderr))
 
 
+def test_metrics_count_sandboxes_tokens_and_upstream_failures_and_no_probe(tmp_path):
+    with (
+        StandIn(tmp_path) as backend,
+        Cluster(tmp_path, backend) as cluster,
+        socket.socket() as shut,
+    ):
+        shut.bind(("127.0.0.1", 0))
+        down = f"http://127.0.0.1:{shut.getsockname()[1]}/"
+        text = policy([f"GET {down} -> allow"], inference={"backends": [backend.entry("openai")]})
+        cluster.start(text, admin="127.0.0.1:0")
+        relay, (url, body) = cluster.attach("box"), backend.call("openai")
+        send = functools.partial(request_through, relay.port, cluster.gateway.ca_file)
+        assert send("POST", down).status == 403
+        relay.hand_over()
+        assert (
+            send("POST", url, json.dumps(body), {"content-type": "application/json"}).status == 200
+        )
+        assert send("GET", down).status == 502
+        until(lambda: metrics(cluster.gateway)["sandboxes"] == 1)
+        found = metrics(cluster.gateway)
+    assert (found["tokens_total"], found["upstream_errors_total"]) == (TOKENS, 1)
+    assert found["decisions_total allow inference"] == 1
+    assert found["decisions_total deny network"] == 0
+
+
 def test_without_a_ca_dir_no_key_is_written_and_nothing_is_left(tmp_path, origin):
     with serve(tmp_path, origin, ca_dir=None, audit_log=None) as gateway:
         assert gateway.request("GET", origin.url("/ok")).status == 200
@@ -92,12 +120,17 @@ def test_sigterm_stops_accepting_and_lets_a_request_finish(tmp_path, origin):
     assert gateway.events(kind="request", status=200) and not verify(gateway.log).faults
 
 
-def test_the_drain_has_an_end_and_the_request_it_cuts_is_logged(tmp_path, origin):
+@pytest.mark.parametrize("drain", [0.1, 3600])
+def test_its_time_or_a_second_signal_ends_the_drain(tmp_path, origin, drain):
     release = slow_route(origin)
-    with serve(tmp_path, origin, drain=0.1) as gateway, ThreadPoolExecutor() as pool:
+    with serve(tmp_path, origin, drain=drain) as gateway, ThreadPoolExecutor() as pool:
         pool.submit(gateway.request, "GET", origin.url("/ok/slow"))
         until(lambda: origin.seen)
-        assert gateway.stop() == 0
+        gateway.process.send_signal(signal.SIGINT)
+        if drain > PATIENCE:
+            until(lambda: refuses_connections(gateway.port))
+            gateway.process.send_signal(signal.SIGINT)
+        assert gateway.process.wait(PATIENCE / 2) == 0
     release.set()
     assert gateway.events(url=origin.url("/ok/slow")) and not verify(gateway.log).faults
 
