@@ -24,7 +24,14 @@ def parse_event(line: bytes | str, file: str | None = None, number: int | None =
     for field in _REQUIRED:
         if not isinstance(event.get(field), str):
             raise PolicyError(f"this event has no `{field}`", fix, file, number)
+    if event["decision"] not in ("allow", "deny"):
+        raise PolicyError("this event's `decision` is neither allow nor deny", fix, file, number)
     return event
+
+
+def is_unfinished(line: bytes) -> bool:
+    """Whether a writer could be in the middle of this line."""
+    return b'{"v":'.startswith(line[:5]) and not line.endswith(b"\n") and b"\r" not in line
 
 
 def read_events(path: str | os.PathLike[str]) -> Iterator[Event]:
@@ -36,5 +43,5 @@ def read_events(path: str | os.PathLike[str]) -> Iterator[Event]:
             try:
                 yield parse_event(line, os.fspath(path), number)
             except PolicyError:
-                if line.endswith(b"\n") or not line.startswith(b'{"v":'):
+                if not is_unfinished(line):
                     raise

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from hashlib import sha256
 from typing import NamedTuple
 
-from sandbox_gateway.audit.reader import parse_event
+from sandbox_gateway.audit.reader import is_unfinished, parse_event
 from sandbox_policy.errors import PolicyError
 
 _HASH_FIELD = b',"hash":"'
@@ -49,7 +49,7 @@ def verify(
     with open(path, "rb") as file:
         for number, line in enumerate(file, 1):
             start, offset = offset, offset + len(line)
-            if live and not line.endswith(b"\n"):
+            if live and is_unfinished(line):
                 break
             try:
                 event = parse_event(line)

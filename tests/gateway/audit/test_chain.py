@@ -148,6 +148,18 @@ def test_the_reader_names_the_line_it_cannot_read(log, line, cause):
         list(read_events(log))
 
 
+def test_only_a_line_under_way_is_passed_over(log):
+    write_run(log)
+    whole = log.read_bytes()
+    log.write_bytes(whole + whole[:40])
+    assert len(list(read_events(log))) == 7 and not verify(log, live=True).faults
+    for damaged in (whole.replace(b"\n", b"\r"), whole.replace(b"deny", b"DENY"), b"junk"):
+        log.write_bytes(damaged)
+        assert verify(log, live=True).faults
+        with pytest.raises(PolicyError, match=":1:"):
+            list(read_events(log))
+
+
 def test_the_command_exits_0_1_or_2(log):
     missing = cli("audit", "verify", log)
     assert missing.returncode == 2 and "Traceback" not in missing.stderr
