@@ -16,7 +16,7 @@ from typing import NamedTuple, NoReturn
 from sandbox_runner import linux
 from sandbox_runner.guest.bridge import Bridge
 from sandbox_runner.inside import init, wire
-from sandbox_runner.process import privileges, rlimits, seccomp, tree
+from sandbox_runner.process import oom, privileges, rlimits, seccomp, tree
 
 ROOT = "/guest"
 CGROUP = "/cgroup/sandbox"
@@ -118,6 +118,7 @@ class Agent:
             become()
             os.chroot(ROOT)
             os.chdir("/")
+            oom.prepare()
             privileges.drop_privileges()
             listener = seccomp.install(bytes.fromhex(plan["seccomp"]), notify=notify)
             wire.send(agent, {}, [listener] if notify else [])

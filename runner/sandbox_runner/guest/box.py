@@ -13,13 +13,13 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from sandbox_policy.sealed import Limits, Policy, Process
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.inside import wire
 from sandbox_runner.namespaces.box import HOSTNAME
-from sandbox_runner.namespaces.handle import Namespaces, _module_directories
+from sandbox_runner.namespaces.handle import Namespaces, module_directories
 from sandbox_runner.process import limits, seccomp
 from sandbox_runner.process.refusals import Referee
 from sandbox_runner.relay import ready
@@ -40,14 +40,13 @@ class GuestBox:
 
     package: str
     notifies: bool  # Whether the guest's kernel has seccomp listeners.
-    patience = 10.0  # Seconds that the agent has to answer in.
 
     def __init__(self) -> None:
         self.held = ExitStack()
         self.namespaces = Namespaces(f"{self.package}.jail")
         self._packer = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _PACK, f"{self.package}.agent"]
-            + _module_directories(),
+            + module_directories(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -91,6 +90,8 @@ class GuestBox:
             self.refusals, fds["refusals"] = self._lane(given)
             self._caps = limits.Caps(self._host_limits, plan.run.id, plan.run.path)
             self._caps.add(namespaces.fork())
+            if freezer := self._caps.freezer_state:
+                namespaces.thaw_if_orphaned(freezer)
             tree, more = plan.tree.handoff(namespaces.outside if os.geteuid() == 0 else None)
             for fd in more:
                 given.callback(os.close, fd)
@@ -181,9 +182,9 @@ class GuestBox:
                 caps.remove()  # Before the wait: under cgroup v1, a frozen process dies only here.
             self.namespaces.destroy()
 
-    def ask(self, op: str) -> wire.Message:
+    def ask(self, op: str, seconds: float = 10.0) -> wire.Message:
         """The agent's answer, or an empty one if it gives none in time."""
-        number, deadline = next(self._questions), time.monotonic() + self.patience
+        number, deadline = next(self._questions), time.monotonic() + seconds
         tell(self._control, {"op": op, "id": number})
         try:
             while self._await(self._control, deadline):
@@ -245,5 +246,5 @@ def is_writable(path: str, policy: Policy) -> bool:
     return any(os.path.commonpath((name, place)) == place for name in names for place in places)
 
 
-def memory_file(given: ExitStack) -> Any:
+def memory_file(given: ExitStack) -> IO[bytes]:
     return given.enter_context(open(os.memfd_create("guest"), "w+b"))

@@ -79,7 +79,7 @@ class Bridge:
     def _turn(self) -> None:
         poll = select.poll()
         poll.register(self._stream, select.POLLIN | (select.POLLOUT if self._outgoing else 0))
-        for fd in (*self._lanes, *self._listeners):
+        for fd in (*(lane.fileno() for lane in self._lanes), *self._listeners):
             poll.register(fd, select.POLLIN)
         for channel in self._channels.values():
             reads = channel.reading and channel.credit > 0 and len(self._outgoing) < _WINDOW

@@ -88,7 +88,7 @@ class Jail:
         pairs = [(stdin, 0), (self.console, 1), (self.console, 2), *((fd, fd) for fd in keep)]
         actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in pairs]
         with step(f"start {argv[0]}"):
-            return os.posix_spawn(argv[0], argv, {"PATH": "/tools"}, file_actions=actions)
+            return os.posix_spawn(argv[0], list(argv), {"PATH": "/tools"}, file_actions=actions)
 
     def run(self, argv: Sequence[str], stdin: int = 0, keep: Iterable[int] = ()) -> None:
         if os.waitpid(self.start(argv, stdin, keep), 0)[1]:

@@ -22,11 +22,9 @@ def main() -> None:
             write(f"/proc/self/{kind}_map", f"{agent.plan[kind]} 0 1\n")
 
     agent.start_init(become, notify=False)
-    answers = {
-        "freeze": lambda: {"processes": agent.processes()},
-        "faults": lambda: {"statx": _breaks_statx()},
-    }
-    agent.serve(lambda op: answers.get(op, dict)())
+    agent.serve(
+        lambda op: {"processes": agent.processes()} if op == "freeze" else {"old": _breaks_statx()}
+    )
 
 
 def _breaks_statx() -> bool:

@@ -15,6 +15,7 @@ from sandbox_runner.errors import SandboxError
 from sandbox_runner.guest.box import GuestBox, find_program, memory_file
 from sandbox_runner.inside import wire
 from sandbox_runner.process import syscalls
+from sandbox_runner.process.limits import describe
 from sandbox_runner.process.names import libseccomp, name_of
 from sandbox_runner.process.refusals import Verdict, judge
 from sandbox_runner.runtime import Event, Plan
@@ -38,7 +39,9 @@ _IF_KNOWN = {"directfs": "--directfs=false"}  # Or its kernel would open the hos
 _REFUSED = re.compile(
     rb'^\{"msg":"(?:\w+\.go:\d+\] )?\[[\d :()]*\] Syscall (\d+): denied by seccomp', re.M
 )
-_NO_PIDS = re.compile(rb'^\{"msg":"(?:\w+\.go:\d+\] )?cgroupfs: pids controller charge denied', re.M)
+_NO_PIDS = re.compile(
+    rb'^\{"msg":"(?:\w+\.go:\d+\] )?cgroupfs: pids controller charge denied', re.M
+)
 _LINE_START = 256  # All of a line that those two need.
 
 
@@ -80,13 +83,25 @@ class GvisorBox(GuestBox):
         return roomier, particulars, {"log": writer, "agent": agent.fileno()}
 
     def boot(self, plan: Plan) -> socket.socket:
+        self._tree = plan.tree
         channel = super().boot(plan)
-        self._old = bool(self.ask("faults").get("statx"))
+        self._old = bool(self.ask("faults").get("old"))
         return channel
 
     def weaker(self) -> Sequence[str]:
-        note = "under this old runsc, ls and stat from coreutils 9 fail; builds since 2023-11 do not"
+        note = (
+            "under this old runsc, ls and stat from coreutils 9 fail; builds since 2023-11 do not"
+        )
         return [*super().weaker(), *([note] if self._old else [])]
+
+    def caps_hit(self) -> Sequence[str]:
+        # gVisor does not pass on how full the host's scratch space is.
+        hit = super().caps_hit()
+        return (
+            [*hit, describe("scratch", self.policy.process.limits)]
+            if self._tree.scratch_full()
+            else hit
+        )
 
     def drains(self) -> Mapping[int, Callable[[], None]]:
         return {self._log: self._read_log}

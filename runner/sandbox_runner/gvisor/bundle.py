@@ -18,7 +18,7 @@ _CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER MKNOD SETFCAP SETGID SETUID SYS_ADMIN
 
 
 def configuration(parts: Iterable[Part]) -> dict[str, Any]:
-    mounts = [
+    mounts: list[dict[str, Any]] = [
         {"destination": ROOT + path, "type": kind, "source": kind}
         for path, kind in (("/dev", "tmpfs"), ("/dev/pts", "devpts"))
     ]

@@ -11,7 +11,17 @@ from functools import partial
 
 from sandbox_runner import linux
 from sandbox_runner.filesystem import mounts
-from sandbox_runner.guest.agent import CGROUP, NODEV, NOEXEC, NOSUID, RDONLY, ROOT, Agent, mount, write
+from sandbox_runner.guest.agent import (
+    CGROUP,
+    NODEV,
+    NOEXEC,
+    NOSUID,
+    RDONLY,
+    ROOT,
+    Agent,
+    mount,
+    write,
+)
 from sandbox_runner.guest.layout import Part
 from sandbox_runner.inside import wire
 from sandbox_runner.microvm import link
@@ -41,13 +51,14 @@ def main() -> None:
     agent = Agent(stream.fileno())
 
     parts = [Part(*fields) for fields in files["parts"]]
-    changes = _mount_files(parts, files["on_image"], agent.plan)
+    _mount_files(parts, files["on_image"], agent.plan)
+    changes = _guard_image(parts, files["pins"]) if files["on_image"] else None
     _make_cgroup(agent.plan)
     listener = agent.start_init(partial(_become, agent.plan), notify=True)
     agent.serve(partial(_answer, agent, changes), [partial(_refer, agent, listener)])
 
 
-def _mount_files(parts: Sequence[Part], on_image: bool, plan: wire.Message) -> Changes | None:
+def _mount_files(parts: Sequence[Part], on_image: bool, plan: wire.Message) -> None:
     if on_image:
         mount("ext4", "/disk", NOSUID | NODEV, "noinit_itable", "/dev/vda")
         with contextlib.suppress(OSError):
@@ -74,8 +85,13 @@ def _mount_files(parts: Sequence[Part], on_image: bool, plan: wire.Message) -> C
             mount("tmpfs", f"{ROOT}/dev", NOSUID, "size=4096")
             mount("devpts", f"{ROOT}/dev/pts", NOSUID | NOEXEC, "ptmxmode=666,mode=620,max=256")
             os.mkdir(f"{ROOT}/dev/shm")
-    if not on_image:
-        return None
+
+
+def _guard_image(parts: Sequence[Part], pins: Sequence[str]) -> Changes:
+    # The kernel will not rename what is a mount point anywhere, even out of the command's sight.
+    for path in pins:
+        with contextlib.suppress(FileNotFoundError):  # It lies under a mask.
+            mounts.attach(mounts.clone(f"/disk{path}"), f"/disk{path}")
     return Changes("/disk", (part.path for part in parts if part[1:] == ("live", True)))
 
 

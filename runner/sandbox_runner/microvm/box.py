@@ -78,9 +78,10 @@ class MicrovmBox(GuestBox):
             "emulated_khz": _counter_khz() if self._emulated else 0,
             "address": AGENT_ADDRESS,
             "edge": EDGE_ADDRESS,
+            "pins": [each.path for each in plan.tree.guard_mounts if each.kind == "pin"],
         }
         if vmm == "firecracker":
-            self._copies_back, self.patience = True, _COPY_BACK_SECONDS
+            self._copies_back = True
             particulars["mkfs"] = mkfs = find_program("mkfs.ext4", policy, ["/usr/sbin", "/sbin"])
             if not mkfs:
                 raise SandboxError("Firecracker's block image needs mkfs.ext4", "install e2fsprogs")
@@ -96,9 +97,12 @@ class MicrovmBox(GuestBox):
     def watch(self) -> Mapping[int, Callable[[], Iterable[Event]]]:
         return {self.refusals.fileno(): self._rule}
 
-    def ask(self, op: str) -> wire.Message:
-        answer = super().ask(op)
-        if op == "freeze" and self._copies_back:
+    def ask(self, op: str, seconds: float = 10.0) -> wire.Message:
+        copies = op == "freeze" and self._copies_back
+        answer = super().ask(
+            op, _COPY_BACK_SECONDS if copies else seconds * (6 if self._emulated else 1)
+        )
+        if copies:
             failures = answer.get("failures", ["the guest did not send them"])
             self._lost = [*self._lost, *failures] if isinstance(failures, list) else [failures]
         return answer
@@ -150,7 +154,7 @@ def _emulated() -> bool:
 
 
 def _counter_khz() -> int:
-    """QEMU passes the host's cycle counter through, and x86 Linux shows twice its rate as BogoMIPS."""
+    """QEMU passes the host's cycle counter through. On x86, BogoMIPS is twice its rate."""
     with open("/proc/cpuinfo") as file:
         found = re.search(r"^bogomips\s*: ([\d.]+)", file.read(), re.M)
     return round(float(found[1]) * 500) if found else 2_000_000

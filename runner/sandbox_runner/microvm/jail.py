@@ -68,11 +68,14 @@ def main(channel: socket.socket) -> None:
 
     # One connection, taken before any command runs. After it, nothing listens here.
     with listener:
-        if listener not in select.select([listener, vmm], [], [], _BOOT_SECONDS)[0]:
+        if (
+            listener.fileno()
+            not in select.select([listener.fileno(), vmm], [], [], _BOOT_SECONDS)[0]
+        ):
             raise jail.failure("the guest did not boot")
         stream = listener.accept()[0]
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    wire.send(stream, {"parts": parts, "on_image": on_image})
+    wire.send(stream, {"parts": parts, "pins": plan["pins"], "on_image": on_image})
     # A VMM that dies closes no connection of its guest's.
     threading.Thread(target=_hang_up, args=(vmm, stream), daemon=True).start()
     jail.carry(stream.fileno(), changes)

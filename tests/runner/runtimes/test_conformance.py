@@ -1,11 +1,14 @@
 """What must hold on every runtime, each really booted. A boot is dear, so most tests share one."""
 
+import fcntl
 import json
 import os
 import random
 import signal
 import socket
+import struct
 import subprocess
+import termios
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +24,9 @@ from support.sandbox import SANDBOX_GATEWAY, account, wait_for
 pytestmark = pytest.mark.timeout(600)
 
 STATUS = "curl -s -o /dev/null -w '%{http_code}'"
+
+# Where files do not come into it, a block image would only repeat QEMU's boot.
+each_kernel = pytest.mark.parametrize("runtime", ["namespaces", "gvisor", "qemu"], indirect=True)
 
 
 def network(origin, *more):
@@ -55,7 +61,11 @@ def box(runtime):
             },
             inference={
                 "backends": [
-                    {"api": "openai", "url": origin.url("/v1", "other.example.com"), "models": ["m"]}
+                    {
+                        "api": "openai",
+                        "url": origin.url("/v1", "other.example.com"),
+                        "models": ["m"],
+                    }
                 ]
             },
             limits={"open-files": 300},
@@ -118,11 +128,12 @@ def test_an_allowed_request_passes_and_a_refused_one_never_leaves(box):
     url = box.origin.url
     done = box.sh(
         f"{STATUS} {url('/v1/a')}; {STATUS} --noproxy '*' {url('/v1/b')}; "
-        f"{STATUS} -d x {url('/exfil')}; {STATUS} {url('/v1', 'git.example.com')}"
+        f"{STATUS} -X POST {url('/exfil')}; {STATUS} {url('/v1', 'git.example.com')}"
     )
     assert done.stdout == "200200403403"
     assert [seen.path for seen in box.origin.seen] == ["/v1/a", "/v1/b"]
-    assert [event["method"] for event in done.events if event.get("violation")] == ["POST", "GET"]
+    refused = [event.get("url", event) for event in done.events if event.get("violation")]
+    assert refused == [url("/exfil"), url("/v1", "git.example.com")]
 
 
 def test_the_hosts_loopback_is_reached_only_through_a_rule(box):
@@ -177,9 +188,8 @@ def test_only_the_policys_paths_can_be_written(box, runtime):
         "rm .env": False,
         "mv vendor moved": False,
         "chmod 4755 new": False,
+        "mv .git moved": False,
     }
-    if runtime.shares:  # On an image, it is the copy back that refuses.
-        attempts["mv .git moved"] = False
     results = box.sh("".join(f"({each}); echo $?; " for each in attempts)).stdout.split()
     assert {each: code == "0" for each, code in zip(attempts, results, strict=True)} == attempts
     assert (box.user.work / "new").exists() == runtime.shares
@@ -188,7 +198,11 @@ def test_only_the_policys_paths_can_be_written(box, runtime):
 
 def test_git_commits(box):
     script = "git init -q mine && cd mine && echo x > a && git add a && git commit -qm one"
-    who = {f"GIT_{role}_{field}": "a" for role in ("AUTHOR", "COMMITTER") for field in ("NAME", "EMAIL")}
+    who = {
+        f"GIT_{role}_{field}": "a"
+        for role in ("AUTHOR", "COMMITTER")
+        for field in ("NAME", "EMAIL")
+    }
     done = box.sh(f"{script} && git log --format=%s", env=who)
     assert (done.stdout, done.stderr) == ("one\n", "")
     assert not [event for event in done.events if event.get("violation")]
@@ -213,7 +227,9 @@ def test_open_files_are_capped(box):
 
 def test_the_command_line_passes_streams_signals_and_status_and_keeps_the_work(runtime, user):
     (user.work / "old").write_text("old")
-    script = 'trap "exit 9" TERM; read line; mv old new; echo err >&2; echo "$line"; sleep 600 & wait'
+    script = (
+        'trap "exit 9" TERM; read line; mv old new; echo err >&2; echo "$line"; sleep 600 & wait'
+    )
     child = user.start(
         "sh", "-c", script, policy=runtime.policy(), env=runtime.env, stdin=subprocess.PIPE
     )
@@ -226,6 +242,7 @@ def test_the_command_line_passes_streams_signals_and_status_and_keeps_the_work(r
     assert {path.name: path.read_text() for path in user.work.iterdir()} == {"new": "old"}
 
 
+@each_kernel
 def test_hogs_stop_at_their_caps_and_each_cap_is_named(runtime, user):
     script = """
         dd if=/dev/zero of=/tmp/hog bs=1M count=64 2>&-; perl -e 'print -s "/tmp/hog", "\n"'
@@ -243,6 +260,24 @@ def test_hogs_stop_at_their_caps_and_each_cap_is_named(runtime, user):
         assert f"(process.limits.{cap})" in done.stderr
 
 
+@each_kernel
+def test_a_terminal_has_its_size_its_input_and_its_interrupt(runtime, user):
+    master, slave = os.openpty()
+    fcntl.ioctl(master, termios.TIOCSWINSZ, struct.pack("4H", 30, 100, 0, 0))
+    script = 'stty size; read word; echo "got $word"; exec sleep 600'
+    argv = ["setsid", "--ctty", *user.command("sh", "-c", script, policy=runtime.policy())]
+    child = user.popen(argv, env=runtime.env, stdin=slave, stdout=slave, stderr=slave)
+    os.close(slave)
+    with open(master, "r+b", buffering=0) as terminal:
+        shown = b""
+        for awaited, typed in ((b"30 100", b"it\r"), (b"got it", b"\x03")):
+            while awaited not in shown:
+                shown += terminal.read(4096)
+            terminal.write(typed)
+        assert child.wait(120) == 128 + signal.SIGINT
+
+
+@each_kernel
 def test_the_time_limit_ends_the_run(runtime, user):
     done = user.run("sleep", "600", policy=runtime.policy(limits={"time": "1s"}), env=runtime.env)
     assert done.returncode == 124
@@ -251,7 +286,7 @@ def test_the_time_limit_ends_the_run(runtime, user):
 def test_a_violation_is_quarantined_with_evidence(runtime, user, origin):
     script = (
         f"echo x > loot; sleep 600 & curl -s {origin.url('/v1/before')}; "
-        f"curl -s -d x {origin.url('/exfil')}; curl -s {origin.url('/v1/after')}; wait"
+        f"curl -s -X POST {origin.url('/exfil')}; curl -s {origin.url('/v1/after')}; wait"
     )
     policy = runtime.policy(network=network(origin), **{"on-violation": "quarantine"})
     result = user.base / "result.json"
