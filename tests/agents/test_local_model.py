@@ -52,7 +52,7 @@ def test_aider_works_with_llama_cpp(user, port, program):
     command = ["aider", "--model", "openai/local", "--no-git", "--yes-always", "greet.py"]
     env = {"LLAMA_API_KEY": KEY, "PATH": os.pathsep.join([str(aider.parent), SYSTEM_PATH])}
     done = user.run(*command, "--message", TASK, policy=policy, env=env, timeout=900)
-    print(done.stdout, done.stderr, (user.work / "greet.py").read_text())
+    # A model this small answers, but seldom in the form that Aider takes as an edit.
     assert done.returncode == 0 and re.search(r"Tokens: \S+ sent, [1-9]\d* received", done.stdout)
     calls = [event for event in user.events() if "tokens" in event]
     assert calls and all(e["tokens"] > 100 and "estimated" not in e for e in calls)

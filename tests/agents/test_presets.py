@@ -1,4 +1,4 @@
-"""The real Claude Code and Codex, each started the way that `init` says to."""
+"""The real Claude Code and Codex, each started the way that `init` and the recipe say."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from support.backends import JSON, KEY, TEXT, StandIn, in_place_of_providers
-from support.sandbox import SANDBOX_GATEWAY, SYSTEM_PATH
+from support.sandbox import CHECKOUT, SANDBOX_GATEWAY, SYSTEM_PATH
 
 PATCH = "*** Begin Patch\n*** Update File: note.txt\n@@\n-old\n+new\n*** End Patch"
 
@@ -31,7 +31,9 @@ def start(user, backend, program):
         env.update(PATH=":".join([*folders, SYSTEM_PATH]))
         file = user.base / "policy.yaml"
         made = user.host(SANDBOX_GATEWAY, "init", "--preset", preset, "-o", file, env=env)
-        command = shlex.split(re.search("sandbox-run .*? -- (.*)", made.stdout + made.stderr)[1])
+        printed = re.search("sandbox-run .*? -- (.*)", made.stdout + made.stderr)[1]
+        assert f" -- {printed}\n" in (CHECKOUT / "docs/recipes/laptop.md").read_text()
+        command = shlex.split(printed)
         policy = yaml.safe_load(file.read_text())
         policy["network"]["private"] = ["127.0.0.0/8"]  # The only change.
         (user.work / "note.txt").write_text("old\n")

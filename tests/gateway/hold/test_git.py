@@ -10,6 +10,7 @@ import pytest
 from sandbox_gateway.hold.environment import placeholder
 from support.gateway import policy, until
 from support.origin import Origin
+from support.sandbox import account
 
 SECRET = "made-up-token-3Fg8Jk2Mn5Pq"
 REPORT = "(sandbox-gateway: a push to 'refs/heads/main' is outside refs=agent/*)"
@@ -31,7 +32,8 @@ class Forge(Origin):
 
     def git(self, *words, check=True):
         options = {"cwd": self.folder, "env": self.git_env, "capture_output": True, "text": True}
-        done = subprocess.run(["git", *words], timeout=60, **options)
+        # timeout(1) ends git's helpers too.
+        done = subprocess.run(["timeout", "90", "git", *words], **options)
         assert not (check and done.returncode), done.stderr
         return done
 
@@ -122,6 +124,24 @@ def test_a_push_reaches_agent_branches_and_not_main(size, told, forge, start):
     forge.git_env["https_proxy"] = start(option="").proxy
     assert push(forge, "HEAD:main").returncode == 0
     assert forge.refs()["refs/heads/main"] == head
+
+
+def test_the_same_holds_from_inside_a_sandbox(forge):
+    url, before = forge.url("/o/r.git"), forge.refs()
+    network = {
+        "rules": [f"GET,POST {url} refs=agent/* -> allow"],
+        "private": ["127.0.0.0/8"],
+        "credentials": [{"env": "TOKEN", "for": url, "user": "me"}],
+    }
+    script = f"""git clone {url} r && cd r &&
+        git -c user.name=Test -c user.email=test@example.com commit --allow-empty -m Change &&
+        git push origin HEAD:refs/heads/agent/x && git push origin HEAD:main"""
+    with account() as user:
+        done = user.sh(script, policy={"network": network}, env={**forge.env, "TOKEN": SECRET})
+        assert done.returncode == 1 and REPORT in done.stderr, done.stderr
+        assert len(user.violations()) == 1
+    after = forge.refs()
+    assert after.pop("refs/heads/agent/x") not in before.values() and after == before
 
 
 def test_one_ref_outside_the_rule_stops_the_whole_push(forge, start):
