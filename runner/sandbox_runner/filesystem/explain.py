@@ -28,7 +28,7 @@ def unguarded(tree: "Tree", restored: set[str]) -> list[str]:
             continue
         if not (grants.writable(top) and paths.is_directory(place)):
             continue
-        survey = trusted.Survey([place], deep=True)
+        survey = trusted.Survey([place], tree.started)
         named = [
             place + path[len(top) :] for path in tree.guards.trusted if paths.within(path, top)
         ]

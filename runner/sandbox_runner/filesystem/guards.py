@@ -179,7 +179,9 @@ class Guards:
         if not (self._grants.planted(found) and paths.is_directory(found.path)):
             ends.add(found.path)
         self._links.update(found.links)
-        for end in filter(paths.status, ends):
+        for end in filter(self._exists, ends):
+            if within(end, "/proc") or (within(end, "/dev") and not within(end, "/dev/shm")):
+                continue  # The sandbox has its own, and `--audit-log /dev/null` must leave it one.
             inner = [grant for grant in self._grants.rights if within(grant, end)]
             if within(self._grants.workdir, end) and inner:
                 raise SandboxError(
@@ -191,6 +193,15 @@ class Guards:
             if self._grants.covers(end):
                 self.hidden.add(end)
                 self.secret.update([end] if secret else [])
+
+    def _exists(self, path: str) -> bool:
+        """If a closed directory keeps us from knowing, that is hidden in its place."""
+        if paths.status(path):
+            return True
+        above = next(filter(paths.status, ancestors(path)))
+        if paths.is_directory(above) and not os.access(above, os.X_OK):
+            self._close(above)
+        return False
 
     def _close(self, path: str) -> None:
         """A directory that we cannot search may hide anything, and its owner can open it again."""
@@ -213,7 +224,7 @@ class Guards:
         self._read_only(found.path)
 
     def _read_only(self, path: str) -> None:
-        if self._grants.writable(path) and paths.status(path):
+        if self._grants.writable(path) and self._exists(path):
             self._grants.rights[path] = False
 
 

@@ -60,11 +60,25 @@ def grant_programs(names: tuple[str, ...], grants: Grants) -> None:
         for path in glob.glob(pattern):
             if not os.path.realpath(path).startswith("/etc/"):
                 _grant(path, grants)
-    code = [path for path in code if not grants.hostile(path)]
-    if code:
-        listing = os.fsdecode(tools.run(["ldd", *code], "list a program's libraries", fine=(0, 1)))
-        for library in set(re.findall(r"^\t(?:\S+ => )?(/.*) \(0x", listing, re.MULTILINE)):
-            _grant(library, grants)
+    for library in _libraries([path for path in code if not grants.hostile(path)]):
+        _grant(library, grants)
+
+
+def _libraries(code: list[str]) -> set[str]:
+    """The host's loader maps each file, and runs none of it."""
+    purpose = "list a program's libraries"
+    modules = [path for path in code if path.endswith(".so")]
+    programs = [path for path in code if path not in modules]
+    listing = os.fsdecode(tools.run(["ldd", *programs], purpose, fine=(0, 1))) if programs else ""
+    if modules:
+        # ldd takes several processes for each file, and Python has dozens of modules.
+        loader = tools.find("ld.so")
+        argv = ["ldd", *modules]
+        if loader and not re.search("[ :]", "".join(modules)):
+            argv = [loader, "--preload", ":".join(modules), modules[0]]
+        env = {"LD_TRACE_LOADED_OBJECTS": "1"} if argv[0] != "ldd" else {}
+        listing += os.fsdecode(tools.run(argv, purpose, fine=(0, 1), env=env))
+    return set(re.findall(r"^\t(?:\S+ => )?(/.*) \(0x", listing, re.MULTILINE))
 
 
 def _locate(name: str, grants: Grants) -> str:

@@ -14,13 +14,15 @@ DEPTH = 3
 class Survey:
     """One walk of some directories: to `DEPTH` at the start of a run, and all of them at exit."""
 
-    def __init__(self, tops: Iterable[str], *, deep: bool = False) -> None:
+    def __init__(self, tops: Iterable[str], since: int | None = None) -> None:
+        """`since`, the run's start in nanoseconds, asks for the walk at exit."""
         self.trusted: set[str] = set()
         self.git_directories: list[str] = []
         self.work_trees: list[str] = []
         self.special: list[str] = []  # Sockets, pipes and the like.
         self.closed: list[str] = []
-        self._deep = deep
+        self._since = since or 0
+        self._deep = deep = since is not None
         for top in paths.outermost(tops) if deep else tops:
             if os.path.basename(top) in NAMES:
                 self.trusted.add(top)
@@ -39,9 +41,8 @@ class Survey:
                     self._git(prefix + ".git")
                     entries[:] = [entry for entry in entries if entry.name != ".git"]
             # Packages ship editor settings by the hundred, and nobody opens an editor there.
-            if not NAMES.isdisjoint(names) and DEPENDENCIES.isdisjoint(
-                prefix[len(top) :].split("/")
-            ):
+            in_packages = not DEPENDENCIES.isdisjoint(prefix[len(top) :].split("/"))
+            if not in_packages:
                 self.trusted.update(prefix + name for name in NAMES & names)
             is_git = "HEAD" in names and ("commondir" in names or {"objects", "refs"} <= names)
             if self._deep:
@@ -49,6 +50,8 @@ class Survey:
                     self.trusted.update(prefix + name for name in IN_GIT if name in names)
                 if prefix.endswith("/.git/"):
                     entries[:] = [entry for entry in entries if entry.name != "objects"]
+                elif in_packages:
+                    entries[:] = filter(self._may_hold_new_repository, entries)
                 continue
             self.special += [prefix + e.name for e in entries if _is_special(e)]
             if is_git:
@@ -60,6 +63,14 @@ class Survey:
                 for entry in entries
                 if depth < DEPTH and entry.name not in DEPENDENCIES and entry.name not in skip
             ]
+
+    def _may_hold_new_repository(self, entry: os.DirEntry[str]) -> bool:
+        """Most directories have none below them (two links), and have gained no name."""
+        try:
+            found = entry.is_dir(follow_symlinks=False) and entry.stat(follow_symlinks=False)
+        except OSError:
+            return True
+        return bool(found and (found.st_nlink != 2 or found.st_ctime_ns >= self._since))
 
     def _git(self, directory: str) -> None:
         """git's directory, with those of its submodules and linked worktrees."""

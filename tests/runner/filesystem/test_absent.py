@@ -43,13 +43,13 @@ def test_a_link_is_hidden_with_its_target(user):
     assert succeeded(user, "cat .env", "cat config/production", "rm .env", policy=ENV) == []
 
 
-def test_a_directory_that_an_earlier_run_closed_hides_no_match(user):
-    lay(user.work, {"sub/.env": SECRET})
-    policy = filesystem(absent=["**/.env"])
-    for mode in ("0", "400"):
-        (user.work / "sub").chmod(0o755)
-        assert user.run("chmod", mode, "sub", policy=policy).returncode == 0
-        assert succeeded(user, "chmod 755 sub; cat sub/.env", policy=policy) == []
+@pytest.mark.parametrize(("entry", "mode"), [("**/.env", "400"), ("a/b/c/d/e/.env", "0")])
+def test_a_directory_that_an_earlier_run_closed_hides_no_match(user, entry, mode):
+    lay(user.work, {"a/b/c/d/e/.env": SECRET})
+    policy, step = filesystem(absent=[entry]), "chmod 755 a/b/c/d/e; cat a/b/c/d/e/.env"
+    assert user.run("chmod", mode, "a/b/c/d/e", policy=policy).returncode == 0
+    assert succeeded(user, step, policy=policy) == []
+    assert succeeded(user, step) == [step]
 
 
 def test_no_placeholder_is_made_for_a_path_that_does_not_exist(user):

@@ -96,6 +96,13 @@ def test_what_the_user_wrote_meanwhile_is_never_lost(user):
     assert [path.read_text() for path in kept] == ["theirs\n"]
 
 
+def test_a_single_file_grant_is_copied_too(user):
+    lay(user.work, {"a.json": "old\n"})
+    for answer, text in (("d\n", "old\n"), ("a\n", "new\n")):
+        review(user, "echo new > a.json", answer, policy=filesystem(write=["a.json"]))
+        assert (user.work / "a.json").read_text() == text
+
+
 def test_no_answer_applies_nothing_and_keeps_the_work(user):
     assert "kept under" in review(user, "echo work > result", "")
     assert listing(user.work) == {}
@@ -143,3 +150,13 @@ def test_the_layer_of_a_killed_run_is_swept_by_the_next(user):
     child.communicate()
     assert user.run("true").returncode == 0
     assert not any(layers.iterdir())
+
+
+def test_a_rebuild_starts_from_the_first_files_and_the_first_home(user):
+    """The command reads from stdin whether to break the rules, so the second attempt does not."""
+    policy = {**filesystem(home="agent"), "on-violation": "rebuild"}
+    script = """echo once | tee -a log >> ~/log; read line
+        [ "$line" ] && curl -s http://unlisted.example.com/; true"""
+    done = user.sh(script, policy=policy, input="break\n")
+    assert (done.returncode, "rebuilding" in done.stderr) == (0, True), done.stderr
+    assert user.sh("cat log ~/log", policy=policy).stdout == "once\nonce\n"

@@ -1,6 +1,7 @@
 """`rootfs` and `image` replace the host's programs."""
 
 import subprocess
+import sys
 
 import pytest
 
@@ -42,6 +43,17 @@ def test_an_image_brings_its_settings_and_forgets_each_run(user, form):
     state = user.home / ".local/state/sandbox-gateway"
     assert {path.read_text() for path in state.glob("images-v1/*/rootfs/etc/edition")} == {"one\n"}
     assert not any(state.glob("layers-v1/*"))
+
+
+def test_before_linux_6_6_the_images_layer_is_on_disk_and_that_is_said(user):
+    older = "from sandbox_runner import cli; from sandbox_runner.filesystem import tree\n"
+    older += "tree._kernel = lambda: (6, 1); raise SystemExit(cli.main())"
+    policy = filesystem(read=[], image=f"{make_image(user.base)}:v1")
+    argv = user.command("sh", "-c", "rm -r data && mkdir data && ls data", policy=policy)
+    done = user.host(sys.executable, "-I", "-c", older, *argv[1:])
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    assert "does not cap writes to the image" in done.stderr
+    assert not any(user.home.glob(".local/state/sandbox-gateway/layers-v1/*"))
 
 
 def test_images_share_the_files_of_their_common_layers(user):

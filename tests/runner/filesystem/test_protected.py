@@ -40,8 +40,8 @@ def test_trusted_files_can_be_read_but_not_changed_or_swapped(user):
         "mv app old",
         "mv scripts old",
     ]
-    done = succeeded(user, *allowed, *refused)
-    assert done == allowed
+    assert succeeded(user, *allowed, *refused) == allowed
+    assert user.host("sh", "-c", attempts(*refused)).stdout.splitlines() == refused
 
 
 def test_naming_a_path_exactly_lifts_its_protection(user):
