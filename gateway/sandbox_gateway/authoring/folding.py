@@ -15,6 +15,7 @@ _VARIABLE = re.compile(
     r"|.*\d\.\d.*"  # A version, or a file named for one.
     r"|(?:[a-z]+[_-])?(?=(?:.*\d){2})(?=.*[A-Z])[A-Za-z0-9]{16,}"  # An opaque id.
 )
+_PAIR = re.compile(r"@?[\w.-]*\w%2F\w[\w.-]*(?<!\.)")  # @scope%2Fname: two segments to some.
 _Segments = tuple[str, ...]
 
 
@@ -29,7 +30,10 @@ def generalise(exact: Iterable[Rule]) -> list[Rule]:
             kind = READS if root.methods <= READS else frozenset()
             methods[root._replace(methods=kind, segments=segments)] |= root.methods
     rules = [rule._replace(methods=frozenset(names)) for rule, names in methods.items()]
-    return sorted(rules, key=lambda rule: (rule.host, rule.port, rule.segments, str(rule)))
+    # Names go before `*`, or they would be shadowed.
+    return sorted(
+        rules, key=lambda r: (r.host, r.port, [(s == "*", s) for s in r.segments], str(r))
+    )
 
 
 def _fold_ids(segments: _Segments) -> _Segments:
@@ -52,8 +56,12 @@ def _fold_listings(paths: set[_Segments]) -> Iterator[_Segments]:
             yield prefix
         many = len({tail[0] for tail in tails if tail}) > _MANY
         below: defaultdict[str, set[_Segments]] = defaultdict(set)
+        pairs = {tail[0] for tail in tails if tail and _PAIR.fullmatch(tail[0])}
         for head, *rest in filter(None, tails):
-            below["*" if many and _is_plain(head) else head].add(tuple(rest))
+            if len(pairs) > _MANY and head in pairs:
+                below["*"] |= {tuple(rest), ("*", *rest)}
+            else:
+                below["*" if many and _is_plain(head) else head].add(tuple(rest))
         pending += [((*prefix, head), rest) for head, rest in below.items()]
 
 

@@ -29,7 +29,10 @@ class Starter(NamedTuple):
 
 def presets() -> dict[str, Document]:
     """Each preset's header, by name."""
-    return {f.stem: document.read(f.read_text())["preset"] for f in sorted(_FOLDER.glob("*.yaml"))}
+    return {
+        f.stem: document.read(f.read_text("utf-8"))["preset"]
+        for f in sorted(_FOLDER.glob("*.yaml"))
+    }
 
 
 def detect(project: Path) -> list[str]:
@@ -51,7 +54,7 @@ def starter(project: Path, names: Sequence[str], repo: str | None = None) -> Sta
     chosen = [name for name in dict.fromkeys(names) if name != "git" or "github" not in names]
     commands = []
     for name in chosen:
-        text = (_FOLDER / f"{name}.yaml").read_text()
+        text = (_FOLDER / f"{name}.yaml").read_text("utf-8")
         if _REPO in text:
             text = text.replace(_REPO, _repository(host, repo))
         fragment = document.read(text)

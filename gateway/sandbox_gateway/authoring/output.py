@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser, default: str = "-") -> None:
 def save(text: str, path: str, *, force: bool) -> None:
     """Write a new file, or standard output for "-"."""
     if path == "-":
-        sys.stdout.write(text)
+        sys.stdout.buffer.write(text.encode())  # UTF-8 in any locale, as a file would be.
         return
     if force:  # Not opened for writing: an earlier run may have left a link here.
         Path(path).unlink(missing_ok=True)

@@ -50,6 +50,10 @@ class Sampler:
         named = sorted({method for rule in rules for method in rule.methods} - {"ANY", *_USUAL})
         self._methods = [*_USUAL, *named, "OTHER"]
 
+    def is_ambiguous(self, rule: Rule) -> bool:
+        """Whether servers read the rule's own path in more than one way."""
+        return len(self._patterns.get(rule, ())) > 1
+
     def within(self, rule: Rule) -> Iterator[Sample]:
         """Samples that `rule` matches."""
         return self.between(rule, rule._replace(segments=(), exact=False, query=()))
@@ -87,9 +91,11 @@ class Sampler:
             for pattern in dict.fromkeys([plain, shifted]):
                 for depth in sorted(depths):
                     yield self._path(pattern + (None,) * (depth - len(pattern)))
-            if mine is own[0] and len(own) > 1:
-                # The rule's own spelling, with the other's constraint on a later reading of it.
-                yield from (self._path(mine + theirs[len(later) :]) for later in own[1:])
+            if mine is not own[0]:
+                # The rule's own spelling, with what the other asks of this later reading of it.
+                asked = (b for a, b in pairs[: len(mine)] if a is None)
+                filled = tuple(segment or next(asked, None) for segment in own[0])
+                yield self._path(filled + plain[len(mine) :])
 
     def _path(self, pattern: Pattern) -> str:
         segments = (self._fresh if segment is None else segment for segment in pattern)

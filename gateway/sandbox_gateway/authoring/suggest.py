@@ -130,7 +130,7 @@ def _with(policy: Policy, rules: list[Rule]) -> Decider:
 
 
 def _note(rule: Rule, count: int) -> str:
-    notes = [f"{count} request{'s' * (count != 1)}" if count else "needed next"]
+    notes = [f"{count} request{'s' * (count != 1)}" if count else "goes with the rules beside it"]
     if how := way_out(rule) or ("*" in rule.segments and "`*` is free text"):
         notes.append(f"{'CAN CARRY DATA OUT' if way_out(rule) else 'can carry data out'}: {how}")
     if kind := nearness(rule.host):

@@ -93,6 +93,8 @@ def check(rng, world, **options):
     found = widenings(*policies)
     old, new = (Scan(policy.network.rules) for policy in policies)
     for widening in found:
+        if world is ODD and widening.example.startswith("perhaps"):
+            continue
         method, url = widening.example.split(", ")[0].split()
         assert wider(old, new, (method, *parse_url(url))), (pair, widening)
     old, new = (Trie(policy.network.rules) for policy in policies)
@@ -114,6 +116,19 @@ def test_paths_with_several_readings_hide_no_widening():
     rng = random.Random(1)
     results = [check(rng, ODD, actions=("allow", "allow", "deny")) for _ in range(60)]
     assert any(found for found, _ in results) and not all(found for found, _ in results)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "path"),
+    [
+        (["/b/a deny", "/*/* allow"], ["/*/a%2Fb$ allow", "/b/a deny", "/*/* allow"], "/b/a%2Fb"),
+        (["/*/a deny", "/*/a%2Fb$ deny", "/ allow"], ["/*/a deny", "/ allow"], "/a%2Fb/a%2Fb"),
+    ],
+)
+def test_a_widening_that_only_an_escaped_slash_shows_is_reported(old, new, path):
+    pair = [sealed(*(f"GET h.test{r.replace(' ', ' -> ')}" for r in rules)) for rules in (old, new)]
+    assert wider(*(Scan(p.network.rules) for p in pair), ("GET", "https", "h.test", 443, path))
+    assert widenings(*pair) and not widenings(pair[1], pair[1])
 
 
 def access(entries, path):

@@ -115,7 +115,7 @@ def test_openshell_rules(convert):
     policy, report = convert(
         openshell(
             {"rules": [{"allow": allow} for allow in allows]},
-            {"host": "**.docs.test", "access": "read-only"},
+            {"host": "**.docs.test", "access": "read-only", "protocol": "REST"},
             {"host": "*.one.test", "access": "full"},
             {"host": "full.test", "access": "full", "path": "/v1/**"},
             {"host": "ws.test", "protocol": "websocket", "access": "full"},

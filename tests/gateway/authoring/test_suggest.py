@@ -45,6 +45,10 @@ def test_many_downloads_fold_but_many_uploads_or_hosts_do_not():
     assert rules_for(*(f"GET {H}/simple/{n}/" for n in names)) == [
         "GET api.example.com/simple/*$ -> allow"
     ]
+    assert rules_for(*(f"GET {H}/npm/@scope%2f{n}" for n in names)) == [
+        "GET api.example.com/npm/*$ -> allow",
+        "GET api.example.com/npm/*/*$ -> allow",
+    ]
     assert "*" not in "".join(rules_for(*(f"POST {H}/repos/{n}/issues" for n in names)))
     assert "*" not in "".join(rules_for(*(f"GET https://{n}.example.com/" for n in names)))
 
@@ -162,6 +166,14 @@ def test_the_next_policy_is_the_old_one_with_rules_added(tmp_path, text):
     assert after.network == before.network._replace(rules=(*before.network.rules, added))
     assert (after.filesystem, after.process) == (before.filesystem, before.process)
     assert new.read_text().count("# mine") == text.count("# mine")
+
+
+def test_a_policy_stays_utf8_in_an_ascii_locale(tmp_path):
+    (tmp_path / "old").write_bytes(f"# café\nnetwork:\n{BLOCK}".encode())
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    log = write_log(tmp_path / "log", [refused(f"GET {H}/é")])
+    done = cli("policy", "suggest", log, "--policy", tmp_path / "old", env=env, encoding="utf-8")
+    assert done.stdout.startswith("# café\n") and "/%C3%A9$" in done.stdout
 
 
 def test_with_no_policy_all_that_was_used_is_covered_and_nothing_is_overwritten(tmp_path):

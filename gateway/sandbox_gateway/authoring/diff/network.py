@@ -4,6 +4,7 @@ A request is newly allowed by some new rule, and was held back either by default
 rule. So it is enough to sample each new rule alone, and where it meets each old restriction.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from ipaddress import ip_address, ip_network
@@ -13,7 +14,9 @@ from sandbox_gateway.authoring.globs import uncovered
 from sandbox_gateway.authoring.samples import Sample, Sampler, backend_rules
 from sandbox_policy.canonical import is_address, join_authority
 from sandbox_policy.decider import Decider, Decision
-from sandbox_policy.rules import REFUSING, Rule
+from sandbox_policy.matching import NO_RULE, by_rule, patterns, verdict
+from sandbox_policy.readings import literal, split
+from sandbox_policy.rules import REFUSING, Rule, covers_host
 from sandbox_policy.sealed import Backend, Credential, KeySource, Policy
 from sandbox_policy.trie import Trie
 
@@ -42,14 +45,32 @@ class _Comparison:
             for backend in old.inference.backends
             for scheme in ("https", "http")
         ]
+        odd = any(map(self.sampler.is_ambiguous, (*self.grants, *limits)))
         by_host = defaultdict(list)
         for limit in limits:
             by_host["*" if limit.host[0] == "*" else limit.host].append(limit)
         for grant in self.grants:
             near = limits if grant.host[0] == "*" else by_host[grant.host] + by_host["*"]
-            yield from self._compare(self.sampler.within(grant))
+            found = list(self._compare(self.sampler.within(grant)))
             for limit in near:
-                yield from self._compare(self.sampler.between(grant, limit))
+                found += self._compare(self.sampler.between(grant, limit))
+            yield from found or itertools.islice(self._doubts(grant, near) if odd else (), 1)
+
+    def _doubts(self, grant: Rule, limits: list[Rule]) -> Iterator[Widening]:
+        """A rule for a path such as /a%2Fb matches in pieces, which no one sample need show.
+
+        So each reading is compared alone. That may report a URL that another reading still stops.
+        """
+        for other in (grant, *limits):
+            if self.sampler.is_ambiguous(grant) or self.sampler.is_ambiguous(other):
+                samples = self.sampler.between(grant, other)
+                for sample, as_written in itertools.product(samples, (True, False)):
+                    after = _on_one_reading(self.new.policy, sample, as_written)
+                    before = _on_one_reading(self.old.policy, sample, as_written)
+                    wider = before.action in REFUSING or any(_unguarded(before, after))
+                    if wider and after.action not in REFUSING:
+                        example = f"perhaps a URL that some servers read as {sample}"
+                        yield Widening("network.rules", example, _why(before), _why(after))
 
     def _compare(self, samples: Iterable[Sample]) -> Iterator[Widening]:
         for sample in samples:
@@ -121,6 +142,18 @@ def _all_rules(policy: Policy) -> Iterator[Rule]:
     yield from policy.network.rules
     yield from (scope for credential in policy.network.credentials for scope in credential.scopes)
     yield from (rule for backend in policy.inference.backends for rule in backend_rules(backend))
+
+
+def _on_one_reading(policy: Policy, sample: Sample, as_written: bool) -> Decision:
+    method, scheme, host, port, path, query = sample
+    segments = split(literal(path))
+    for index, rule in enumerate(policy.network.rules):
+        if (rule.scheme, rule.port) == (scheme, port) and covers_host(rule.host, host):
+            for n, pattern in enumerate(patterns(rule)):
+                decision = by_rule(rule, index)
+                if found := verdict(decision, pattern, n == 0, method, segments, as_written, query):
+                    return found
+    return NO_RULE
 
 
 def _why(decision: Decision) -> str:

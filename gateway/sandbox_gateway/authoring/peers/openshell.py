@@ -4,7 +4,9 @@ import ipaddress
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import AfterValidator
 
 from sandbox_gateway.authoring.peers.draft import Draft, Section
 from sandbox_policy.builtin import SYSTEM_PATHS
@@ -43,7 +45,7 @@ class _Endpoint(Section):
     port: int | None = None
     ports: list[int] = []
     path: str = ""
-    protocol: str = ""
+    protocol: Annotated[str, AfterValidator(str.lower)] = ""
     allowed_ips: list[str] = []
     access: Literal["read-only", "read-write", "full"] | None = None
     rules: list[_Allow] = []
@@ -178,7 +180,7 @@ def _allows(draft: Draft, name: str, endpoint: _Endpoint, everything: list[_Endp
 
 def _requests(draft: Draft, name: str, endpoint: _Endpoint) -> Iterator[tuple[str, str]]:
     """The methods and path of each rule that an endpoint allows."""
-    if not endpoint.protocol:
+    if not (endpoint.protocol or endpoint.access or endpoint.rules):
         draft.leave("endpoints with no protocol", "only HTTP is carried; see WS and `tunnels`")
         matches = [_Match(method="*", path="**")]
     elif endpoint.access and not endpoint.rules:
