@@ -100,7 +100,7 @@ def test_the_checklist_and_the_caps_hold_on_debian_s_kernel(tmp_path):
     for package in ("runner", "gateway", "certs", "config"):  # The guest cannot cache bytecode.
         compileall.compile_dir(CHECKOUT / package, quiet=1)
 
-    line = "console=ttyS0 quiet panic=-1 cryptomgr.notests systemd.show_status=no"
+    line = "console=ttyS0 loglevel=1 panic=-1 cryptomgr.notests systemd.show_status=no"
     if select := os.environ.get("SANDBOX_GUEST_TESTS"):  # As pytest's -k, with no spaces.
         line += f" systemd.setenv=SELECT=-k{select}"
     argv = ["qemu-system-x86_64", "-nodefaults", "-no-reboot", "-display", "none"]

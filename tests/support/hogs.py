@@ -21,9 +21,9 @@ MEMORY = {
 }
 SPIN = """
 import time
-began = time.monotonic()
-while time.process_time() < 0.4: pass
-print(time.process_time() / (time.monotonic() - began))
+began, used = time.monotonic(), time.process_time()
+while time.process_time() < used + 0.4: pass
+print(0.4 / (time.monotonic() - began))
 """
 
 
