@@ -15,13 +15,12 @@ from sandbox_runner.errors import SandboxError
 from sandbox_runner.guest.box import GuestBox, find_program, memory_file
 from sandbox_runner.inside import wire
 from sandbox_runner.process import syscalls
-from sandbox_runner.process.limits import describe
 from sandbox_runner.process.names import libseccomp, name_of
 from sandbox_runner.process.refusals import Verdict, judge
 from sandbox_runner.runtime import Event, Plan
 
 _OWN_MEMORY = 128 * MIB  # For runsc's kernel and file server, the agent and the jail.
-_OWN_TASKS, _TASKS_EACH = 256, 4  # On the host, a guest's thread takes several.
+_OWN_TASKS, _TASKS_EACH = 1024, 16  # On the host, a guest's thread can take many.
 
 _FLAGS = (
     "--network=sandbox",
@@ -83,25 +82,16 @@ class GvisorBox(GuestBox):
         return roomier, particulars, {"log": writer, "agent": agent.fileno()}
 
     def boot(self, plan: Plan) -> socket.socket:
-        self._tree = plan.tree
         channel = super().boot(plan)
         self._old = bool(self.ask("faults").get("old"))
         return channel
 
     def weaker(self) -> Sequence[str]:
         note = (
-            "under this old runsc, ls and stat from coreutils 9 fail; builds since 2023-11 do not"
+            "this runsc is old: ls and stat from coreutils 9 fail, and so does Ctrl-C on a "
+            "terminal; use a build from 2023-11 or later"
         )
         return [*super().weaker(), *([note] if self._old else [])]
-
-    def caps_hit(self) -> Sequence[str]:
-        # gVisor does not pass on how full the host's scratch space is.
-        hit = super().caps_hit()
-        return (
-            [*hit, describe("scratch", self.policy.process.limits)]
-            if self._tree.scratch_full()
-            else hit
-        )
 
     def drains(self) -> Mapping[int, Callable[[], None]]:
         return {self._log: self._read_log}

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ def shared_state():
 @pytest.fixture(scope="module", params=["namespaces", "gvisor", "qemu", "firecracker-images"])
 def runtime(request):
     if request.param in ("namespaces", "gvisor"):
-        yield Runtime(request.param, {})
+        yield Runtime(request.param, {"PATH": os.environ["PATH"]})  # For the runsc under test.
         return
     env = {**request.getfixturevalue("vm_env")}
     env["XDG_STATE_HOME"] = str(request.getfixturevalue("shared_state"))

@@ -18,6 +18,7 @@ import pytest
 
 from sandbox_runner import Sandbox
 from sandbox_runner.probes.report import PROBES
+from sandbox_runner.process.tree import all_tasks, read_task, with_descendants
 from support.origin import Origin
 from support.sandbox import SANDBOX_GATEWAY, account, wait_for
 
@@ -32,6 +33,14 @@ each_kernel = pytest.mark.parametrize("runtime", ["namespaces", "gvisor", "qemu"
 def network(origin, *more):
     rules = [f"GET {origin.url('/v1')} -> allow", *more]
     return {"rules": rules, "private": ["127.0.0.0/8"]}
+
+
+def cpu_quota(pid):
+    """Microseconds in each 100,000."""
+    lines = (line.split(":", 2) for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines())
+    paths = {name: path for _, names, path in lines for name in names.split(",")}
+    file = f"cpu{paths['cpu']}/cpu.cfs_quota_us" if "cpu" in paths else f"{paths['']}/cpu.max"
+    return int(Path(f"/sys/fs/cgroup/{file}").read_text().split()[0])
 
 
 def free_port():
@@ -244,20 +253,22 @@ def test_the_command_line_passes_streams_signals_and_status_and_keeps_the_work(r
 
 @each_kernel
 def test_hogs_stop_at_their_caps_and_each_cap_is_named(runtime, user):
-    script = """
-        dd if=/dev/zero of=/tmp/hog bs=1M count=64 2>&-; perl -e 'print -s "/tmp/hog", "\n"'
-        perl -e 'for (1..80) { $p = fork // last; $p or sleep(60), exit; push @p, $p }
-                 print 0 + @p, "\n"; kill 9, @p; 1 while wait > 0'
-        perl -e 'push @m, "x" x (1 << 22) for 1..200; print "not stopped\n"'
+    hogs = r"""
+        dd if=/dev/zero of=/tmp/hog bs=1M count=64 2>&-; perl -le 'print -s "/tmp/hog"'
+        perl -le 'for (1..80) { $p = fork // next; $p or sleep(60), exit; push @p, $p }
+                  print 0 + @p; sleep 1; kill 9, @p; 1 while wait > 0'
     """
-    cpu = 0.9 if runtime.name == "microvm" else 0.5  # An emulated boot needs all that it can get.
-    limits = {"pids": 20, "memory": "64MiB", "cpu": cpu}
-    done = user.sh(script, policy=runtime.policy(limits=limits), env=runtime.env, timeout=500)
-    written, forked = map(int, done.stdout.split())
+    memory = """perl -e 'push @m, "x" x (1 << 22) for 1..200; print "not stopped"'"""
+    policy = runtime.policy(limits={"pids": 20, "memory": "64MiB"})
+    # Under gVisor the memory cap ends the whole sandbox, so that hog has one to itself.
+    scripts = [hogs, memory] if runtime.name == "gvisor" else [hogs + memory]
+    runs = [user.sh(each, policy=policy, env=runtime.env, timeout=500) for each in scripts]
+    written, forked = map(int, "".join(run.stdout for run in runs).split())
     assert 8 << 20 < written <= 16 << 20
-    assert 10 < forked < 20
+    assert 14 < forked <= 18
+    assert runs[-1].returncode == (125 if runtime.name == "gvisor" else 137)
     for cap in ("scratch: 16MiB", "pids: 20", "memory: 64MiB"):
-        assert f"(process.limits.{cap})" in done.stderr
+        assert "".join(run.stderr for run in runs).count(f"(process.limits.{cap})") == 1
 
 
 @each_kernel
@@ -274,13 +285,21 @@ def test_a_terminal_has_its_size_its_input_and_its_interrupt(runtime, user):
             while awaited not in shown:
                 shown += terminal.read(4096)
             terminal.write(typed)
+        if b"this runsc is old" in shown:  # It has said that Ctrl-C does not work.
+            child.send_signal(signal.SIGINT)
         assert child.wait(120) == 128 + signal.SIGINT
 
 
 @each_kernel
-def test_the_time_limit_ends_the_run(runtime, user):
-    done = user.run("sleep", "600", policy=runtime.policy(limits={"time": "1s"}), env=runtime.env)
-    assert done.returncode == 124
+def test_a_busy_loop_is_under_the_cpu_cap_and_the_time_limit_ends_it(runtime, user):
+    policy = runtime.policy(limits={"time": "3s", "cpu": 0.9})
+    child = user.start("sh", "-c", "while :; do :; done", policy=policy, env=runtime.env)
+    wait_for(lambda: user.log.exists() and '"start"' in user.log.read_text(), "the start", 500)
+    # How much a cap slows a loop depends on the load, so look at where the loop runs.
+    tasks = with_descendants([read_task(child.pid)], all_tasks())
+    (jail,) = [task for task in tasks if task.name in ("sandbox-init", "sandbox-jail")]
+    assert {cpu_quota(task.pid) for task in with_descendants([jail], tasks)} == {90_000}
+    assert child.wait(120) == 124
 
 
 def test_a_violation_is_quarantined_with_evidence(runtime, user, origin):
