@@ -245,7 +245,7 @@ def stray_packets(data):
     session = SimpleNamespace(
         names=SimpleNamespace(host_at=str), refuse=lambda *_, **f: json.dumps(f)
     )
-    watcher = SimpleNamespace(_session=session, _ports={443}, is_repeat=lambda key: False)
+    watcher = SimpleNamespace(session=session, _ports={443}, refuse=session.refuse)
     StrayWatcher.received(watcher, data, None)
 
 

@@ -11,6 +11,7 @@ from sandbox_gateway.proxy.exchange import Event, Headers, Refusal
 from sandbox_gateway.proxy.framing import END, Chunked, Reply, chunk, lines, malformed, read_fields
 from sandbox_gateway.proxy.pipeline import Exchange
 from sandbox_gateway.proxy.screen import METHOD, URL
+from sandbox_gateway.proxy.tls import FULL_READ, read_on
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.session import Session
@@ -66,6 +67,8 @@ class ClientH1(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._closing:
             return
+        if len(data) >= FULL_READ:
+            read_on(self.transport)
         try:
             if self._left or self._decoder is not None:
                 body, data = self._split_body(data)

@@ -15,6 +15,7 @@ from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes, Settings
 
 from sandbox_gateway.proxy.exchange import Headers
+from sandbox_gateway.proxy.tls import FULL_READ, read_on
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.pipeline import Exchange
@@ -203,6 +204,8 @@ class Multiplexer(asyncio.Protocol, Generic[S]):
     def data_received(self, data: bytes) -> None:
         if self.closed:
             return
+        if len(data) >= FULL_READ:
+            read_on(self.transport)
         try:
             happened = self.machine.receive_data(data)
         except ProtocolError as error:

@@ -20,7 +20,7 @@ from sandbox_gateway.proxy.exchange import Event, Refusal
 from sandbox_gateway.proxy.framing import END, malformed
 from sandbox_gateway.proxy.screen import LOOPBACK_HOSTS
 from sandbox_gateway.proxy.sides import Target
-from sandbox_gateway.proxy.tls import tls_options
+from sandbox_gateway.proxy.tls import ration_buffers, tls_options
 from sandbox_gateway.proxy.tunnel import ESTABLISHED, Bridge, Tunnel, say
 from sandbox_policy.canonical import canonical_host, split_authority
 from sandbox_policy.errors import UrlError
@@ -165,6 +165,7 @@ class Intake:
             if context is None:
                 await aiofastnet.connect_accepted_socket(session.loop, lambda: protocol, self.sock)
             else:
+                ration_buffers(context, self.sock)
                 options = tls_options(session.limits.reply)
                 await aiofastnet.connect_accepted_socket(
                     session.loop, lambda: protocol, self.sock, ssl=context, **options

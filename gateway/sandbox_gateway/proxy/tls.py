@@ -1,7 +1,14 @@
 """How the TLS transport is set up, on both sides."""
 
 import asyncio
+import socket
+import ssl
 from typing import Any, TypedDict
+from weakref import WeakSet
+
+FULL_READ = 256 * 1024
+_MOST_BUFFERED = 256
+_buffered: WeakSet[socket.socket] = WeakSet()
 
 
 class TlsOptions(TypedDict):
@@ -18,6 +25,25 @@ def tls_options(shutdown: float) -> TlsOptions:
         "ssl_outgoing_bio_size": size,
         "ssl_shutdown_timeout": shutdown,
     }
+
+
+def ration_buffers(context: ssl.SSLContext, sock: socket.socket) -> None:
+    """Call just before a client's transport is made.
+
+    Its buffers save system calls, but an idle connection keeps them. In a crowd, OpenSSL reads
+    the socket itself, and an idle connection then holds no buffer at all.
+    """
+    crowded = len(_buffered) >= _MOST_BUFFERED
+    if not crowded:
+        _buffered.add(sock)
+    context._aiofastnet_force_socket_bio = crowded  # type: ignore[attr-defined]
+
+
+def read_on(transport: asyncio.Transport) -> None:
+    """Call after a full read: OpenSSL may hold the rest of a record, which wakes no one."""
+    if transport.is_reading():
+        transport.pause_reading()
+        transport.resume_reading()
 
 
 class _Quiet:

@@ -100,8 +100,10 @@ def test_the_query_host_and_letter_case_go_on_unchanged(rig, scripted):
     ]
 
 
+@pytest.mark.parametrize("buffered", [0, 256])
 @pytest.mark.parametrize("chunked", [False, True])
-def test_large_bodies_pass_both_ways(rig, origin, chunked):
+def test_large_bodies_pass_both_ways(rig, origin, chunked, buffered, monkeypatch):
+    monkeypatch.setattr("sandbox_gateway.proxy.tls._MOST_BUFFERED", buffered)
     data = os.urandom(12 << 20)
     pieces = [data[at : at + 70001] for at in range(0, len(data), 70001)]
     origin.routes["/"] = lambda seen: (200, {}, iter(pieces) if chunked else seen.body)
