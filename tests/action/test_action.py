@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from sandbox_gateway.audit.verify import verify
+from support.backends import JSON, KEY, StandIn, in_place_of_providers
 from support.sandbox import BIN, CHECKOUT, SYSTEM_PATH, account
 
 ACTION = yaml.safe_load((CHECKOUT / "action.yml").read_text())
@@ -144,19 +145,35 @@ def test_the_example_workflow_turns_a_patch_into_a_pull_request(user):
     jobs = yaml.safe_load(WORKFLOW.read_text())["jobs"]
     inputs = jobs["agent"]["steps"][-1]["with"]
     (user.work / ".github").mkdir()
-    shutil.copy(CHECKOUT / "config/examples/ci.yaml", user.work / inputs["policy"])
+    policy = yaml.safe_load((CHECKOUT / "config/examples/ci.yaml").read_text())
+    claude = shutil.which("claude")
+    assert claude, "this test needs claude on PATH"
+    # The workflow installs the agent under /usr, and its provider is not on loopback.
+    policy["filesystem"]["read"] += [claude, str(Path(claude).resolve().parents[1])]
+    policy["network"]["private"] = ["127.0.0.0/8"]
+    (user.work / inputs["policy"]).write_text(json.dumps(policy))
     setup = f"git init -qb main; git add -A; {GIT} commit -qm first; git clone -q --bare . ../r.git"
     assert user.host("sh", "-ec", f"{setup}; git clone -q ../r.git ../second").returncode == 0
-    agent = 'claude() { echo "$3 $ANTHROPIC_API_KEY" >fix.txt; ! touch .github/new.yml; }\n'
+    edit = 'touch .github/new.yml; echo "$TASK $ANTHROPIC_API_KEY" >fix.txt'
 
-    done = run_action(
-        user,
-        env={"ANTHROPIC_API_KEY": "real-key", "TASK": "$(fix it)"},
-        run=agent + inputs["run"],
-        policy=inputs["policy"],
-        patch=json.dumps(inputs["patch"]),
+    with (
+        StandIn(user.base / "backend", ["api.anthropic.com"]) as backend,
+        in_place_of_providers(backend) as env,
+    ):
+        backend.tool_call = ("Bash", {"command": edit})
+        for side_route in ("settings", "policy_limits"):
+            backend.routes[f"/api/claude_code/{side_route}"] = lambda seen: (404, JSON, b"{}")
+        done = run_action(
+            user,
+            env=env | {"ANTHROPIC_API_KEY": KEY, "TASK": "$(fix it)"},
+            run=f"PATH=$PATH:{os.path.dirname(claude)}; {inputs['run']}",
+            policy=inputs["policy"],
+            patch=json.dumps(inputs["patch"]),
+        )
+    assert (done.status, done.outputs["changed"], done.outputs["refused"]) == (0, "true", "0"), (
+        done.log
     )
-    assert (done.status, done.outputs["changed"]) == (0, "true"), done.log
+    assert b".github" not in (done.kept / "changes.patch").read_bytes()
     assert not (user.work / "fix.txt").exists()
 
     shutil.copytree(done.kept, user.base / "temp/run")
@@ -167,7 +184,7 @@ def test_the_example_workflow_turns_a_patch_into_a_pull_request(user):
     remote = ("git", "-C", user.base / "r.git")
     assert user.host(*remote, "diff", "--name-only", "main", "agent/7").stdout == "fix.txt\n"
     text = user.host(*remote, "show", "agent/7:fix.txt").stdout
-    assert text.startswith("$(fix it) ") and "real-key" not in text
+    assert text.startswith("$(fix it) ") and KEY not in text
     assert calls.read_text().startswith("pr create")
 
 

@@ -4,6 +4,7 @@ Every value goes through the YAML emitter and every comment through `printable`,
 break out of its line and become policy.
 """
 
+import contextlib
 import json
 import math
 from collections.abc import Iterator
@@ -153,6 +154,8 @@ def append(text: str, domain: str, key: str, values: list[Any]) -> str:
     except (LookupError, ValueError, yaml.YAMLError, PolicyError):
         pass
     # JSON, or YAML laid out in a way that has no place for new lines.
+    with contextlib.suppress(ValueError):
+        expected = json.loads(text) | {domain: expected[domain]}  # Keeps its numbers unquoted.
     return write(expected)
 
 

@@ -165,6 +165,7 @@ def test_the_next_policy_is_the_old_one_with_rules_added(tmp_path, text):
     added = parse_rule("GET api.example.com/a$ -> allow")
     assert after.network == before.network._replace(rules=(*before.network.rules, added))
     assert (after.filesystem, after.process) == (before.filesystem, before.process)
+    assert "'1'" not in new.read_text()
     assert new.read_text().count("# mine") == text.count("# mine")
 
 

@@ -96,7 +96,7 @@ def _paths(draft: Draft, rights: _Filesystem, secret_files: list[str], strict: b
             draft.leave(f"allowWrite {path}", "denyRead or denyWrite covers it")
         else:
             writes.append(path)
-    kept = [path for path in frozen if any(_within(path, w) for w in writes) or _GLOB.search(path)]
+    kept = [path for path in frozen if any(_within(path, w) for w in writes)]
     if strict:
         for path in writes:
             draft.leave(f"allowWrite {path}", "it would let a denyWrite name be created")
