@@ -1,5 +1,6 @@
 """From no policy to one that refuses nothing, with the real commands, sandbox and clients."""
 
+import base64
 import io
 import json
 import subprocess
@@ -90,7 +91,7 @@ def forge(tmp_path):
         head, _, body = reply.partition(b"\r\n\r\n")
         return 200, dict(line.split(": ", 1) for line in head.decode().splitlines()), body
 
-    with Origin(tmp_path / "origin", ["git.example.com"], handler=backend) as origin:
+    with Origin(tmp_path / "origin", ["git.example.com", "github.com"], handler=backend) as origin:
         yield origin
 
 
@@ -119,6 +120,23 @@ def test_the_read_only_example_fetches_and_cannot_push(user, forge):
     assert user.run(*push, policy=example).returncode != 0
     assert not any("receive-pack" in seen.path for seen in forge.seen)
     assert user.run(*push, policy=network(f"ANY {forge.url('/')} -> allow")).returncode == 0
+
+
+def test_the_github_preset_pushes_to_agent_branches_with_a_token_it_never_sees(user, forge):
+    made = user.host(SANDBOX_GATEWAY, "init", "--repo", "o/r", "-o", "-").stdout
+    # The test's own server, on its own port, stands for the forge.
+    policy = made.replace("github.com/", f"github.com:{forge.port}/")
+    policy = policy.replace("network:\n", "network:\n  private: [127.0.0.0/8]\n")
+    script = f"""git clone -q {forge.url("/o/r.git", "github.com")} && cd r && env &&
+        git -c user.name=t -c user.email=t@example.invalid commit -q --allow-empty -m y &&
+        git push -q origin HEAD:refs/heads/agent/x && ! git push -q origin main"""
+    done = user.sh(script, policy=policy, env=forge.env | {"GH_TOKEN": "real-token"})
+    assert done.returncode == 0, done.stderr
+    assert "real-token" not in done.stdout
+    basic = "Basic " + base64.b64encode(b"x-access-token:real-token").decode()
+    assert {seen.headers["authorization"] for seen in forge.seen} == {basic}
+    (push,) = (seen for seen in forge.seen if seen.path.endswith("/git-receive-pack"))
+    assert b"refs/heads/agent/x" in push.body
 
 
 @pytest.mark.parametrize(("order", "statuses"), [(1, ["403", "200"]), (-1, ["200", "200"])])

@@ -13,7 +13,9 @@ network:
     - POST api.github.com/repos/${repo}/issues/*/comments$ -> allow
   credentials:  # the sandbox holds a placeholder; the gateway adds the token
     - env: GH_TOKEN
+      for: api.github.com/repos/${repo}
+    - env: GH_TOKEN
+      user: x-access-token
       for:
-        - api.github.com/repos/${repo}
         - github.com/${repo}.git
         - github.com/${repo}
