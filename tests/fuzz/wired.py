@@ -41,6 +41,11 @@ class Tape:
     resume_reading = pause_reading
 
 
+class _Unheard(UpstreamH1):
+    def _readable(self):
+        return False
+
+
 async def _session():
     return Session("fuzz", _POLICY, authority=None, dialer=None, record=lambda event: None)
 
@@ -61,7 +66,7 @@ class Wired:
         self.client.connection_made(self.tape)
 
     def take(self, request, h2):
-        self.upstreams.append(UpstreamH1(self, None, Tape(), None))
+        self.upstreams.append(_Unheard(self, None, Tape(), None))
         return self.upstreams[-1]
 
     def keep(self, upstream):

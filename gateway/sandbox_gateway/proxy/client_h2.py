@@ -28,7 +28,6 @@ _LINGER = 5.0
 class ClientStream(Stream):
     connection: ClientH2
     _left: int | None = None  # Of the length that the request declared.
-    _end_waits = _end_owed = False
     _deferred: tuple[str, bytes, Fields] | None = None
 
     def begin(self, headers: Headers) -> None:
@@ -84,8 +83,6 @@ class ClientStream(Stream):
             self._start(*deferred, None if data else 0)
         exchange = self.exchange
         if exchange is None:  # After an early reply. Some clients take a reset for a failure.
-            if end and self._end_owed:
-                super().send_data(b"", True, None)
             return
         if self._left is not None:
             self._left -= len(data)
@@ -115,9 +112,7 @@ class ClientStream(Stream):
         self.send_headers(_head(reply), False)
 
     def send_reply(self, reply: Reply, data: bytes, end: bool, trailers: Headers | None) -> None:
-        # curl spins for ever if a success ends while it still has a body to send.
-        self._end_waits = reply.status < 300 and bool(self._left)
-        bare = end and not data and not trailers and not self._end_waits
+        bare = end and not data and not trailers
         self.send_headers(_head(reply), bare)
         self.send_data(data, end, trailers)
 
@@ -125,8 +120,6 @@ class ClientStream(Stream):
         if end:
             self.exchange = None
             self.pause(False)
-        if end and self._end_waits and not self.received_end and not trailers:
-            end, self._end_owed = False, True
         super().send_data(data, end, trailers)
 
     def abort(self) -> None:

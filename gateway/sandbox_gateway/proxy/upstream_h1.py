@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import select
 from base64 import b64encode
 from hashlib import sha1
 from typing import TYPE_CHECKING
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from sandbox_gateway.proxy.pool import Key, Pool
 
 _TO_CLOSE = -1  # In place of a length, for a body that ends with the connection.
+_PIECE = 64 * 1024
+_NOTHING = memoryview(b"")
 _LARGEST_HEAD = 256 * 1024
 _WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
@@ -34,11 +37,13 @@ class UpstreamH1(asyncio.Protocol):
         "_chunking",
         "_closes",
         "_decoder",
+        "_full",
         "_heard",
         "_left",
         "_paused",
         "_reused",
         "_sent",
+        "_unsent",
         "_upgraded",
         "_via",
         "blocked",
@@ -57,7 +62,8 @@ class UpstreamH1(asyncio.Protocol):
         self._buffer = b""
         self._left = 0  # Of the reply's body.
         self._decoder: Chunked | None = None
-        self.blocked = self._reused = self._heard = self._sent = False
+        self._unsent = _NOTHING
+        self.blocked = self._full = self._reused = self._heard = self._sent = False
         self._chunking = self._closes = self._paused = self._upgraded = False
 
     def send_request(
@@ -86,17 +92,49 @@ class UpstreamH1(asyncio.Protocol):
         if self._via is not None:
             target = f"http://{exchange.authority.decode()}{target}"
             rest = rest[:-2] + self._via + b"\r\n"
-        self.transport.write(f"{method} {target}".encode() + rest + data)
+        message = f"{method} {target}".encode() + rest + data
+        if len(message) > _PIECE:
+            self._queue(message)
+        else:
+            self.transport.write(message)
 
     def send_data(self, data: bytes, end: bool, trailers: Headers | None) -> None:
         self._sent = end
-        if self.transport.is_closing():
-            return
-        self.transport.write(chunk(data, end, trailers) if self._chunking else data)
-        if end and self._upgraded and self.transport.can_write_eof():
-            self.transport.write_eof()
-        elif end and self._upgraded:
-            self.transport.close()
+        self._queue(chunk(data, end, trailers) if self._chunking else data)
+
+    def _queue(self, data: bytes) -> None:
+        waiting = bool(self._unsent)
+        self._unsent = memoryview(bytes(self._unsent) + data if waiting else data)
+        if not waiting:
+            self._pump()
+
+    def _pump(self, listened: bool = False) -> None:
+        """Send a body in pieces, and listen before each.
+
+        A server may refuse an upload and close. The next write then fails, and the transport
+        would go down with the server's reply unread.
+        """
+        transport = self.transport
+        while self._unsent and not self._full and not transport.is_closing():
+            if not (listened or self._left or self._decoder or self._paused) and self._readable():
+                self.pool.session.loop.call_later(0.001, self._pump, True)
+                break
+            piece, self._unsent, listened = self._unsent[:_PIECE], self._unsent[_PIECE:], False
+            transport.write(piece)
+        if not self._unsent:
+            self._unsent = _NOTHING
+            if self._sent and self._upgraded and not transport.is_closing():
+                (transport.write_eof if transport.can_write_eof() else transport.close)()
+        blocked = self._full or bool(self._unsent)
+        if blocked != self.blocked:
+            self.blocked = blocked
+            if self.exchange is not None:
+                self.exchange.upstream_blocked(blocked)
+
+    def _readable(self) -> bool:
+        poll = select.poll()
+        poll.register(self.transport.get_extra_info("socket").fileno(), select.POLLIN)
+        return bool(poll.poll(0))
 
     def pause(self, paused: bool) -> None:
         self._paused = paused
@@ -170,7 +208,7 @@ class UpstreamH1(asyncio.Protocol):
                 self._left = left - len(data)
                 return data, False, None
             data, excess, self._left = data[:left], data[left:], 0
-        if excess or self._closes or not self._sent or self.blocked:
+        if excess or self._closes or not self._sent or self.blocked or self._full:
             self.abort()
         else:
             self.exchange, self._reused, self.idle = None, True, 0.0
@@ -200,14 +238,11 @@ class UpstreamH1(asyncio.Protocol):
         exchange.upstream_failed(failure, stale=self._reused and not self._heard)
 
     def pause_writing(self) -> None:
-        self.blocked = True
-        if self.exchange is not None:
-            self.exchange.upstream_blocked(True)
+        self._full = True
 
     def resume_writing(self) -> None:
-        self.blocked = False
-        if self.exchange is not None:
-            self.exchange.upstream_blocked(False)
+        self._full = False
+        self.pool.session.loop.call_soon(self._pump)
 
 
 def _check_upgrade(exchange: Exchange, reply: Reply) -> None:
