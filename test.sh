@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 
-long=() which=(--numprocesses auto --dist worksteal)
+long=() which=(--numprocesses auto --dist loadfile)
 if [ "${1:-}" = --long ]; then
   long=(--long) which=(-m long)
   shift

@@ -10,13 +10,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 IN_CI = os.environ.get("CI") == "true"
-# Programs that .ci/tools can install only on Debian or with micromamba, and the tests that use them.
+# What .ci/tools can install only on Debian or with micromamba, and the tests that use it.
 NEEDS = {
     "actionlint": r"action/.*actionlint",
     "chromium-headless-shell": r"clients/test_browsers|report/test_page_in_a_browser",
     "kube-apiserver": r"kube/test_api_server",
     "node24": r"clients/.*node",
-    "python313": r"clients/.*313",
+    "python313": r"clients/.*3_13",
     "runsc": r"runtimes/.*gvisor",
     "valkey-server": r"hold/test_replicas|service/test_budgets",
 }
