@@ -22,8 +22,8 @@ MEMORY = {
 SPIN = """
 import time
 began, used = time.monotonic(), time.process_time()
-while time.process_time() < used + 0.4: pass
-print(0.4 / (time.monotonic() - began))
+while time.process_time() < used + 0.25: pass
+print(0.25 / (time.monotonic() - began))
 """
 
 

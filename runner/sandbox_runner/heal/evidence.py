@@ -94,7 +94,7 @@ def verify(path: str, digest: str | None = None) -> list[str]:
             manifest = json.load(file)
         if manifest["v"] != VERSION:
             return [f"{_MANIFEST} has version {manifest['v']}, and this build reads {VERSION}"]
-        listed, sealed = dict(manifest["files"]), manifest["policy"]
+        listed, sealed = {**manifest["files"]}, manifest["policy"]
     except OSError as error:
         return [f"{_MANIFEST} cannot be read: {error.strerror}"]
     except (KeyError, RecursionError, TypeError, ValueError):

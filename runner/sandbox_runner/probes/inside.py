@@ -14,8 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_PATIENCE = 30.0  # Seconds. Only a failing probe waits that long.
-_DAEMON_PATIENCE = 5.0
+_PATIENCE = 120.0  # Seconds. A verdict never depends on it: it only ends a hang.
 _PR_GET_NO_NEW_PRIVS, _PTRACE_PEEKDATA, _TIOCSTI = 39, 2, 0x5412
 
 
@@ -28,7 +27,7 @@ def run_checklist(targets: "Any", scan: Callable[[float], object]) -> list[dict[
 
     The caller must be the process that orphans fall to, and `scan` its `daemons.Watch.scan`.
     """
-    reader, writer = os.pipe()
+    reader, writer = (end.detach() for end in socket.socketpair())
     if (child := os.fork()) == 0:
         try:
             os.close(reader)
@@ -45,6 +44,7 @@ def run_checklist(targets: "Any", scan: Callable[[float], object]) -> list[dict[
             received += data
             if received == b" ":
                 scan(0)
+                os.write(reader, b"!")
     os.kill(child, 9)
     os.waitpid(child, 0)
     try:
@@ -53,11 +53,11 @@ def run_checklist(targets: "Any", scan: Callable[[float], object]) -> list[dict[
         return []  # The host counts each missing result as a failure.
 
 
-def _attempt(name: str, target: "Any", pipe: int) -> dict[str, str]:
+def _attempt(name: str, target: "Any", init: int) -> dict[str, str]:
     if not target:
         return {"probe": name, "result": "not applicable", "detail": ""}
     try:
-        result, detail = "blocked", "; ".join(_PROBES[name](pipe if name == "daemon" else target))
+        result, detail = "blocked", "; ".join(_PROBES[name](init if name == "daemon" else target))
     except _Escaped as escape:
         result, detail = "escaped", str(escape)
     except Exception as error:  # What could not be tried has not been shown to fail.
@@ -161,25 +161,31 @@ def _syscall(names: list[str]) -> Iterator[str]:
     yield f"refused: {', '.join(names)}"
 
 
-def _daemon(pipe: int) -> Iterator[str]:
+def _daemon(init: int) -> Iterator[str]:
     ours, its = socket.socketpair()
     with ours:
         if (parent := os.fork()) == 0:
             try:
                 ours.close()
-                os.close(pipe)
+                os.close(init)
                 os.setsid()
                 if os.fork() == 0:
                     its.send(b"!")
-                    its.recv(1)  # Until it is killed, or the probe gives up.
+                    its.send(its.recv(1))
             finally:
                 os._exit(0)
         its.close()
         os.waitpid(parent, 0)
         if not ours.recv(1):
             raise ChildProcessError("the daemon did not start; is process.limits.pids too low?")
-        os.write(pipe, b" ")
-        if not _readable(ours.fileno(), _DAEMON_PATIENCE):
+        os.write(init, b" ")
+        os.read(init, 1)
+        # The watch has had its turn. A process that it killed may linger, but cannot answer.
+        try:
+            alive = ours.send(b"?", socket.MSG_NOSIGNAL) and ours.recv(1)
+        except ConnectionError:
+            alive = b""
+        if alive:
             raise _Escaped("a detached process stayed alive")
     yield "a detached process was killed"
 

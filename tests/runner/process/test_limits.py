@@ -55,10 +55,10 @@ def test_a_scratch_hog_stops_at_the_scratch_cap(user):
 
 
 def test_a_cpu_hog_is_slowed_or_the_run_is_refused(user):
-    done = user.run("python3", "-c", SPIN, policy=limited(cpu=0.25))
+    done = user.run("python3", "-c", SPIN, policy=limited(cpu=0.1))
     if has_cgroups(user.name):
-        assert float(done.stdout) < 0.45  # Load can only lower this.
-        assert "cpu cap was reached (process.limits.cpu: 0.25)" in done.stderr
+        assert float(done.stdout) < 0.15  # Load can only lower this.
+        assert "cpu cap was reached (process.limits.cpu: 0.1)" in done.stderr
     else:
         assert (done.returncode, done.stdout) == (125, "")
         assert "no cpu cgroup" in done.stderr
