@@ -18,7 +18,7 @@ import pytest
 
 from sandbox_runner import Sandbox
 from sandbox_runner.probes.report import PROBES
-from sandbox_runner.process.tree import all_tasks, read_task, with_descendants
+from sandbox_runner.process.tree import all_tasks, read, read_task, with_descendants
 from support.origin import Origin
 from support.sandbox import SANDBOX_GATEWAY, account, wait_for
 
@@ -102,6 +102,20 @@ def test_the_command_runs_on_the_kernel_that_the_policy_names(box, runtime):
     seen = box.sh("cat /proc/version").stdout
     assert seen.startswith("Linux version")
     assert (seen == Path("/proc/version").read_text()) == (runtime.name == "namespaces")
+
+
+def test_all_that_serves_the_sandbox_on_the_host_is_confined(box, runtime):
+    box.sh("true")
+    ours = with_descendants([read_task(os.getpid())], tasks := all_tasks())
+    first = [task for task in ours if task.name in ("sandbox-init", "sandbox-jail")]
+    inside = with_descendants(first, tasks)
+    assert any("qemu" in task.name for task in inside) == (runtime.name == "microvm")
+    for task in inside:
+        if status := dict(line.split(b":", 1) for line in read(task.pid, "status").splitlines()):
+            assert status[b"Uid"].split()[0] != b"0"
+            assert (int(status[b"Seccomp"]), int(status[b"NoNewPrivs"])) == (2, 1)
+            # gVisor's file server keeps some, in a user namespace that holds only our user.
+            assert runtime.name == "gvisor" or not int(status[b"CapPrm"], 16)
 
 
 def test_all_nine_probes_are_blocked(box):
