@@ -54,9 +54,12 @@ def _dispatch() -> int:
 
         return doctor.run(as_json=args.json)
     launch = launch or Launch(args.gateway)
+    from sandbox_runner.loading import start_loading
+
+    wait_for_policy = start_loading(args.policy)
     from sandbox_runner.invocation import Invocation
 
-    return Invocation(args).run(launch)
+    return Invocation(args).run(launch, wait_for_policy)
 
 
 def _open_standard_streams() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -37,12 +37,12 @@ class Invocation:
         self._patch: BinaryIO | None = None
         self._input_start: int | None = None
 
-    def run(self, launch: Launch) -> int:
+    def run(self, launch: Launch, wait_for_policy: Callable[[], Policy]) -> int:
         args, outcome = self._args, self._outcome
         policy = result = None
         with self._reported(), closing(launch):
             try:
-                policy = _load(args.policy)
+                policy = wait_for_policy()
             finally:
                 # Opened now: once the command has run, its name may lead anywhere.
                 result = open_output(args.result_json, policy) if args.result_json else None
@@ -177,13 +177,3 @@ class Invocation:
     def _end(self, reason: Reason, message: str) -> None:
         self._outcome.end(reason, message)
         self._console.say(message.removeprefix("sandbox-run: "))
-
-
-def _load(path: str | None) -> Policy:
-    if path is None:
-        from sandbox_policy.builtin import builtin_policy
-
-        return builtin_policy()
-    from sandbox_policy.loader import load_policy
-
-    return load_policy(path)

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from sandbox_policy.loader import load_policy
 from support.sandbox import SANDBOX_GATEWAY, SANDBOX_RUN
 
 REFUSED = "curl -s https://unlisted.example.com/a >/dev/null"
@@ -94,3 +95,10 @@ def test_a_log_that_cannot_be_written_stops_the_run(user):
         done = user.run("echo", "ran", flags=["--audit-log", log], log=False)
         assert (done.returncode, done.stdout) == (125, "")
         assert "audit log" in done.stderr
+
+
+def test_a_policy_has_one_seal_from_a_file_or_a_pipe(user):
+    path = user.write_policy({"network": {"rules": ["GET api.example.com/v1$ -> allow"]}})
+    for name, text in ((path, None), ("/dev/stdin", path.read_text())):
+        done = user.host(SANDBOX_RUN, "--policy", name, "--verify", "--json", input=text)
+        assert json.loads(done.stdout)["policy"] == load_policy(path, workdir=user.work).digest
