@@ -62,6 +62,9 @@ class Backlog:
 
     def replace(self, body: bytes) -> None:
         assert self._exchange.ended and not self._unread, "only a whole body can be replaced"
+        more = max(0, len(body) - self._charged)  # A decoded body can be far larger.
+        self._charged += more
+        self._exchange.session.hold_bytes(more, 0, "the body")
         self._read = bytearray(body)
         self._exchange.request.length = len(body)
 

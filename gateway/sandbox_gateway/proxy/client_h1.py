@@ -12,6 +12,7 @@ from sandbox_gateway.proxy.framing import END, Chunked, Reply, chunk, lines, mal
 from sandbox_gateway.proxy.pipeline import Exchange
 from sandbox_gateway.proxy.screen import METHOD, URL
 from sandbox_gateway.proxy.tls import FULL_READ, read_on
+from sandbox_policy.canonical import join_authority
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.session import Session
@@ -363,8 +364,5 @@ class ClientH1(asyncio.Protocol):
 def not_http(target: Target, why: str) -> Refusal:
     if not target.host:
         return malformed(why)
-    place = f"[{target.host}]" if ":" in target.host else target.host
-    return Refusal(
-        f"{why}. Other protocols need {place}:{target.port} in network.tunnels",
-        400,
-    )
+    place = join_authority(target.host, target.port)
+    return Refusal(f"{why}. Other protocols need {place} in network.tunnels", 400)

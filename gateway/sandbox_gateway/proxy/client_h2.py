@@ -23,11 +23,14 @@ if TYPE_CHECKING:
 
 _METHOD, _URL = re.compile(METHOD).fullmatch, re.compile(URL).fullmatch
 _LINGER = 5.0
+_LULL = 0.5
 
 
 class ClientStream(Stream):
     connection: ClientH2
     _left: int | None = None  # Of the length that the request declared.
+    _git = _flowing = False
+    _early: Headers | None = None  # The head of a reply that waits for the upload to end.
     _deferred: tuple[str, bytes, Fields] | None = None
 
     def begin(self, headers: Headers) -> None:
@@ -74,6 +77,7 @@ class ClientStream(Stream):
 
     def _start(self, method: str, url: bytes, fields: Fields, length: int | None) -> None:
         connection = self.connection
+        self._git = length is None and b"git/" in dict(fields.headers).get(b"user-agent", b"")
         self.exchange = exchange = Exchange(connection.session, self, True)
         exchange.begin(connection.target, method, url, fields, length, b"", length == 0)
 
@@ -81,6 +85,9 @@ class ClientStream(Stream):
         if self._deferred is not None and (data or end):
             deferred, self._deferred = self._deferred, None
             self._start(*deferred, None if data else 0)
+        self._flowing = True
+        if end:
+            self.release()
         exchange = self.exchange
         if exchange is None:  # After an early reply. Some clients take a reset for a failure.
             return
@@ -112,9 +119,35 @@ class ClientStream(Stream):
         self.send_headers(_head(reply), False)
 
     def send_reply(self, reply: Reply, data: bytes, end: bool, trailers: Headers | None) -> None:
-        bare = end and not data and not trailers
-        self.send_headers(_head(reply), bare)
+        uploading = not self.received_end and (self._left or self._git)
+        if (
+            uploading
+            and (end or reply.status >= 300)
+            and self.exchange
+            and not self.exchange.expects
+        ):
+            # libcurl can miss a reply that comes while it sends, and then waits for ever. So an
+            # early one is kept until the upload ends or pauses; git's always ends.
+            self._early, self.gated = _head(reply), True
+            if not self._git:
+                self._flowing = True
+                self._await_lull()
+        else:
+            self.send_headers(_head(reply), end and not data and not trailers)
         self.send_data(data, end, trailers)
+
+    def _await_lull(self) -> None:
+        if self._flowing and self.gated:
+            self._flowing = False
+            self.connection.session.loop.call_later(_LULL, self._await_lull)
+        else:
+            self.release()
+
+    def release(self) -> None:
+        if self._early is not None:
+            head, self._early, self.gated = self._early, None, False
+            self.send_headers(head, False)
+            self.pump()
 
     def send_data(self, data: bytes, end: bool, trailers: Headers | None) -> None:
         if end:
@@ -187,8 +220,13 @@ class ClientH2(Multiplexer[ClientStream]):
             self.quiet = 0.0
             self.drain()
 
+    def drop(self) -> None:
+        for stream in list(self.streams.values()):
+            stream.release()
+        super().drop()
+
     def busy(self) -> bool:
-        blocked = any(stream.blocked for stream in self.streams.values())
+        blocked = any(stream.blocked or stream.gated for stream in self.streams.values())
         return blocked or self._flushing or self.transport.get_write_buffer_size() > 0
 
     def drain(self) -> None:

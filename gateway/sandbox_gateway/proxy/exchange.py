@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol
 
+from sandbox_policy.canonical import DEFAULT_PORTS, join_authority
+
 if TYPE_CHECKING:
     from sandbox_policy.decider import Decision
 
@@ -52,9 +54,7 @@ class Request:
 
 @lru_cache(1024)
 def origin(scheme: str, host: str, port: int) -> str:
-    name = f"[{host}]" if ":" in host else host
-    default = port == (443 if scheme == "https" else 80)
-    return f"{scheme}://{name}" if default else f"{scheme}://{name}:{port}"
+    return f"{scheme}://{join_authority(host, port, DEFAULT_PORTS[scheme])}"
 
 
 class Refusal(Exception):

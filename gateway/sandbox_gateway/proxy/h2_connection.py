@@ -41,6 +41,7 @@ class _Machine(H2Connection):
 class Stream:
     exchange: Exchange | None = None
     blocked = False
+    gated = False  # Nothing may be sent yet.
 
     def __init__(self, connection: Multiplexer[Any], stream_id: int) -> None:
         self.connection, self.id = connection, stream_id
@@ -73,7 +74,7 @@ class Stream:
             return
         try:
             unflushed = 0
-            while queue and not connection.blocked:
+            while queue and not connection.blocked and not self.gated:
                 room = min(
                     machine.local_flow_control_window(self.id),
                     machine.max_outbound_frame_size,
@@ -92,7 +93,7 @@ class Stream:
                     connection.flush()
                 if last:
                     self._sent_all()
-            if self._ending and not queue and not self.sent_end:
+            if self._ending and not (queue or self.sent_end or self.gated):
                 if self._trailers:
                     machine.send_headers(self.id, self._trailers, True)
                 else:

@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from sandbox_gateway.proxy.exchange import Failure
 from sandbox_gateway.proxy.framing import END
+from sandbox_policy.canonical import join_authority
 
 _STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})").match
 
@@ -73,7 +74,7 @@ def _bypassed(no_proxy: str, host: str, port: int) -> bool:
 
 async def open_tunnel(sock: socket.socket, parent: Parent, host: str, port: int) -> None:
     loop = asyncio.get_running_loop()
-    place = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}").encode()
+    place = join_authority(host, port).encode()
     request = b"CONNECT %b HTTP/1.1\r\nHost: %b\r\n%b\r\n" % (place, place, parent.fields)
     await loop.sock_sendall(sock, request)
     head = b""

@@ -64,7 +64,6 @@ class Exchange:
         self.h2 = h2
         self.hold: Hold | None = None
         self.upstream: Upstream | None = None
-        self.expects = False  # The client waits for a 100 before it sends the body.
         self.bare_query = False  # The URL ends in "?".
         self.done = self._holding = self._logged = self._upgraded = False
         self._backlog: Backlog | None = None
@@ -89,6 +88,7 @@ class Exchange:
         """Decide and forward a request, of whose body `data` has arrived."""
         session = self.session
         self.fields, self.ended = fields, end
+        self.expects = fields.expects and not end  # It waits for a 100 before it sends the body.
         try:
             if len(url) > session.longest_url:
                 raise session.over("url-length", "the URL", 414)
@@ -122,8 +122,6 @@ class Exchange:
             self.refuse(refusal)
             return
         session.exchanges.add(self)
-        if fields.expects:
-            self.expects = not end
         if url[-1] == 63:
             self.bare_query = True
         if self.hold is None and (upstream := session.pool.take(request, self.h2)) is not None:

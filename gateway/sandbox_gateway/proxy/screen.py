@@ -116,7 +116,7 @@ def _check_override(decider: Decider, first: Decision, request: Request, method:
     )
     same = (other.action, other.rule, other.endpoint) == (first.action, first.rule, first.endpoint)
     rule = other.rule
-    plain = other.backend is None and rule and not (rule.tools or rule.refs or rule.graphql)
+    plain = other.backend is None and rule is not None and not rule.guarded
     if not (same or (other.action == "allow" and plain)):
         raise Refusal(
             f"the request asks to be read as {method[:32]}, which is not allowed here",

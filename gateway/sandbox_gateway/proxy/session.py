@@ -6,7 +6,7 @@ import asyncio
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from sandbox_gateway.proxy.client_h1 import ClientH1
 from sandbox_gateway.proxy.exchange import Claims, Event, Refusal
@@ -35,6 +35,11 @@ class Signer(Protocol):
     def context_for(self, host: str, /) -> SSLContext: ...
 
 
+class _Shed(asyncio.Protocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        cast(asyncio.Transport, transport).abort()
+
+
 class Session:
     """Made and used inside the running loop.
 
@@ -50,6 +55,7 @@ class Session:
         "_ports",
         "_shedding",
         "_sweep",
+        "_waking",
         "authority",
         "ceiling",
         "connections",
@@ -106,7 +112,8 @@ class Session:
         self.held_bytes = 0  # Of bodies and messages that holds are reading.
         self.lent_bytes = 0  # By which HTTP/2 windows have grown.
         self.is_cut = self.draining = False
-        self._listeners: list[socket.socket] = []
+        self._listeners: dict[socket.socket, str] = {}
+        self._waking: asyncio.TimerHandle | None = None
         self.rule_texts: dict[int, str] = {}
         self._ports: set[int] | None = None
         self._sweep: asyncio.TimerHandle | None = None
@@ -116,8 +123,8 @@ class Session:
     def serve(self, sock: socket.socket, kind: str) -> None:
         """Accept on a "proxy", "direct" or "loopback" listener, which the session now owns."""
         sock.setblocking(False)
-        self._listeners.append(sock)
-        self._listen(sock, kind)
+        self._listeners[sock] = kind
+        self.loop.add_reader(sock.fileno(), self._accept, sock, kind)
 
     def adopt(self, sock: socket.socket, kind: str = "proxy") -> None:
         """Take one accepted connection."""
@@ -133,22 +140,15 @@ class Session:
         except OSError:
             sock.close()
             return
-        if len(self.connections) >= self.limits.connections:
-            target.fault = self.over("connections", "the number of connections", 429)
-            if len(self.connections) >= self.limits.connections + _SPARE:
-                if not self._shedding:  # One event in each sweep, however large the flood.
-                    self._shedding = True
-                    self.deny(target.fault, "request", {})
-                sock.close()
-                return
-        Intake(self, sock, target).begin()
+        if self._has_room(target):
+            Intake(self, sock, target).begin()
+        else:
+            sock.close()
 
     def proxy_protocol(self) -> asyncio.Protocol:
         """For a proxy connection whose transport the caller makes."""
         target = Target()
-        if len(self.connections) >= self.limits.connections:
-            target.fault = self.over("connections", "the number of connections", 429)
-        return ClientH1(self, target)
+        return ClientH1(self, target) if self._has_room(target) else _Shed()
 
     def hand_over(self) -> None:
         """End the probe phase. Nothing that was sent during it can take effect afterwards."""
@@ -173,6 +173,12 @@ class Session:
             connection.drain()
         while self.exchanges or any(connection.busy() for connection in self.connections):
             await asyncio.sleep(0.02)
+
+    def rest(self, seconds: float) -> None:
+        """Accept nothing for `seconds`, and let open connections end."""
+        self._pause_listening(seconds)
+        for connection in list(self.connections):
+            connection.drain()
 
     def close(self) -> None:
         self.is_cut = True
@@ -251,8 +257,27 @@ class Session:
     def closed(self, connection: Connection) -> None:
         self.connections.discard(connection)
 
-    def _listen(self, sock: socket.socket, kind: str) -> None:
-        if sock in self._listeners:
+    def _has_room(self, target: Target) -> bool:
+        """Just past the limit there is still room to say so."""
+        if len(self.connections) < self._most:
+            return True
+        target.fault = self.over("connections", "the number of connections", 429)
+        if len(self.connections) < self._most + _SPARE:
+            return True
+        if not self._shedding:  # One event in each sweep, however large the flood.
+            self._shedding = True
+            self.deny(target.fault, "request", {})
+        return False
+
+    def _pause_listening(self, seconds: float) -> None:
+        for sock in self._listeners:
+            self.loop.remove_reader(sock.fileno())
+        if self._waking is not None:
+            self._waking.cancel()
+        self._waking = self.loop.call_later(seconds, self._listen)
+
+    def _listen(self) -> None:
+        for sock, kind in self._listeners.items():
             self.loop.add_reader(sock.fileno(), self._accept, sock, kind)
 
     def _accept(self, listener: socket.socket, kind: str) -> None:
@@ -262,14 +287,12 @@ class Session:
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError:  # Out of descriptors, and the listener would stay readable.
-                if listener in self._listeners:
-                    self.loop.remove_reader(listener.fileno())
-                    self.loop.call_later(0.5, self._listen, listener, kind)
+                self._pause_listening(0.5)
                 return
             self.adopt(sock, kind)
 
     def _stop_listening(self) -> None:
-        listeners, self._listeners = self._listeners, []
+        listeners, self._listeners = self._listeners, {}
         for sock in listeners:
             self.loop.remove_reader(sock.fileno())
             with suppress(OSError):

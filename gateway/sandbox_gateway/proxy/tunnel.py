@@ -13,6 +13,7 @@ from sandbox_gateway.proxy.answers import answer
 from sandbox_gateway.proxy.exchange import Event, Failure, Refusal
 from sandbox_gateway.proxy.framing import Reply, lines
 from sandbox_gateway.proxy.relay import End
+from sandbox_policy.canonical import join_authority
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.session import Session
@@ -93,7 +94,7 @@ class Tunnel(Carried):
     ) -> None:
         super().__init__(session)
         self._loose.append(sock)
-        place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        place = join_authority(host, port)
         self._known: Event = {"url": f"tcp://{place}", "host": host, "port": port}
         self._open_logged = False
         self._task = session.loop.create_task(self._open(sock, host, port, connected))

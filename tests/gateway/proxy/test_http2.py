@@ -91,17 +91,15 @@ def test_large_bodies_pass_both_ways(rig, h2_origin, tmp_path):
     assert subprocess.run(curl, env=env, capture_output=True).stdout == data
 
 
-@pytest.mark.parametrize(("path", "status"), [("/no", 403), ("/ok", 413)])
+@pytest.mark.parametrize(("path", "status"), [("/no", 403), ("/ok", 200)])
 def test_an_early_reply_ends_an_upload_cleanly(rig, scripted, path, status):
-    server = scripted(
-        lambda wire: (wire.head(), wire.send(ok(b"early").replace(b"200", b"413")), wire.rest())
-    )
+    server = scripted(lambda wire: (wire.head(), wire.send(ok(b"early")), wire.rest()))
     gateway = rig(f"POST {server.url}/ok -> allow")
     env = {"https_proxy": gateway.proxy, "CURL_CA_BUNDLE": gateway.ca_file}
     curl = ["curl", "-sSm30", "--data-binary", "@-", "-w", " %{http_code}", server.url + path]
     for size in (1, 8 << 20):
         out = subprocess.run(curl, input=bytes(size), env=env, capture_output=True, check=True)
-        assert out.stdout.endswith(b"early 413" if status == 413 else b"}\n 403")
+        assert out.stdout.endswith(b"early 200" if status == 200 else b"}\n 403")
     peer = Peer(gateway, server.port)
     stream = peer.ask(path, "POST", ("content-length", "1"), end=False)
     peer.wire.send(peer.h2.data_to_send())
