@@ -18,6 +18,8 @@ _STAND_INS = {
     "cpu": "CPU is not capped",
 }
 
+_LEAST = {"pids": 8, "open-files": 16}  # What init and the probes need for themselves.
+
 release = cgroups.release
 
 
@@ -36,6 +38,10 @@ class Caps:
 
     def add(self, pid: int) -> None:
         limits, self._root = self._limits, pid
+        for cap, least in _LEAST.items():
+            if getattr(limits, cap.replace("-", "_")) < least:
+                cause = f"process.limits.{cap} is too low for a sandbox to start"
+                raise SandboxError(cause, f"give at least {least}")
         # A CPU cap of the whole machine or more cannot bind.
         needed = {"memory", "pids"} | ({"cpu"} if limits.cpu < (os.cpu_count() or 1) else set())
         try:

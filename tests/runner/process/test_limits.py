@@ -69,6 +69,13 @@ def test_open_files_are_capped_and_cannot_be_raised(anyone):
     assert (done.stdout, done.returncode) == ("64\n", 2)
 
 
+@pytest.mark.parametrize(("cap", "least"), [("pids", 8), ("open_files", 16)])
+def test_a_cap_too_low_for_init_names_the_least_that_works(anyone, cap, least):
+    done = anyone.run("true", policy=limited(**{cap: least - 1}))
+    assert (done.returncode, f"at least {least}" in done.stderr) == (125, True)
+    assert anyone.run("true", policy=limited(**{cap: least})).returncode == 0
+
+
 def test_the_time_cap_ends_the_run(anyone):
     done = anyone.run("sleep", "60", policy=limited(time="1s"))
     assert done.returncode == 124
