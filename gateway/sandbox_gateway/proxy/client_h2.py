@@ -120,14 +120,9 @@ class ClientStream(Stream):
 
     def send_reply(self, reply: Reply, data: bytes, end: bool, trailers: Headers | None) -> None:
         uploading = not self.received_end and (self._left or self._git)
-        if (
-            uploading
-            and (end or reply.status >= 300)
-            and self.exchange
-            and not self.exchange.expects
-        ):
-            # libcurl can miss a reply that comes while it sends, and then waits for ever. So an
-            # early one is kept until the upload ends or pauses; git's always ends.
+        if uploading and reply.status < 300 and (end or reply.length is not None):
+            # libcurl waits for ever if a success ends while it is still sending. So an early one
+            # is kept until the upload ends or pauses; git's always ends.
             self._early, self.gated = _head(reply), True
             if not self._git:
                 self._flowing = True

@@ -93,7 +93,8 @@ def test_large_bodies_pass_both_ways(rig, h2_origin, tmp_path):
 
 @pytest.mark.parametrize(("path", "status"), [("/no", 403), ("/ok", 200)])
 def test_an_early_reply_ends_an_upload_cleanly(rig, scripted, path, status):
-    server = scripted(lambda wire: (wire.head(), wire.send(ok(b"early")), wire.rest()))
+    early = ok(b"early", b"Connection: close\r\n")
+    server = scripted(lambda wire: (wire.head(), wire.send(early), wire.rest()))
     gateway = rig(f"POST {server.url}/ok -> allow")
     env = {"https_proxy": gateway.proxy, "CURL_CA_BUNDLE": gateway.ca_file}
     curl = ["curl", "-sSm30", "--data-binary", "@-", "-w", " %{http_code}", server.url + path]
