@@ -65,8 +65,7 @@ class Dialer:
     ) -> tuple[socket.socket, bytes | None]:
         parent = parent_for(self._environ, scheme, host, port)
         try:
-            async with session.lookups:
-                addresses = [plain_address(found) for found in await self.resolver.resolve(host)]
+            addresses = [plain_address(found) for found in await self._resolve(session, host)]
         except Failure:
             if parent is None:
                 raise
@@ -93,6 +92,19 @@ class Dialer:
             sock.close()
             raise
         return sock, None
+
+    async def _resolve(self, session: Session, host: str) -> list[str]:
+        """A look-up cannot be stopped, so it keeps its place even if its request is gone."""
+
+        def release(lookup: asyncio.Task[list[str]]) -> None:
+            session.lookups.release()
+            if not lookup.cancelled():
+                lookup.exception()  # Nobody else may be left to read it.
+
+        await session.lookups.acquire()
+        lookup = session.loop.create_task(self.resolver.resolve(host))
+        lookup.add_done_callback(release)
+        return await asyncio.shield(lookup)
 
     def _refusal(self, session: Session, host: str, port: int, address: str) -> str | None:
         own = is_own(address)

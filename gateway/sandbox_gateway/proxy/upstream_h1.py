@@ -176,7 +176,7 @@ class UpstreamH1(asyncio.Protocol):
 
     def _begin_reply(self, exchange: Exchange, reply: Reply, data: bytes) -> None:
         self._closes = reply.closes
-        if reply.status == 101:
+        if reply.status == 101 or (exchange.fields.websocket and reply.status < 300):
             _check_upgrade(exchange, reply)
             self._upgraded = self._closes = True
             self._left = _TO_CLOSE
@@ -247,6 +247,8 @@ class UpstreamH1(asyncio.Protocol):
 
 def _check_upgrade(exchange: Exchange, reply: Reply) -> None:
     """Bytes pass unread after a 101, so the server must prove that it now reads WebSocket."""
+    if reply.status != 101:  # A rule for WS must not become a way to read pages.
+        raise Failure(f"the upstream answered a WebSocket upgrade with {reply.status}")
     request = exchange.request
     key = request.header(b"sec-websocket-key")
     if request.method != "WS" or key is None:

@@ -11,6 +11,7 @@ from sandbox_gateway.proxy import dialer
 from sandbox_gateway.proxy.parent import parent_for
 from sandbox_gateway.proxy.resolver import is_own
 from support.datapath import HOST, ok
+from support.gateway import until
 from support.origin import Origin
 
 
@@ -50,6 +51,23 @@ def test_a_name_is_resolved_only_after_an_allow(rig, lookups):
     reply = gateway.request("GET", "https://listed.example.com/a")
     assert (reply.status, lookups) == (502, [b"listed.example.com"])
     assert b"cannot resolve" in reply.body
+
+
+def test_abandoned_look_ups_still_count_against_their_sandbox(rig, monkeypatch):
+    asked, go = [], threading.Event()
+    gateway = rig("GET http://*.example.com -> allow")
+    wires = [gateway.connect(80, f"n{number}.example.com") for number in range(30)]
+    monkeypatch.setattr(
+        socket, "getaddrinfo", lambda host, *_, **__: (asked.append(host), go.wait(), [])[2]
+    )
+    for number, wire in enumerate(wires):
+        wire.send(f"GET / HTTP/1.1\r\nHost: n{number}.example.com\r\n\r\n")
+        exchange = until(lambda: next(iter(gateway.session.exchanges), None))
+        until(lambda number=number: len(asked) >= min(number + 1, 16))
+        gateway.call(exchange.abandon)
+    assert len(asked) == 16
+    go.set()
+    until(lambda: not gateway.session.lookups.locked())
 
 
 def test_inner_addresses_are_refused_in_every_spelling(rig, upstreams, dials):

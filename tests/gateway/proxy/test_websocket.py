@@ -69,7 +69,12 @@ def test_a_frame_that_comes_with_the_101_is_not_lost(rig, scripted):
 
 
 @pytest.mark.parametrize(
-    ("sent", "status"), [(ok(), 200), (b"HTTP/1.1 101 Go\r\nUpgrade: websocket\r\n\r\n", 502)]
+    ("sent", "status"),
+    [
+        (ok(), 502),
+        (ok().replace(b"200", b"401"), 401),
+        (b"HTTP/1.1 101 Go\r\nUpgrade: websocket\r\n\r\n", 502),
+    ],
 )
 def test_without_a_real_handshake_what_follows_is_still_decided(rig, scripted, sent, status):
     after, done = [], threading.Event()
