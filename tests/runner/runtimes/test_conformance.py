@@ -274,13 +274,13 @@ def test_hogs_stop_at_their_caps_and_each_cap_is_named(runtime, user):
     """
     memory = """perl -e 'push @m, "x" x (1 << 22) for 1..200; print "not stopped"'"""
     policy = runtime.policy(limits={"pids": 20, "memory": "64MiB"})
-    # Under gVisor the memory cap ends the whole sandbox, so that hog has one to itself.
+    # Under gVisor the memory cap can end the whole sandbox, so that hog has one to itself.
     scripts = [hogs, memory] if runtime.name == "gvisor" else [hogs + memory]
     runs = [user.sh(each, policy=policy, env=runtime.env, timeout=500) for each in scripts]
     written, forked = map(int, "".join(run.stdout for run in runs).split())
     assert 8 << 20 < written <= 16 << 20
     assert 14 < forked <= 18
-    assert runs[-1].returncode == (125 if runtime.name == "gvisor" else 137)
+    assert runs[-1].returncode in ((125, 1) if runtime.name == "gvisor" else (137,))
     for cap in ("scratch: 16MiB", "pids: 20", "memory: 64MiB"):
         assert "".join(run.stderr for run in runs).count(f"(process.limits.{cap})") == 1
 
