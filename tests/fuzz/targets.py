@@ -20,6 +20,7 @@ from sandbox_gateway.hold import git, graphql, mcp
 from sandbox_gateway.hold.usage import Meter
 from sandbox_gateway.proxy import hello
 from sandbox_gateway.proxy.exchange import Refusal, Request
+from sandbox_gateway.proxy.framing import read_reply, usual_reply
 from sandbox_gateway.service.stray import StrayWatcher
 from sandbox_policy.canonical import parse_url
 from sandbox_policy.errors import PolicyError, UrlError
@@ -77,6 +78,9 @@ def http1_requests(data):
     b"\0HTTP/1.1 304 Same\r\nContent-Length: 9\r\nConnection: close, etag\r\nETag: a\r\n\r\n",
 )
 def http1_replies(data):
+    if usual := usual_reply(data[1:]):  # The short way must agree with llhttp's.
+        reply = read_reply(usual[0], False)
+        assert (reply.status, reply.length, reply.verbatim) == (int(usual[1]), int(usual[2]), True)
     wired = Wired()
     wired.client.data_received(b"GET /ok HTTP/1.1\r\nHost: h\r\n\r\n")
     for piece in _pieces(data):

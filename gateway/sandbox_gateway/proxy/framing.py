@@ -37,6 +37,18 @@ _REPLY_FIELDS = re.compile(
     rb"\n(content-length|%b):([^\r]*)" % b"|".join(sorted(NOT_REPLIED))
 ).findall
 _STATUS_LINE = re.compile(rb"HTTP/1\.([01]) ([1-9]\d\d)(?: [\t -~\x80-\xff]*)?\r\n").match
+# The usual reply, in one match: a strict part of what llhttp takes, with one length and no field
+# that must be acted on. It costs half as much as the general way, which takes everything else.
+_ACTED_ON = sorted(NOT_REPLIED | {b"content-length"})
+_INITIALS = bytes(sorted({name[0] for name in _ACTED_ON}))
+_PLAIN_FIELDS = rb"(?:(?:(?!%b(?i:%b):)[-0-9A-Za-z]++:[ -~]*+|Connection: keep-alive)\r\n)*+" % (
+    b"[%b]" % (_INITIALS + _INITIALS.upper()),
+    b"|".join(name[1:] for name in _ACTED_ON),
+)
+usual_reply = re.compile(
+    rb"HTTP/1\.1 (20[0-36]|4\d\d) [ -~]*+\r\n%b[Cc]ontent-[Ll]ength: (\d{1,9})\r\n%b\r\n"
+    % (_PLAIN_FIELDS, _PLAIN_FIELDS)
+).match
 _TOKEN = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]").search
 

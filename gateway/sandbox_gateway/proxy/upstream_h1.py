@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import select
 from base64 import b64encode
 from hashlib import sha1
@@ -18,6 +19,7 @@ from sandbox_gateway.proxy.framing import (
     lines,
     read_reply,
     rest_of_head,
+    usual_reply,
 )
 
 if TYPE_CHECKING:
@@ -160,6 +162,8 @@ class UpstreamH1(asyncio.Protocol):
                 return
             if self._buffer:
                 data, self._buffer = self._buffer + data, b""
+            elif (usual := usual_reply(data)) and self._take_whole(exchange, usual, data):
+                return
             while (end := data.find(END) + 4) > 3:
                 reply = read_reply(data[:end], exchange.request.method == "HEAD")
                 data = data[end:]
@@ -173,6 +177,20 @@ class UpstreamH1(asyncio.Protocol):
         except Failure as failure:
             self.abort()
             exchange.upstream_failed(failure)
+
+    def _take_whole(self, exchange: Exchange, usual: re.Match[bytes], data: bytes) -> bool:
+        """The short way, for a usual reply that came in one read to an ordinary request."""
+        end, length = usual.end(), int(usual[2])
+        if end + length != len(data) or not self._sent or self.blocked or self._paused:
+            return False
+        if self._via is not None or exchange.request.method in ("HEAD", "WS"):
+            return False
+        reply = Reply(int(usual[1]), None, length, data[:end])
+        reply.verbatim = self._reused = True
+        self.exchange, self.idle = None, 0.0
+        self.pool.keep(self)
+        exchange.reply_head(reply, data[end:], True, None)
+        return True
 
     def _begin_reply(self, exchange: Exchange, reply: Reply, data: bytes) -> None:
         self._closes = reply.closes

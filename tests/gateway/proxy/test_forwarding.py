@@ -164,11 +164,12 @@ def test_every_framing_of_a_reply_leaves_the_client_connection_usable(
         assert (reply.status, reply.body) == (status, body)
 
 
-def test_an_upstream_cannot_pose_as_the_gateway_or_advertise_another_port(rig, origin):
-    fields = {"Sandbox-Gateway": "refused", "Alt-Svc": 'h3=":443"', "X-Kept": "1"}
-    origin.routes["/"] = lambda seen: (403, fields, b"no")
-    reply = rig(f"GET {origin.url()} -> allow").request("GET", origin.url("/"))
-    assert [reply.headers[name] for name in fields] == [None, None, "1"]
+@pytest.mark.parametrize("name", ["Sandbox-Gateway", "alt-svc", "KEEP-ALIVE", "Upgrade"])
+def test_an_upstream_cannot_pose_as_the_gateway_or_steer_the_connection(rig, scripted, name):
+    sent = ok(fields=b"%b: x\r\nX-Kept: 1\r\n" % name.encode())
+    server = scripted(lambda wire: (wire.head(), wire.send(sent)))
+    reply = rig(f"GET {server.url} -> allow").request("GET", server.url)
+    assert (reply.headers[name], reply.headers["X-Kept"]) == (None, "1")
 
 
 def test_trailers_and_early_hints_pass(rig, scripted):
