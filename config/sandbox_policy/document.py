@@ -5,6 +5,7 @@ silently a boolean, a null and 1.1.
 """
 
 import codecs
+import re
 from typing import Any
 
 import yaml
@@ -20,6 +21,11 @@ _FIXES = {
     "tab character": "indent with spaces, not tabs",
     "another document": "keep one policy in a file",
 }
+# What a line that was pasted from a page or a chat brings along.
+_PASTED = {"```": "remove the ``` lines", "\xa0": "replace the no-break spaces with plain ones"}
+_MAY_HOLD_SECRET = re.compile(r"""(key|token|secret|password)["']?\s*[:=]|//[^/\s]*@""", re.I)
+_SURROGATE_PAIR = re.compile(r"\\\\|\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", re.I)
+_ALIASED = 1_000_000
 
 
 def decode(data: bytes, name: str) -> str:
@@ -35,12 +41,16 @@ def decode(data: bytes, name: str) -> str:
 class Document:
     def __init__(self, text: str, name: str) -> None:
         self._text, self._name = text.removeprefix("\ufeff"), name
+        self._values_left = len(text) + _ALIASED
+        is_json = self._text.lstrip().startswith("{")
         try:
-            self._root: Node | None = yaml.compose(self._text, _Loader)
+            source = _SURROGATE_PAIR.sub(_one_character, self._text) if is_json else self._text
+            self._root: Node | None = yaml.compose(source, _Loader)
             self.data = self._plain(self._root) if self._root else {}
         except yaml.MarkedYAMLError as error:
             problem = " ".join(filter(None, (error.context, error.problem)))
-            fix = next((fix for hint, fix in _FIXES.items() if hint in problem), None)
+            fixes = [fix for mark, fix in _PASTED.items() if mark in text]
+            fix = next(iter(fixes + [fix for hint, fix in _FIXES.items() if hint in problem]), None)
             raise self._error(
                 error.problem_mark.line + 1 if error.problem_mark else 1,
                 f"this is not valid YAML: {problem}",
@@ -58,6 +68,9 @@ class Document:
     def _plain(self, node: Node) -> Any:
         if type(node) is ScalarNode:
             return node.value
+        self._values_left -= len(node.value)
+        if self._values_left < 0:
+            raise self._error(1, "the aliases expand too far", "write the values out")
         if type(node) is SequenceNode:
             return [self._plain(item) for item in node.value]
         found: dict[str, Any] = {}
@@ -96,4 +109,10 @@ class Document:
 
     def _error(self, line: int, cause: str, fix: str) -> PolicyError:
         text = "".join(self._text.splitlines()[line - 1 : line]).strip().expandtabs(1)
-        return PolicyError(cause, fix, self._name, line, text[:200])
+        shown = "" if _MAY_HOLD_SECRET.search(text) else text[:200]
+        return PolicyError(cause, fix, self._name, line, shown)
+
+
+def _one_character(match: re.Match[str]) -> str:
+    """JSON writes a character past U+FFFF as two escapes, which YAML does not take."""
+    return bytes.fromhex(match[1] + match[2]).decode("utf-16-be") if match[1] else match[0]

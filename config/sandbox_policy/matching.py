@@ -106,8 +106,9 @@ def over_readings(path: str, first_match: Callable[[list[str], bool], Decision])
             return AMBIGUOUS
         if other.action in REFUSING:
             return other
-        if other.rule.guarded and other != result:
-            if result.rule is not None and result.rule.guarded:
+        assert result.rule is not None
+        if other.rule.guarded and other.rule.guard != result.rule.guard:
+            if result.rule.guarded:
                 return AMBIGUOUS
             result = other
     return result

@@ -129,6 +129,7 @@ class NetworkLimits(Section):
     idle: Duration | None = Field(None, description="A connection with no request under way.")
     reply: Duration | None = Field(None, description="Silence from an upstream.")
     ask: Duration | None = Field(None, description="The wait for a person's approval.")
+    log: Size | None = Field(None, description="What may be added to the audit log in an hour.")
 
 
 class Network(Section):

@@ -339,8 +339,7 @@ def _check_exits(policy: sealed.Policy) -> None:
 
 
 def _check_secrets_stay_out(policy: sealed.Policy) -> None:
-    secret = {credential.key.env for credential in policy.network.credentials}
-    secret |= {backend.key.env for backend in policy.inference.backends if backend.key}
+    secret = {key.env for key in policy.keys}
     for name in policy.process.env:
         if name in secret:
             raise PlacedError(

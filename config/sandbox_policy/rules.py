@@ -49,6 +49,10 @@ class Rule(NamedTuple):
         """Whether a request that matches must still pass a person or a check of its body."""
         return bool(self.action == "ask" or self.tools or self.refs or self.graphql)
 
+    @property
+    def guard(self) -> tuple[object, ...]:
+        return self.action, self.tools, self.refs, self.graphql
+
     def __str__(self) -> str:
         methods, scheme, host, port, segments, exact, query, action, *options = self
         text = f"{_head(methods, scheme, host, port)}/{'/'.join(segments)}{'$' if exact else ''}"

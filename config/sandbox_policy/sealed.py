@@ -66,6 +66,7 @@ class NetworkLimits(NamedTuple):
     idle: float = 300.0  # A connection with no request under way.
     reply: float = 900.0  # Silence from an upstream, before or within a reply.
     ask: float = 120.0
+    log: int = 256 * MIB  # Added to an audit log in an hour.
 
 
 class Network(NamedTuple):
@@ -139,6 +140,12 @@ class Policy(NamedTuple):
     on_violation: OnViolation = OnViolation()
     digest: str = ""  # Set by `seal`.
     source: str | None = None  # The file it came from, which is not part of the seal.
+
+    @property
+    def keys(self) -> list[KeySource]:
+        """The source of each credential's and backend's key."""
+        sources = [credential.key for credential in self.network.credentials]
+        return sources + [backend.key for backend in self.inference.backends if backend.key]
 
 
 def seal(policy: Policy) -> Policy:

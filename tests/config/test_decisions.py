@@ -126,3 +126,9 @@ def test_a_wide_route_carries_no_unchecked_model_call(decide, path):
     backends = [{**BACKEND, "routes": ["POST /v1"]}]
     assert decide([], "POST llm.corp.test/v1/files", backends=backends).action == "allow"
     assert decide([], f"POST llm.corp.test/v1{path}", backends=backends).action == "deny"
+
+
+@pytest.mark.parametrize(("tools", "action"), [("a", "allow"), ("b", "deny")])
+def test_readings_may_meet_different_rules_with_the_same_guard(decide, tools, action):
+    rules = ["POST shop.test/x/y tools=a -> allow", f"POST shop.test/x tools={tools} -> allow"]
+    assert decide(rules, "POST shop.test/x/y;v").action == action

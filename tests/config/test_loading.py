@@ -190,3 +190,37 @@ def test_explain_gives_the_decision_as_its_status(tmp_path, text, request_line, 
     command = [sys.executable, "-m", "sandbox_gateway", "policy", "explain", tmp_path / "p"]
     done = subprocess.run([*command, *request_line.split()], capture_output=True, text=True)
     assert done.returncode == status and words in done.stdout + done.stderr
+
+
+def test_aliases_cannot_expand_without_end():
+    levels = (f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]" for n in range(6))
+    with pytest.raises(PolicyError, match="expand too far"):
+        parse_policy("\n".join(["a0: &a0 [x, x, x]", *levels]))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    ["api_key: pasted-secret", "url: https://me:pasted-secret@a.test", "key: [pasted-secret"],
+)
+def test_an_error_does_not_repeat_a_pasted_secret(entry):
+    backend = f"{{api: openai, models: [m], {entry}}}"
+    with pytest.raises(PolicyError) as caught:
+        parse_policy(f"filesystem:\nnetwork:\nprocess:\ninference:\n  backends: [{backend}]")
+    assert caught.value.line == 5 and "pasted-secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "fix"),
+    [(f"```yaml\n{CLEAN}```\n", "```"), (CLEAN.replace("version: ", "version:\xa0"), "no-break")],
+    ids=["fence", "nbsp"],
+)
+def test_what_a_paste_brings_along_is_named(text, fix):
+    with pytest.raises(PolicyError) as caught:
+        parse_policy(text)
+    assert fix in caught.value.fix
+
+
+def test_json_escapes_mean_what_they_do_in_json():
+    paths = ["/a\U0001f600", "/b\\ud83d\\ude00"]
+    data = {"filesystem": {"read": paths}, "network": {}, "process": {}, "inference": {}}
+    assert list(parse_policy(json.dumps(data)).filesystem.read) == paths
