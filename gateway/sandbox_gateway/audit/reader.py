@@ -1,12 +1,15 @@
 """Read the events of an audit log. Their text came from a sandbox: show it with `printable`."""
 
+import codecs
 import json
 import os
+import re
 from collections.abc import Iterator
 
 from sandbox_gateway.audit.writer import VERSION, Event
 from sandbox_policy.errors import PolicyError
 
+_HASH_AT_END = re.compile(rb',"hash":"[0-9a-f]{64}"}')
 _REQUIRED = ("time", "sandbox", "policy", "domain", "decision", "reason")
 
 
@@ -34,14 +37,23 @@ def is_unfinished(line: bytes) -> bool:
     return b'{"v":'.startswith(line[:5]) and not line.endswith(b"\n") and b"\r" not in line
 
 
-def read_events(path: str | os.PathLike[str]) -> Iterator[Event]:
-    """Each event in file order. An unfinished last line, which is being written, is left out."""
+def read_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, bytes]]:
+    """Numbered lines as they were written, whatever a copy through a shell did to their ends."""
     with open(path, "rb") as file:
         for number, line in enumerate(file, 1):
-            if line.isspace():
-                continue
-            try:
-                yield parse_event(line, os.fspath(path), number)
-            except PolicyError:
-                if not is_unfinished(line):
-                    raise
+            text = line.rstrip(b"\r\n")
+            if number == 1:
+                text = text.removeprefix(codecs.BOM_UTF8)
+            if text.strip():
+                ended = line.endswith(b"\n") or _HASH_AT_END.match(text[-75:])
+                yield number, text + b"\n" if ended else text
+
+
+def read_events(path: str | os.PathLike[str]) -> Iterator[Event]:
+    """Each event in file order. An unfinished last line, which is being written, is left out."""
+    for number, line in read_lines(path):
+        try:
+            yield parse_event(line, os.fspath(path), number)
+        except PolicyError:
+            if not is_unfinished(line):
+                raise

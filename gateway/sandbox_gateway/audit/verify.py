@@ -5,7 +5,7 @@ from collections.abc import Collection
 from hashlib import sha256
 from typing import NamedTuple
 
-from sandbox_gateway.audit.reader import is_unfinished, parse_event
+from sandbox_gateway.audit.reader import is_unfinished, parse_event, read_lines
 from sandbox_policy.errors import PolicyError
 
 _HASH_FIELD = b',"hash":"'
@@ -46,37 +46,36 @@ def verify(
     vouched: dict[str, int] = {}
     faults: list[Fault] = []
     offset = events = 0
-    with open(path, "rb") as file:
-        for number, line in enumerate(file, 1):
-            start, offset = offset, offset + len(line)
-            if live and is_unfinished(line):
-                break
-            try:
-                event = parse_event(line)
-            except PolicyError as error:
-                faults.append(Fault(number, error.cause))
-                continue
-            writer, seq, at, stated = map(event.get, ("writer", "seq", "at", "hash"))
-            if not (
-                isinstance(writer, str)
-                and isinstance(stated, str)
-                and isinstance(seq, int)
-                and isinstance(at, int)
-            ):
-                faults.append(Fault(number, "this event belongs to no hash chain"))
-                continue
-            events += 1
-            chain = chains.get(writer, _Chain())
-            cause = _break_in(chain, line, seq, stated)
-            # After any other fault every later offset is off, which would say nothing new.
-            if not (cause or faults or excerpt) and start < at:
-                cause = "this line was written further on: lines before it were dropped or moved"
-            if cause:
-                faults.append(Fault(number, cause))
-            closed = event.get("kind") == "close"
-            chains[writer] = _Chain(stated, seq, number, closed)
-            if closed and isinstance(event.get("chains"), list):
-                vouched.update(dict.fromkeys(map(str, event["chains"]), number))
+    for number, line in read_lines(path):
+        start, offset = offset, offset + len(line)
+        if live and is_unfinished(line):
+            break
+        try:
+            event = parse_event(line)
+        except PolicyError as error:
+            faults.append(Fault(number, error.cause))
+            continue
+        writer, seq, at, stated = map(event.get, ("writer", "seq", "at", "hash"))
+        if not (
+            isinstance(writer, str)
+            and isinstance(stated, str)
+            and isinstance(seq, int)
+            and isinstance(at, int)
+        ):
+            faults.append(Fault(number, "this event belongs to no hash chain"))
+            continue
+        events += 1
+        chain = chains.get(writer, _Chain())
+        cause = _break_in(chain, line, seq, stated)
+        # After any other fault every later offset is off, which would say nothing new.
+        if not (cause or faults or excerpt) and start < at:
+            cause = "this line was written further on: lines before it were dropped or moved"
+        if cause:
+            faults.append(Fault(number, cause))
+        closed = event.get("kind") == "close"
+        chains[writer] = _Chain(stated, seq, number, closed)
+        if closed and isinstance(event.get("chains"), list):
+            vouched.update(dict.fromkeys(map(str, event["chains"]), number))
 
     closing = dict.fromkeys(chain.hash for chain in chains.values() if chain.closed)
     unclosed = [chain for chain in chains.values() if not chain.closed]

@@ -12,6 +12,7 @@ from typing import Any
 
 VERSION = 1
 BATCH = 256  # Records that may wait in memory before a write is forced.
+_STANDARD = {"/dev/stdout": 1, "/dev/stderr": 2}
 
 Event = dict[str, Any]
 
@@ -22,6 +23,8 @@ _encode_apart = json.JSONEncoder(separators=("\n", ":"), check_circular=False, d
 
 def open_log(path: str | os.PathLike[str]) -> int:
     """Open a log for appending, private to this user if it is new."""
+    if (standard := _STANDARD.get(os.fspath(path))) and not os.path.isfile(path):
+        return os.dup(standard)  # A socket, or another user's pipe, cannot be opened again.
     # An earlier run may have left a link here, to make us write where it cannot.
     follow = 0 if os.fspath(path).startswith("/dev/") else os.O_NOFOLLOW
     fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | follow, 0o600)

@@ -169,3 +169,11 @@ def test_the_command_exits_0_1_or_2(log):
     log.write_text(log.read_text().replace("deny", "allow", 1))
     bad = cli("audit", "verify", log)
     assert bad.returncode == 1 and f"{log}:1: this line was edited" in bad.stdout
+
+
+def test_a_copy_with_other_line_ends_verifies_and_padding_hides_no_run(log):
+    first, last = write_run(log), write_run(log)
+    whole = log.read_bytes()
+    for copy in (b"\xef\xbb\xbf" + whole.replace(b"\n", b"\r\n"), whole[:-1], whole + b"\n \n"):
+        assert not faults_of(log, [copy], expect=[first, last])
+    assert faults_of(log, [b"\n" * len(whole), *whole.splitlines(keepends=True)[7:]])
