@@ -1,6 +1,7 @@
 """What a call to a backend may cost before it is sent, and how to make it fit what is left."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from sandbox_gateway.hold.document import fields, fold
@@ -24,30 +25,39 @@ _BLOB = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/_-]{8192,}')
 
 
 class Cost:
-    """`likely_input` is an estimate. `most` counts a token for every byte, and the whole reply."""
+    """`likely_input` is an estimate. `most` counts a token for every byte, and the whole reply.
 
-    def __init__(self, endpoint: str | None, data: bytes, document: dict[str, Any]) -> None:
+    `unseen_input` is the estimate that is charged, which the sender must not be able to lower:
+    it discounts only `images`, the sizes of those that the provider will take for images.
+    """
+
+    def __init__(
+        self,
+        endpoint: str | None,
+        data: bytes,
+        document: dict[str, Any],
+        images: Sequence[int] = (),
+    ) -> None:
         self._names = _LIMIT_NAMES.get(endpoint or "", ())
-        self._document = self._settings = document
         self._section = None
         if endpoint == "generate":
             spelled = (key for key in document if fold(key) == "generationconfig")
             self._section = next(spelled, "generationConfig")
-            section = document.get(self._section)
-            self._settings = section if isinstance(section, dict) else {}
-        settings = fields(self._settings)
-        self._stated = [name for name in self._names if self._settings.get(name) is not None]
-        if self._stated and _OVERRIDE in self._settings:
+        written = self._settings(document)
+        settings = fields(written)
+        self._stated = [name for name in self._names if written.get(name) is not None]
+        if self._stated and _OVERRIDE in written:
             self._stated.append(_OVERRIDE)
-        limits = [self._settings[name] for name in self._stated]
+        limits = [written[name] for name in self._stated]
         self._copies = max(_count(settings.get(key), 1) for key in _COPIES)
         self._limit = max((_count(n, LONGEST_REPLY) for n in limits), default=LONGEST_REPLY)
         if endpoint == "embed":
             self._limit = 0
         thinking = settings.get("thinking")
         floor = _count(thinking.get("budget_tokens"), 0) if isinstance(thinking, dict) else 0
-        text, images = _BLOB.subn(b"", data)
-        self.likely_input = len(text) // _BYTES_PER_TOKEN + images * _TOKENS_PER_IMAGE
+        text, blobs = _BLOB.subn(b"", data)
+        self.likely_input = _tokens(len(text), blobs)
+        self.unseen_input = _tokens(len(data) - sum(images), len(images))
         self.most = len(data) + self.output
         # Anthropic refuses a limit that leaves no room after the thinking.
         self.least = self.likely_input + self._copies * min(floor + SHORTEST_REPLY, self._limit)
@@ -57,18 +67,27 @@ class Cost:
         return self._copies * self._limit
 
     def fit(self, granted: int) -> bool:
-        """Lower the document's limit on its reply to what is left. Returns whether it changed."""
+        """Lower the limit on the reply to what is left. If it changed, `write` must follow."""
         room = (granted - self.likely_input) // self._copies
-        if room >= self._limit:
+        if room >= self._limit or not self._stated and (room > _SAFE_LIMIT or not self._names):
             return False
-        if not self._stated and (room > _SAFE_LIMIT or not self._names):
-            return False
-        for name in self._stated or self._names[:1]:
-            self._settings[name] = min(room, _count(self._settings.get(name), room))
-        if self._section:
-            self._document[self._section] = self._settings
         self._limit = room
         return True
+
+    def write(self, document: dict[str, Any]) -> None:
+        settings = self._settings(document)
+        for name in self._stated or self._names[:1]:
+            settings[name] = min(self._limit, _count(settings.get(name), self._limit))
+        if self._section:
+            document[self._section] = settings
+
+    def _settings(self, document: dict[str, Any]) -> dict[str, Any]:
+        section = document.get(self._section) if self._section else document
+        return section if isinstance(section, dict) else {}
+
+
+def _tokens(size: int, images: int) -> int:
+    return size // _BYTES_PER_TOKEN + images * _TOKENS_PER_IMAGE
 
 
 def _count(value: object, otherwise: int) -> int:

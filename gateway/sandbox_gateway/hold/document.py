@@ -6,10 +6,13 @@ import unicodedata
 from functools import lru_cache
 from typing import Any
 
+from sandbox_gateway.hold.aside import aside
 from sandbox_gateway.hold.coding import CodingError, take_decoder
 from sandbox_gateway.proxy.exchange import Body, Refusal, Request
 
 _JSON_TYPE = re.compile(rb'application/(?:[\w.-]+\+)?json(?:\s*;\s*charset="?utf-8"?)?', re.I)
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_MAX_VALUES = 500_000  # Three bytes of JSON can take a hundred once parsed.
 
 
 async def read_plain(request: Request, body: Body, limit: int) -> bytes:
@@ -17,7 +20,7 @@ async def read_plain(request: Request, body: Body, limit: int) -> bytes:
     data = await body.whole()
     try:
         if decoder := take_decoder(request.headers, limit):
-            data = decoder.feed(data)
+            data = await aside(decoder.feed, data)
             decoder.end()
             body.replace(data)
     except CodingError as error:
@@ -33,6 +36,12 @@ def require_json_type(request: Request) -> None:
 
 def parse(data: bytes) -> Any:
     """RFC 8259 and nothing more: UTF-8, no NaN, and no key twice."""
+    if (
+        _values(data) > _MAX_VALUES
+        and _values(_STRING.sub(b"", data, 2 * _MAX_VALUES)) > _MAX_VALUES
+    ):
+        reason = f"the body's JSON has over {_MAX_VALUES} values, too many to be checked"
+        raise Refusal(reason, 413, violation=False)
     try:
         return json.loads(data.decode(), object_pairs_hook=_unique, parse_constant=_no_constant)
     except RecursionError:
@@ -59,6 +68,10 @@ def fold(key: str) -> str:
 def quote(text: object) -> str:
     """Text from the sandbox, made fit to stand in a reason."""
     return ascii(text[:80]) if isinstance(text, str) else f"a JSON {type(text).__name__}"
+
+
+def _values(data: bytes) -> int:
+    return sum(map(data.count, (b",", b"[", b"{")))
 
 
 @lru_cache(4096)

@@ -136,6 +136,7 @@ class Findings:
     def __init__(self, api: Api, document: dict[str, Any], own: Container[str] = ()) -> None:
         self.models: list[object] = []
         self.features: dict[str, str] = {}
+        self.images: list[int] = []  # The size of each that is sent inline.
         self._api, self._own = api, own
         top = fields(document)
         if rerouting := sorted(key for key in _REROUTING & top.keys() if top[key] is not None):
@@ -199,12 +200,15 @@ class Findings:
         is_block = parent in ("content", "input") and isinstance(kind, str)
         records = _RECORDS[self._api].get(str(kind), ()) if is_block else ()
         skipped, keys = _CALLERS_DATA[self._api], _KEYS[self._api]
+        media, data = entry.get("mediatype") or entry.get("mimetype"), entry.get("data")
+        if isinstance(media, str) and media.startswith("image/") and isinstance(data, str):
+            self.images.append(len(data))
         for key, value in entry.items():
             if value is None or key in skipped or key in records:
                 continue
             if key == "model":
                 self.models.append(value)
-                if self._api == "openai" and _SEARCHING_MODEL.search(str(value)):
+                if isinstance(value, str) and _SEARCHING_MODEL.search(value):
                     self._need("web-search", f"model {quote(value)}")
             elif key in keys and value != []:
                 self._need(keys[key], key)
@@ -219,6 +223,8 @@ class Findings:
     def _url(self, url: str, key: str) -> None:
         if self._api == "gemini" and _GEMINI_FILE.fullmatch(url):
             self._need("stored-data", "an uploaded file")
+        elif url.startswith("data:image/"):
+            self.images.append(len(url))
         elif not url.startswith("data:"):
             self._need("url-sources", f"a URL in {quote(key)}")
 

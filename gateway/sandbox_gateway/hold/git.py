@@ -3,7 +3,6 @@
 The format is that of gitprotocol-pack(5), "Reference Update Request and Packfile Transfer".
 """
 
-import asyncio
 import re
 from fnmatch import fnmatchcase
 from urllib.parse import unquote
@@ -18,7 +17,6 @@ _SHALLOW = re.compile(rb"shallow %s" % _OBJECT)
 # Beyond git-check-ref-format(1), `%` starts the options of a Gerrit push.
 _BAD_NAME = re.compile(r"\.\.|//|/\.|@\{|[\\~^:?*\[%]")
 _MAX_COMMANDS = 10_000
-_PACK_SECONDS = 10.0
 
 
 async def check(rule: Rule, request: Request, body: Body, limit: int) -> None:
@@ -33,13 +31,13 @@ async def check(rule: Rule, request: Request, body: Body, limit: int) -> None:
         raise Refusal("a compressed push cannot be checked against refs=")
     refs, capabilities = await _commands(body)
     if b"push-options" in capabilities:  # A forge can be told to merge the branch that way.
-        raise await _rejection(body, refs, capabilities, "push options are not open under refs=")
+        raise _rejection(refs, capabilities, "push options are not open under refs=")
     patterns = [ref if ref.startswith("refs/") else f"refs/heads/{ref}" for ref in rule.refs]
     for ref in refs:
         name = ref.decode(errors="replace")
         if _BAD_NAME.search(name) or not any(fnmatchcase(name, glob) for glob in patterns):
             reason = f"a push to {quote(name)} is outside refs={','.join(rule.refs)}"
-            raise await _rejection(body, refs, capabilities, reason)
+            raise _rejection(refs, capabilities, reason)
 
 
 async def _commands(body: Body) -> tuple[list[bytes], list[bytes]]:
@@ -70,16 +68,9 @@ async def _commands(body: Body) -> tuple[list[bytes], list[bytes]]:
     raise Refusal(f"the push names over {_MAX_COMMANDS} refs")
 
 
-async def _rejection(
-    body: Body, refs: list[bytes], capabilities: list[bytes], reason: str
-) -> Refusal:
+def _rejection(refs: list[bytes], capabilities: list[bytes], reason: str) -> Refusal:
     """git hides the body of a 403, but prints a status report beside each ref."""
     if not {b"report-status", b"report-status-v2"}.intersection(capabilities):
-        return Refusal(reason)
-    try:  # Over HTTP/2, git hangs on a 200 that comes before its pack has gone.
-        async with asyncio.timeout(_PACK_SECONDS):
-            await body.whole()
-    except (Refusal, TimeoutError):
         return Refusal(reason)
     note = f"sandbox-gateway: {reason}".encode()
     lines = [b"unpack ok\n", *(b"ng %s %s\n" % (ref, note) for ref in refs)]

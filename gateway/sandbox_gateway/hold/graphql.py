@@ -1,15 +1,14 @@
 """`graphql=`: `query` allows any query, and each other word a top-level mutation field."""
 
-import asyncio
 import json
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from typing import Any
 from urllib.parse import parse_qsl
 
 import graphql
 
+from sandbox_gateway.hold.aside import aside
 from sandbox_gateway.hold.document import fields, parse, quote, read_plain, require_json_type
 from sandbox_gateway.proxy.exchange import Body, Refusal, Request
 from sandbox_policy.rules import Rule
@@ -25,19 +24,23 @@ async def check(rule: Rule, request: Request, body: Body, limit: int) -> None:
     data = await read_plain(request, body, limit)
     if request.method == "GET" and not data and ";" not in request.query:
         pairs = parse_qsl(request.query, keep_blank_values=True)
-        document: Any = dict(pairs)
-        if len(document) != len(pairs):
+        if len(dict(pairs)) != len(pairs):
             raise Refusal("the URL repeats a parameter, and servers differ on which counts")
+        await aside(_check_call, rule, dict(pairs))  # The parser is slow, pure Python.
     elif request.method == "POST" and not request.query:  # Some servers prefer the URL's query.
         require_json_type(request)
-        document = parse(data)
+        await aside(_check_body, rule, data)
     else:
         raise Refusal("graphql= needs the operation in a POST's body or a GET's URL, not both")
+
+
+def _check_body(rule: Rule, data: bytes) -> None:
+    document = parse(data)
     calls = document if isinstance(document, list) else [document]
     if len(calls) > _MAX_BATCH:
         raise Refusal(f"a batch of over {_MAX_BATCH} GraphQL requests is not checked")
     for call in calls:
-        await asyncio.to_thread(_check_call, rule, call)  # The parser is slow, pure Python.
+        _check_call(rule, call)
 
 
 def _check_call(rule: Rule, call: object) -> None:

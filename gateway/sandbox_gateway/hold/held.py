@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from sandbox_gateway.hold import credentials
+from sandbox_gateway.hold import aside, credentials
 from sandbox_gateway.hold.coding import CodingError, Decoder, take_decoder
 from sandbox_gateway.hold.inference import Call, in_api_shape
 from sandbox_gateway.hold.scrub import Patterns, Scrubber, patterns_for
@@ -13,6 +13,8 @@ from sandbox_gateway.proxy.exchange import Body, Event, Headers, Hold, Refusal, 
 from sandbox_policy.errors import PolicyError
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from sandbox_gateway.hold.keys import Key
     from sandbox_gateway.hold.stage import Ask
     from sandbox_policy.decider import Decision
@@ -30,7 +32,9 @@ class Held(Hold):
         in_scope: list[tuple[Credential, Credential, Key | None]],
         echoes: list[Key],
         limit: int,
+        thread: Executor,
     ) -> None:
+        self._thread = thread
         self._decisions, self._ask, self._call, self._limit = decisions, ask, call, limit
         self._backend_key, self._in_scope, self._echoes = backend_key, in_scope, echoes
         self._used: list[Key] = []
@@ -40,6 +44,7 @@ class Held(Hold):
         self._scrubber: Scrubber | None = None
 
     async def admit(self, request: Request, body: Body) -> None:
+        aside.thread.set(self._thread)
         try:
             await self._admit(request, body)
         except Refusal as refusal:

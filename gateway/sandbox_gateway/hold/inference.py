@@ -1,12 +1,12 @@
 """One call to a pinned backend: its checks, its key and its share of the budget."""
 
-import asyncio
 import json
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from sandbox_gateway.hold.aside import SMALL, aside
 from sandbox_gateway.hold.budget import Answer, Ledger, reserve
 from sandbox_gateway.hold.cost import Cost
 from sandbox_gateway.hold.document import fields, fold, parse, quote, read_plain
@@ -36,7 +36,6 @@ _PLAIN_MODEL = re.compile(r"(?!.*\.\.)[\w.:/@+\[\]-]{1,256}", re.ASCII)
 _GEMINI_MODEL = re.compile(r"/(models|tunedModels)/([^/:]+):\w+$")
 _OAUTH_TOKEN, _OAUTH_BETA = b"sk-ant-oat", b"oauth-2025-04-20"
 _FREE = ("models", "count")
-_LARGE = 1 << 20
 _REMEMBERED_IDS = 20_000
 _STATUS = {403: "PERMISSION_DENIED", 429: "RESOURCE_EXHAUSTED", 503: "UNAVAILABLE"}
 
@@ -57,11 +56,10 @@ class Call:
     ) -> None:
         self._backends, self._api, self._endpoint = backends, backends[0].api, endpoint
         self._account, self._limit = account, limit
-        self._document: dict[str, Any] = {}
         self._cost: Cost | None = None
         self._grant: Answer | None = None
         self._model: str | None = None
-        self._bearer = self._edited = self._runs_on = False
+        self._bearer = self._hides_usage = self._runs_on = False
         self._status = 0
         self._complete = False
         self._meter = Meter(self._api, limit)
@@ -90,13 +88,11 @@ class Call:
             return  # Nothing to read on one of the backend's own `routes`.
         request.headers[:] = [field for field in request.headers if field[0] != b"content-type"]
         request.headers.append((b"content-type", b"application/json"))
-        if len(data) > _LARGE:  # Other sandboxes share this thread.
-            await asyncio.to_thread(self._inspect, request.path, data)
-        else:
-            self._inspect(request.path, data)
+        await aside(self._inspect, request.path, data, quick=len(data) <= SMALL)
 
     def _inspect(self, path: str, data: bytes) -> None:
-        self._document = document = parse(data)
+        # Not kept: it can be many times the body's size, and a call may wait for minutes.
+        document = parse(data)
         if not isinstance(document, dict):
             raise Refusal("the body is not a JSON object")
         found = Findings(self._api, document, self._account.stored_ids)
@@ -118,9 +114,9 @@ class Call:
                         event={"rule": "inference.backends.allow", "hint": f"allow: [{feature}]"},
                     )
         if main is not None and self._endpoint not in _FREE:
-            self._cost = Cost(self._endpoint, data, document)
-        if self._endpoint == "chat":
-            self._edited = _ask_for_usage(document)
+            self._cost = Cost(self._endpoint, data, document, found.images)
+        self._hides_usage = self._endpoint == "chat" and _ask_for_usage(document)
+        self._runs_on = bool(fields(document).get("background"))
 
     def _check_model(self, model: object) -> None:
         if not isinstance(model, str):
@@ -149,14 +145,21 @@ class Call:
         account, cost = self._account, self._cost
         least, most = (cost.least, cost.most) if cost else (0, 0)
         self._grant = await reserve(account.ledger, account.budget, least, most, account.patience)
-        if cost and cost.fit(self._grant.tokens) or self._edited:
-            try:
-                text = json.dumps(self._document, separators=(",", ":"), allow_nan=False)
-            except ValueError:
-                raise Refusal("the body has a number out of range") from None
-            body.replace(text.encode())
-        self._runs_on = bool(fields(self._document).get("background"))
-        self._document.clear()  # A reply can take minutes, and a thousand may be under way.
+        fitted = cost if cost and cost.fit(self._grant.tokens) else None
+        if fitted or self._hides_usage:
+            data = await body.whole()
+            body.replace(await aside(self._rewrite, data, fitted, quick=len(data) <= SMALL))
+
+    def _rewrite(self, data: bytes, fitted: Cost | None) -> bytes:
+        document = parse(data)
+        if fitted:
+            fitted.write(document)
+        if self._hides_usage:
+            _ask_for_usage(document)
+        try:
+            return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+        except ValueError:
+            raise Refusal("the body has a number out of range") from None
 
     def add_key(self, request: Request, secret: bytes) -> None:
         if self._api == "gemini":
@@ -222,10 +225,10 @@ class Call:
         if self._status >= 300:
             return 0, True
         if self._complete and not self._runs_on:
-            return min(cost.likely_input + min(meter.size // 4, cost.output), granted), False
+            return min(cost.unseen_input + min(meter.size // 4, cost.output), granted), False
         # Usage comes last, and the provider may have gone on to the end unseen.
         seen = meter.tokens or 0
-        return max(seen, min((seen or cost.likely_input) + cost.output, granted)), False
+        return max(seen, min((seen or cost.unseen_input) + cost.output, granted)), False
 
 
 def in_api_shape(refusal: Refusal) -> Refusal:
@@ -247,10 +250,9 @@ def in_api_shape(refusal: Refusal) -> Refusal:
 
 def _ask_for_usage(document: dict[str, Any]) -> bool:
     """A chat stream reports its usage only on request. Returns whether the document changed."""
-    top = fields(document)
-    options = top.get("streamoptions")
+    options = document.get("stream_options")  # A server may ignore any other spelling.
     options = options if isinstance(options, dict) else {}
-    if not top.get("stream") or fields(options).get("includeusage") is True:
+    if not fields(document).get("stream") or options.get("include_usage") is True:
         return False
     for key in [key for key in document if fold(key) == "streamoptions"]:
         del document[key]

@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import PurePath
+from string import Template
 
 from sandbox_policy.errors import PolicyError
 
@@ -16,24 +17,34 @@ _COMMAND_SECONDS = 60.0
 _ABSOLUTE = re.compile(r"""(?<![\w/:.~}])/[^\s'";|&)]+""")
 
 
-def run(command: tuple[str, ...], environ: Mapping[str, str], writable: Sequence[str]) -> bytes:
-    fix = "run it by hand to see why: it must print the key without asking anything"
-    folders = environ.get("PATH", os.defpath).split(":")
-    path = [part for part in folders if part.startswith("/") and not _within(part, writable)]
-    program = shutil.which(
-        os.path.join("/", command[0]) if "/" in command[0] else command[0], path=":".join(path)
-    )
-    for named in filter(None, (program, *_ABSOLUTE.findall(" ".join(command)))):
-        if _within(named, writable):
+def without(path: str, writable: Sequence[str]) -> str:
+    """A PATH less its relative and writable folders."""
+    folders = (part for part in path.split(":") if part.startswith("/"))
+    return ":".join(part for part in folders if not _within(part, writable)) or os.devnull
+
+
+def check(command: tuple[str, ...], environ: Mapping[str, str], writable: Sequence[str]) -> None:
+    program = os.path.join("/", command[0]) if "/" in command[0] else command[0]
+    text = re.sub(r"(?<![\w/])~(?=/)", "$HOME", " ".join(command))
+    # As a shell would, for `sh -c`.
+    named = _ABSOLUTE.findall(Template(text).safe_substitute(environ))
+    for path in filter(None, (shutil.which(program, path=environ["PATH"]), *named)):
+        if _within(path, writable):
             raise PolicyError(
-                f"the key command uses {named}, which the sandbox can write",
+                f"the key command uses {path}, which the sandbox can write",
                 "move it out of `filesystem.write`",
             )
+
+
+def run(command: tuple[str, ...], environ: Mapping[str, str], writable: Sequence[str]) -> bytes:
+    fix = "run it by hand to see why: it must print the key without asking anything"
+    environ = {**environ, "PATH": without(environ["PATH"], writable)}
+    check(command, environ, writable)
     try:
         child = subprocess.Popen(
             command,
             cwd="/",
-            env={**environ, "PATH": ":".join(path)},
+            env=environ,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # It could quote the key.

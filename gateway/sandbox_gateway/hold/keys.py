@@ -21,6 +21,7 @@ class Key:
     ) -> None:
         self.values: tuple[bytes, ...] = ()  # Newest first; an older one may still be valid.
         self._source, self._environ, self._writable = source, environ, writable
+        self._path = environ.get("PATH", os.defpath)
         self._read_at = self._expires = float("-inf")
         self._reading: asyncio.Task[PolicyError | None] | None = None
 
@@ -35,6 +36,14 @@ class Key:
     def rejected(self) -> None:
         """The service answered 401, so the key may have expired before its `ttl`."""
         self._expires = min(self._expires, self._read_at + _RETRY_SECONDS)
+
+    def keep_from(self, writable: Sequence[str]) -> None:
+        """Raise if one more sandbox could change the command. Its folders stay out of PATH."""
+        if self._source.command:
+            from sandbox_gateway.hold.key_command import check, without
+
+            check(self._source.command, {**self._environ, "PATH": self._path}, writable)
+            self._path = without(self._path, writable)
 
     async def _refresh(self) -> PolicyError | None:
         try:
@@ -61,7 +70,8 @@ class Key:
             return _read_file(source.file)
         from sandbox_gateway.hold.key_command import run
 
-        return await asyncio.to_thread(run, source.command, self._environ, self._writable)
+        environ = {**self._environ, "PATH": self._path}
+        return await asyncio.to_thread(run, source.command, environ, self._writable)
 
     def _checked(self, value: bytes) -> bytes:
         source, value = self._source, value.strip()
@@ -84,12 +94,21 @@ class Keys:
     """Every key that one policy names. A gateway has one of these, from its own policy."""
 
     def __init__(self, policy: Policy, environ: Mapping[str, str] = os.environ) -> None:
-        sources = [credential.key for credential in policy.network.credentials]
-        sources += [backend.key for backend in policy.inference.backends if backend.key]
-        self._keys = {source: Key(source, environ, policy.filesystem.write) for source in sources}
+        writable = policy.filesystem.write
+        self._keys = {source: Key(source, environ, writable) for source in policy.keys}
 
     def __getitem__(self, source: KeySource) -> Key:
         return self._keys[source]
+
+    def keep_from(self, sandbox: Policy) -> None:
+        """Raise if a sandbox with a policy of its own could get at one of these keys."""
+        for source, key in self._keys.items():
+            if source.env in sandbox.process.env:
+                raise PolicyError(
+                    f"{source.env} holds a real key of the shared gateway's",
+                    "remove it from `process.env`",
+                )
+            key.keep_from(sandbox.filesystem.write)
 
     async def load(self) -> None:
         """Read them all, so that a missing one stops the run at its start."""

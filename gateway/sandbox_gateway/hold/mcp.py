@@ -5,6 +5,7 @@ import re
 from fnmatch import fnmatchcase
 from typing import Any
 
+from sandbox_gateway.hold.aside import SMALL, aside
 from sandbox_gateway.hold.document import fields, parse, quote, read_plain, require_json_type
 from sandbox_gateway.proxy.exchange import Body, Refusal, Request
 from sandbox_policy.rules import Rule
@@ -21,6 +22,10 @@ async def check(rule: Rule, request: Request, body: Body, limit: int) -> None:
     if not data and request.method in ("GET", "HEAD", "DELETE"):  # Listens, or ends the session.
         return
     require_json_type(request)
+    await aside(_check_body, rule, request, data, quick=len(data) <= SMALL)
+
+
+def _check_body(rule: Rule, request: Request, data: bytes) -> None:
     document = parse(data)
     for message in document if isinstance(document, list) else [document]:
         if not isinstance(message, dict):

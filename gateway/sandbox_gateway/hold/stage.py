@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from sandbox_gateway.proxy.exchange import Hold, Refusal, Request
@@ -41,6 +42,7 @@ class Holds:
         self._sandbox_id, self._keys, self._ask, self._store = sandbox_id, keys, ask, store
         self._limit = min(each.network.limits.body for each in self._policies)
         self._account: Account | None = None
+        self._thread = ThreadPoolExecutor(1)  # It starts when first needed, and ends with us.
         self._scopes = [
             [(credential, Trie(credential.scopes)) for credential in each.network.credentials]
             for each in self._policies
@@ -48,16 +50,6 @@ class Holds:
         owner = self._policies[-1]
         self._key_hosts = {(b.host, b.key) for b in owner.inference.backends if b.key}
         self._key_hosts |= {(s.host, c.key) for c in owner.network.credentials for s in c.scopes}
-
-    @property
-    def needed(self) -> bool:
-        """False if no request could ever be claimed."""
-        return any(
-            policy.inference.backends
-            or policy.network.credentials
-            or any(rule.guarded for rule in policy.network.rules)
-            for policy in self._policies
-        )
 
     def claim(self, request: Request, decision: Decision, above: Decision | None) -> Hold | None:
         decisions = (decision, above) if above else (decision,)
@@ -73,7 +65,7 @@ class Holds:
         call = self._call(decisions) if is_call else None
         backend = decisions[-1].backend
         key = self._keys[backend.key] if self._keys and backend and backend.key else None
-        return Held(decisions, self._ask, call, key, credentials, echoes, self._limit)
+        return Held(decisions, self._ask, call, key, credentials, echoes, self._limit, self._thread)
 
     def _echoes(self, host: str) -> list[Key]:
         if self._keys is None:

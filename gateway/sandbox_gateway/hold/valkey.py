@@ -116,6 +116,8 @@ class ValkeyLedger:
     def __init__(self, store: ValkeyStore, key: str) -> None:
         self._store, self._key = store, key
         self._known = False  # Once the counters were seen, their absence means they were lost.
+        # Sandboxes share the store's connections, so few of one's waiting calls ask at a time.
+        self._asking = asyncio.Semaphore(4)
         self._renewals: dict[str, asyncio.Task[Any]] = {}
 
     async def take(self, budget: Budget, least: int, most: int) -> Answer:
@@ -141,7 +143,8 @@ class ValkeyLedger:
         self._store.spawn(self._settle(lease, tokens, requests))
 
     async def changed(self) -> None:
-        await asyncio.sleep(0.1)
+        async with self._asking:
+            await asyncio.sleep(0.1)
 
     async def _renew(self, lease: str) -> None:
         while True:

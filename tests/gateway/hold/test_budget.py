@@ -131,3 +131,34 @@ async def test_workers_share_one_budget_and_do_not_wait_for_a_dead_one():
         for fd in (*taken, *leave):
             os.close(fd)
     assert (await ledger.take(budget, 10, 70))[:2] == ("granted", 30)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"streamOptions": {"include_usage": True}}, {"stream_options": {"IncludeUsage": True}}],
+    ids=["outer", "inner"],
+)
+def test_a_spelling_that_the_server_ignores_does_not_ask_for_usage(options, backend, pinned):
+    gateway = pinned("openai")
+    gateway.post(*backend.call("openai", options, stream=True))
+    assert gateway.charges(1) == [TOKENS]
+
+
+@pytest.mark.parametrize(
+    "part, is_image",
+    [
+        ({"type": "image_url", "image_url": {"url": "data:image/png;base64,BLOB"}}, True),
+        ({"type": "image", "source": {"media_type": "image/png", "data": "BLOB"}}, True),
+        ({"type": "text", "text": "data:image/png;base64,BLOB"}, False),
+        ({"type": "document", "source": {"media_type": "text/plain", "data": "BLOB"}}, False),
+        ({"arguments": {"media_type": "image/png", "data": "BLOB"}}, False),
+    ],
+    ids=range(5),
+)
+def test_a_dropped_call_cannot_pass_its_text_off_as_an_image(part, is_image, backend, pinned):
+    gateway, part = pinned("openai"), json.loads(json.dumps(part).replace("BLOB", "A" * 400_000))
+    backend.may_finish.clear()
+    call = backend.call("openai", {"messages": [{"content": [part]}]}, stream=True)
+    for end in reversed(open_stream(gateway, *call)):
+        end.close()
+    assert (gateway.charges(1)[0] < 100_000) == is_image

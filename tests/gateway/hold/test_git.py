@@ -1,8 +1,11 @@
 """The real git, against the real `git http-backend`."""
 
 import base64
+import http.client
 import os
 import random
+import socket
+import ssl
 import subprocess
 
 import pytest
@@ -104,17 +107,17 @@ def test_a_clone_with_the_placeholder_as_password_works_in_scope_only(forge, sta
 
 
 @pytest.mark.parametrize(
-    "size, told",
-    [(10, REPORT), (1_500_000, REPORT), (3_000_000, "HTTP 403")],
+    "size",
+    [10, 1_500_000, 3_000_000],
     ids=["small", "chunked", "past-the-body-limit"],
 )
-def test_a_push_reaches_agent_branches_and_not_main(size, told, forge, start):
+def test_a_push_reaches_agent_branches_and_not_main(size, forge, start):
     gateway = start()
     clone(forge, "--depth=1")
     before, head = forge.refs(), commit(forge, size)
 
     refused = push(forge, "HEAD:main")
-    assert told in refused.stderr
+    assert REPORT in refused.stderr
     assert refused.returncode and forge.refs() == before
     until(lambda: any(event.get("violation") for event in gateway.events))
 
@@ -177,3 +180,16 @@ def test_a_push_that_cannot_be_read_is_refused(forge, start):
     assert not forge.seen
     gateway.post(url, packets(good))
     assert len(forge.seen) == 1
+
+
+def test_a_refused_push_is_a_violation_before_its_pack_has_come(forge, start):
+    gateway = start()
+    trust = ssl.create_default_context(cafile=gateway.ca_file)
+    client = http.client.HTTPSConnection("127.0.0.1", gateway.port, context=trust)
+    client.set_tunnel(forge.hosts[0], forge.port)
+    commands = packets(b"%s %s refs/heads/main\0report-status" % (OLD, NEW))
+    client.request("POST", "/o/r.git/git-receive-pack", commands, {"content-length": "100000"})
+    client.sock.shutdown(socket.SHUT_WR)
+    (event,) = until(lambda: gateway.events)
+    client.close()
+    assert event.get("violation") and "outside refs=" in event["reason"]

@@ -172,3 +172,16 @@ def test_a_bad_address_is_explained_without_its_password():
     with pytest.raises(PolicyError, match="not a Valkey URL") as caught:
         ValkeyStore("http://:hunter22@localhost")
     assert "hunter22" not in str(caught.value)
+
+
+async def test_a_crowd_of_waiting_calls_does_not_ask_the_store_at_once(store):
+    ledger = ValkeyStore(store.url)("box")
+    loop = asyncio.get_running_loop()
+    turns = [asyncio.create_task(ledger.changed()) for _ in range(400)]
+    woke = []
+    for turn in turns[:40]:
+        await turn
+        woke.append(loop.time())
+    for turn in turns:
+        turn.cancel()
+    assert woke[-1] - woke[0] > 0.5

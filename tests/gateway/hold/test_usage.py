@@ -85,5 +85,7 @@ def test_the_longest_reply_is_what_the_provider_would_allow(endpoint, document, 
     ],
 )
 def test_the_last_call_is_cut_to_what_is_left(endpoint, document, fitted):
-    assert Cost(endpoint, b" " * 400, document).fit(400)
+    cost = Cost(endpoint, b" " * 400, document)
+    assert cost.fit(400)
+    cost.write(document)
     assert document == fitted
