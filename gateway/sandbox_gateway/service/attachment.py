@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from sandbox_gateway.audit.writer import Event, label
 from sandbox_gateway.proxy.session import Session
+from sandbox_gateway.service.allowance import Allowance
 from sandbox_gateway.service.datagrams import Datagrams
 from sandbox_gateway.service.resolver import Resolver
 from sandbox_gateway.service.stray import StrayWatcher
@@ -42,6 +43,8 @@ class Attachment:
         self._own = None if audit_fd is None else Trail(audit_fd, sandbox, policy.digest)
         self._trails = [trail for trail in (gateway.trail, self._own) if trail]
         self._count = gateway.count
+        # --listen clients cannot be told apart, so slowing one would slow them all.
+        self._allowance = Allowance(policy.network.limits.log, self._rest) if tell else None
         self._watchers: list[Datagrams] = []
         self._cut_before_close: bool | None = None
         self.session = Session(
@@ -71,19 +74,25 @@ class Attachment:
         ports = [sock.getsockname()[1] for kind, sock in listeners if kind in ("proxy", "direct")]
         for kind, sock in listeners:
             if kind == "dns":
-                self._watchers.append(Resolver(sock, self.session, self.decider))
+                self._watchers.append(Resolver(sock, self.session, self.wait, self.decider))
             elif kind == "stray":
-                self._watchers.append(StrayWatcher(sock, self.session, ports))
+                self._watchers.append(StrayWatcher(sock, self.session, self.wait, ports))
             else:
                 self.session.serve(sock, kind)
 
     def record(self, event: Event) -> None:
         for trail in self._trails:
             trail.record(event, self._label)
+        if self._allowance:
+            self._allowance.spend(event)
         if self._count:
             self._count(event)
         if self.tell and event["decision"] == "deny":
             self.tell("refusal", event)
+
+    def wait(self) -> float:
+        """Seconds until it may add to the logs again."""
+        return self._allowance.wait() if self._allowance else 0.0
 
     def fault(self) -> str | None:
         for trail in self._trails:
@@ -110,6 +119,14 @@ class Attachment:
         self._cut_before_close = self.session.is_cut
         self.session.close()
         return self._own.close() if self._own else ""
+
+    def _rest(self, seconds: float, news: bool) -> None:
+        if self not in self._gateway.attachments:
+            return
+        self.session.rest(seconds)
+        if news:
+            over = self.session.over("log", "what this sandbox logs in an hour", 429).reason
+            self.session.refuse("limit", f"{over}, so its requests are slowed", violation=False)
 
     def _catch_up(self) -> None:
         """The kernel answers a stray packet by itself, so its sender can be ahead of us."""

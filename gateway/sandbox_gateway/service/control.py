@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import socket
+import stat
 from collections.abc import Callable
 
 from sandbox_certs.authority import Authority
@@ -37,6 +38,11 @@ async def serve_run(gateway: Gateway, sock: socket.socket) -> None:
             )
         policy, decider = await gateway.admit(message["policy"])
         audit_fd = fds[-1] if message["audit"] else None
+        if gateway.policy and audit_fd is not None and _can_block(audit_fd):
+            raise LinkError(
+                "a shared gateway writes no run's log to a pipe or terminal, which could stall it",
+                "give --audit-log a file",
+            )
         attachment = Attachment(
             gateway, message["sandbox"], policy, decider, tell=teller(channel), audit_fd=audit_fd
         )
@@ -97,6 +103,11 @@ def teller(channel: Channel) -> Callable[[str, Event], None]:
 def abandon(attachment: Attachment) -> None:
     with contextlib.suppress(OSError):  # Nobody is left to tell; the missing closing record shows.
         attachment.close()
+
+
+def _can_block(fd: int) -> bool:
+    mode = os.fstat(fd).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or os.isatty(fd)
 
 
 def _close_all(fds: list[int]) -> None:

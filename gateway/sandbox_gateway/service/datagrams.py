@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from sandbox_gateway.proxy.session import Session
@@ -10,17 +11,19 @@ from sandbox_gateway.proxy.session import Session
 _PER_TURN = 16
 _QUEUED = 1024  # More than a socket's default buffer holds.
 _WINDOW = 1.0
-_PER_WINDOW = 100  # Violations, and apart from them the rest, so that noise can hide none.
+_PER_WINDOW = 100  # Each domain's violations, and apart from them the rest, so noise hides none.
 
 
 class Datagrams:
     kind: str  # Of its events.
 
-    def __init__(self, sock: socket.socket, session: Session) -> None:
-        self.sock, self.session = sock, session
+    def __init__(self, sock: socket.socket, session: Session, wait: Callable[[], float]) -> None:
+        """`wait` is above 0 while the sandbox is past its allowance of log."""
+        self.sock, self.session, self._wait = sock, session, wait
         self._loop = asyncio.get_running_loop()
         self._recent: set[tuple[object, ...]] = set()
-        self._counts: Counter[bool] = Counter()
+        self._counts: Counter[object] = Counter()
+        self._unlogged = 0
         self._window: asyncio.TimerHandle | None = None
         sock.setblocking(False)
         self._loop.add_reader(sock.fileno(), self._read, _PER_TURN)
@@ -34,10 +37,13 @@ class Datagrams:
         if key in self._recent:
             return
         self._window = self._window or self._loop.call_later(_WINDOW, self._end_window)
-        self._counts[violation] += 1
-        if self._counts[violation] <= _PER_WINDOW:
-            self._recent.add(key)
-            self.session.refuse(self.kind, reason, violation=violation, **fields)
+        group = violation and fields.get("domain", "network")
+        if self._counts[group] >= (1 if self._wait() else _PER_WINDOW):
+            self._unlogged += 1
+            return
+        self._counts[group] += 1
+        self._recent.add(key)
+        self.session.refuse(self.kind, reason, violation=violation, **fields)
 
     def catch_up(self) -> None:
         """Handle all that is queued. What comes later is no repeat of it."""
@@ -53,7 +59,7 @@ class Datagrams:
         if self._window:
             self._window.cancel()
         self._window = None
-        unlogged = sum(max(count - _PER_WINDOW, 0) for count in self._counts.values())
+        unlogged, self._unlogged = self._unlogged, 0
         self._recent.clear()
         self._counts.clear()
         if unlogged:

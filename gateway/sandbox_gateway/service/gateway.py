@@ -42,6 +42,8 @@ class Gateway:
         """Compile a run's policy. Raises PolicyError if it cannot be served."""
         policy, decider = _compile(sealed)
         if self.policy:
+            if self.keys:
+                self.keys.keep_from(policy)
             limits = NetworkLimits._make(
                 map(min, policy.network.limits, self.policy.network.limits)
             )
@@ -50,7 +52,7 @@ class Gateway:
         return policy, decider
 
     async def load_keys(self, policy: Policy) -> None:
-        if policy.inference.backends or policy.network.credentials:
+        if policy.keys:
             from sandbox_gateway.hold.keys import Keys
 
             self.keys = Keys(policy)
@@ -88,6 +90,5 @@ def _compile(sealed: str) -> tuple[Policy, Decider]:
 
 def _may_hold(policy: Policy) -> bool:
     return bool(policy.inference.backends or policy.network.credentials) or any(
-        rule.action == "ask" or rule.tools or rule.refs or rule.graphql
-        for rule in policy.network.rules
+        rule.guarded for rule in policy.network.rules
     )

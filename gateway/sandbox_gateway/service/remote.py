@@ -64,13 +64,21 @@ class Remotes:
         protocol = tls.selected_alpn_protocol() if len(names) == 1 else None
         if protocol == LINK_PROTOCOL:
             await self._link(names[0], connection)
-        elif protocol == PROXY_PROTOCOL and names[0] in self._linked and not connection.ended:
+        elif protocol == PROXY_PROTOCOL and await self._may_serve(names[0], connection):
             served = self._linked[names[0]][0].session.proxy_protocol()
             transport.write(SERVED)
             transport.set_protocol(served)
             served.connection_made(transport)
         else:
             transport.close()
+
+    async def _may_serve(self, sandbox: str, connection: Channel) -> bool:
+        """A sandbox past its allowance of log waits here, as a local one does unaccepted."""
+        while sandbox in self._linked and not connection.ended:
+            if not (seconds := self._linked[sandbox][0].wait()):
+                return True
+            await asyncio.sleep(min(seconds, 1.0))
+        return False
 
     async def _link(self, sandbox: str, channel: Channel) -> None:
         gateway = self._gateway

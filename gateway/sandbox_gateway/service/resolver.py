@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import socket
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -20,8 +21,10 @@ _LOCAL_SUFFIXES = (".arpa", ".local", ".localhost", ".localdomain")
 class Resolver(Datagrams):
     kind = "dns"
 
-    def __init__(self, sock: socket.socket, session: Session, decider: Decider) -> None:
-        super().__init__(sock, session)
+    def __init__(
+        self, sock: socket.socket, session: Session, wait: Callable[[], float], decider: Decider
+    ) -> None:
+        super().__init__(sock, session, wait)
         self._decider = decider
 
     @functools.cached_property

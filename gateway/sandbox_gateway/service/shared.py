@@ -11,8 +11,10 @@ import functools
 import gc
 import ipaddress
 import os
+import re
 import resource
 import socket
+import sys
 import tempfile
 from pathlib import Path
 
@@ -32,6 +34,8 @@ from sandbox_policy.loader import load_policy
 from sandbox_policy.sealed import OnViolation, Policy
 
 _ADMIN = "admin listener"
+_NEVER_SHOWN = re.compile("/proc/|/dev/(?!shm/)")
+_PARENT = 69  # Bytes. With the rest of its path, a Unix socket's name has 107 at most.
 _GRACE = 5.0  # After the drain, for closing logs.
 
 
@@ -39,6 +43,7 @@ def serve(args: argparse.Namespace) -> int:
     _check_flags(args)
     policy = load_policy(args.policy)
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    sys.setswitchinterval(0.0005)  # A thread that reads one sandbox's body must yield to the rest.
     gateway = Gateway(Authority.create(args.ca_dir) if args.ca_dir else Authority.ephemeral())
     gateway.policy, gateway.decider = policy, Decider(policy)
     asyncio.run(gateway.load_keys(policy))
@@ -52,8 +57,9 @@ def serve(args: argparse.Namespace) -> int:
 
         @functools.cache
         def private_folder() -> str:
-            parent = os.environ.get("XDG_RUNTIME_DIR", "")
-            parent = parent if os.access(parent, os.W_OK) else tempfile.gettempdir()
+            places = os.environ.get("XDG_RUNTIME_DIR", ""), tempfile.gettempdir()
+            fits = (p for p in places if os.access(p, os.W_OK) and len(os.fsencode(p)) <= _PARENT)
+            parent = next(fits, "/tmp")
             return stack.enter_context(tempfile.TemporaryDirectory("", "sandbox-gateway-", parent))
 
         address = os.path.abspath(args.socket or os.path.join(private_folder(), "gateway.sock"))
@@ -74,7 +80,7 @@ def serve(args: argparse.Namespace) -> int:
         if admin:
             supervisor.start(_admin_job(admin, posts, book))
         _announce(args, policy, posts[0], admin, ca_file)
-        print(address, flush=True)
+        print(f"{address}\n", end="", flush=True)  # One write: the log may share stdout.
 
         supervisor.run()
         say("draining")
@@ -98,12 +104,13 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _private_paths(args: argparse.Namespace, policy: Policy, address: str) -> list[str]:
-    sources = [each.key for each in policy.network.credentials]
-    sources += [each.key for each in policy.inference.backends if each.key]
-    paths = [address, args.policy, args.audit_log, *(source.file for source in sources)]
+    paths = [address, args.policy, args.audit_log]
     paths.append(args.ca_dir and os.path.join(args.ca_dir, KEY_FILE))
     real = [os.path.realpath(path) for path in paths if path]
-    return [path for path in real if not path.startswith(("/dev/", "/proc/"))]
+    # A key's file is read again by the name it was given, so no link on the way may change.
+    files = [key.file for key in policy.keys if key.file]
+    real += [*files, *map(os.path.realpath, files)]
+    return [path for path in dict.fromkeys(real) if not _NEVER_SHOWN.match(path)]
 
 
 def _posts(

@@ -3,6 +3,7 @@
 import array
 import socket
 import struct
+from collections.abc import Callable
 from typing import Any
 
 from sandbox_gateway.link import DNS_PORT, EDGE_ADDRESS
@@ -37,11 +38,13 @@ _FILTER = (
 class StrayWatcher(Datagrams):
     kind = "stray"
 
-    def __init__(self, sock: socket.socket, session: Session, ports: list[int]) -> None:
+    def __init__(
+        self, sock: socket.socket, session: Session, wait: Callable[[], float], ports: list[int]
+    ) -> None:
         program = array.array("B", b"".join(struct.pack("HBBI", *step) for step in _FILTER))
         pointer = struct.pack("HP", len(_FILTER), program.buffer_info()[0])
         sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, pointer)
-        super().__init__(sock, session)
+        super().__init__(sock, session, wait)
         self._ports = frozenset(ports)
 
     def received(self, data: bytes, sender: Any) -> None:

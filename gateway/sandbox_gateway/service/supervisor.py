@@ -114,6 +114,6 @@ class Supervisor:
 def say(text: str) -> None:
     """Tell the operator, if one is still listening."""
     try:
-        print(f"sandbox-gateway: {text}", file=sys.stderr, flush=True)
+        print(f"sandbox-gateway: {text}\n", end="", file=sys.stderr, flush=True)
     except OSError:
         pass

@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sandbox_gateway.audit.verify import verify
 from support.backends import TOKENS, StandIn
 from support.cluster import Cluster
-from support.gateway import PATIENCE, Gateway, cli, policy, request_through, until
+from support.gateway import COMMAND, PATIENCE, Gateway, cli, policy, request_through, until
 
 
 def serve(tmp_path, origin, **flags):
@@ -237,7 +237,8 @@ def test_a_listen_client_gets_no_key_and_cannot_cut_off_the_others(tmp_path, ori
         ("--socket p.yaml", "cannot listen"),
     ],
 )
-def test_a_bad_start_says_why_and_leaves_nothing(tmp_path, flags, cause):
+def test_a_bad_start_says_why_and_leaves_nothing(tmp_path_factory, flags, cause):
+    tmp_path = tmp_path_factory.mktemp("s")  # Short enough to hold the socket.
     (tmp_path / "p.yaml").write_text(policy())
     env = os.environ | {"XDG_RUNTIME_DIR": str(tmp_path)}
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
@@ -246,3 +247,37 @@ def test_a_bad_start_says_why_and_leaves_nothing(tmp_path, flags, cause):
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr and "Traceback" not in done.stderr
     assert set(os.listdir(tmp_path)) - {"ca"} == {"p.yaml"}
+
+
+def test_a_long_temporary_folder_does_not_stop_the_start(tmp_path):
+    (deep := tmp_path / ("x" * 100)).mkdir()
+    env = {"XDG_RUNTIME_DIR": str(deep), "TMPDIR": str(deep)}
+    with Gateway(tmp_path, policy(), env=env) as gateway:
+        assert stat.S_ISSOCK(os.stat(gateway.address).st_mode)
+
+
+@pytest.mark.parametrize("kind", ["pipe", "socket"])
+def test_a_log_on_stdout_verifies_once_other_lines_are_filtered_out(kind, tmp_path):
+    (tmp_path / "p.yaml").write_text(policy())
+    ends = os.pipe() if kind == "pipe" else [end.detach() for end in socket.socketpair()]
+    flags = ["--policy=p.yaml", "--audit-log=/dev/stdout", "--listen=127.0.0.1:0", "--workers=2"]
+    options = {"cwd": tmp_path, "stdout": ends[1], "stderr": ends[1]}
+    with subprocess.Popen([COMMAND, "serve", *flags], **options) as server, open(ends[0]) as out:
+        os.close(ends[1])
+        try:
+            text = ""
+            while "gateway.sock" not in text:
+                text += (line := out.readline())
+                assert line, text
+            port = int(re.search(r"proxy on \S+:(\d+)", text)[1])
+            for _ in range(20):
+                assert request_through(port, None, "GET", "http://a.example.com/").status == 403
+        finally:
+            server.terminate()
+        text += out.read()
+    closing, log = re.search(r"closed with hash (\w+)", text)[1], tmp_path / "log"
+    lines = [line for line in text.splitlines(keepends=True) if line.startswith('{"v":')]
+    done = cli("audit", "verify", "/dev/stdin", "--hash", closing, input="".join(lines))
+    assert done.returncode == 0 and "verified: 24 events" in done.stdout, done.stdout
+    log.write_text("".join(lines[:5] + lines[6:]))
+    assert cli("audit", "verify", log).returncode == 1
