@@ -19,9 +19,7 @@ from sandbox_policy.sealed import Policy
 
 def key_variables(policy: Policy) -> list[str]:
     """The entries that the gateway's Secret of real keys must hold."""
-    keys = [item.key for item in policy.network.credentials]
-    keys += [item.key for item in policy.inference.backends if item.key]
-    return sorted({key.env for key in keys if key.env})
+    return sorted({key.env for key in policy.keys if key.env})
 
 
 def gateway(run: Run) -> list[Manifest]:

@@ -40,18 +40,23 @@ def quarantine(cause: dict[str, Any], writable: Sequence[str], since: float) -> 
 
 
 def _changed(top: str, since: float) -> Iterator[dict[str, object]]:
-    with suppress(OSError, RecursionError):
-        for folder, _, names, fd in os.fwalk(top):
-            for name in names:
-                status = os.stat(name, dir_fd=fd, follow_symlinks=False)
-                if status.st_ctime >= since:
-                    path = os.path.join(folder, name)[:256]
-                    yield {"path": path, "size": status.st_size, "sha256": _hash(name, fd, status)}
+    """What cannot be read is listed as such, so that it hides nothing else and is itself seen."""
+    pending = [top]
+    while pending:
+        path = pending.pop()
+        try:
+            status = os.lstat(path)
+            if stat.S_ISDIR(status.st_mode):
+                pending += [os.path.join(path, name) for name in os.listdir(path)]
+            elif status.st_ctime >= since:
+                yield {"path": path[:256], "size": status.st_size, "sha256": _hash(path, status)}
+        except OSError as error:
+            yield {"path": path[:256], "error": error.strerror}
 
 
-def _hash(name: str, folder: int, status: os.stat_result) -> str | None:
+def _hash(path: str, status: os.stat_result) -> str | None:
     if stat.S_ISREG(status.st_mode) and status.st_size <= _MAX_HASHED:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        with suppress(OSError), open(os.open(name, flags, dir_fd=folder), "rb") as file:
+        with suppress(OSError), open(os.open(path, flags), "rb") as file:
             return hashlib.sha256(file.read(_MAX_HASHED)).hexdigest()
     return None
