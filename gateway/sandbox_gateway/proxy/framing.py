@@ -27,6 +27,8 @@ URL_OVERRIDES = frozenset(
     b"x-http-destinationurl x-http-host-override x-middleware-subrequest x-original-host "
     b"x-original-method x-original-uri x-original-url x-override-url x-rewrite-url".split()
 )
+# Behind CGI and PHP, these spellings of a name are all one.
+_AS_CGI = bytes(range(256)).lower().replace(b"_", b"-").replace(b".", b"-")
 _OURS = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
 _SPECIAL = _OURS | METHOD_OVERRIDES | URL_OVERRIDES
 _NOT_TRAILERS = _SPECIAL | {b"authorization", b"cookie", b"content-encoding", b"content-type"}
@@ -84,24 +86,26 @@ class Fields:
         self.length: int | None = 0
         self.closes = self.expects = self.websocket = False
         self.overrides: tuple[bytes, ...] = ()
-        kept = []
+        kept: Headers = []
         seen: set[bytes] = set()
         dropped: list[bytes] = []
         for spelling, value in received:
-            name = spelling.lower()
-            usual = name.replace(b"_", b"-").replace(b".", b"-")  # As CGI and PHP read it.
+            usual = spelling.translate(_AS_CGI)
             if usual not in _SPECIAL:
-                kept.append((name, spelling, value))
-            elif usual in METHOD_OVERRIDES:
+                kept.append((spelling, value))
+                continue
+            name = spelling.lower()
+            if usual in METHOD_OVERRIDES:
                 self.overrides += (value,)
-                kept.append((name, spelling, value))
+                kept.append((spelling, value))
             elif name == b"connection":
-                dropped += _tokens(value)
+                if value != b"keep-alive":
+                    dropped += _tokens(value)
             elif name == b"upgrade":
                 self.websocket |= b"websocket" in _tokens(value)
             elif name == b"te":
                 if b"trailers" in _tokens(value):  # gRPC servers insist on it.
-                    kept.append((name, spelling, b"trailers"))
+                    kept.append((spelling, b"trailers"))
             elif name == b"expect":
                 if value.lower() != b"100-continue":
                     raise Refusal("only Expect: 100-continue is supported", 417, violation=False)
@@ -114,16 +118,15 @@ class Fields:
         if dropped:
             self.closes = b"close" in dropped
             named = set(dropped) - {b"te"}
-            kept = [field for field in kept if field[0] not in named]
-        self.headers: Headers = [(name, value) for name, _, value in kept]
+            kept = [field for field in kept if field[0].lower() not in named]
+        self.headers: Headers = [(name.lower(), value) for name, value in kept]
         # The head that an HTTP/1 upstream gets, after the URL. It keeps the client's letter case,
         # on which some servers depend.
         self.rest: bytes | None = None
         if http1 and self.host is not None:
-            text = b"".join([b"%b: %b\r\n" % field[1:] for field in kept])
             declared = b"content-length" in seen
             self.rest = rest_of_head(
-                self.host, text, self.length, declared, self.expects, self.websocket
+                self.host, lines(kept), self.length, declared, self.expects, self.websocket
             )
 
     def _frame(self, name: bytes, value: bytes) -> None:
@@ -178,14 +181,12 @@ def safe_trailers(trailers: Headers, of_request: bool) -> Headers:
     """Without the fields that a recipient might merge into the head (RFC 9110 section 6.5.1)."""
     banned = _NOT_TRAILERS if of_request else NOT_REPLIED | {b"content-length"}
     return [
-        (name.lower(), value)
-        for name, value in trailers
-        if name.lower().replace(b"_", b"-").replace(b".", b"-") not in banned
+        (name.lower(), value) for name, value in trailers if name.translate(_AS_CGI) not in banned
     ]
 
 
 def lines(headers: Headers) -> bytes:
-    return b"".join([b"%b: %b\r\n" % field for field in headers])
+    return b"\r\n".join(map(b": ".join, headers)) + b"\r\n" if headers else b""
 
 
 class Reply:

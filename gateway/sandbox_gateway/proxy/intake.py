@@ -11,8 +11,6 @@ import socket
 import ssl
 from typing import TYPE_CHECKING
 
-import aiofastnet
-
 from sandbox_gateway.proxy import hello
 from sandbox_gateway.proxy.answers import answer
 from sandbox_gateway.proxy.client_h1 import ClientH1, not_http
@@ -162,6 +160,13 @@ class Intake:
         protocol = _Negotiated(self, h2)
         self._handed = True
         try:
+            if context is None and session.probing:
+                # The loop's own transport will do, so a run that never uses the network is not
+                # kept waiting for this import.
+                await session.loop.connect_accepted_socket(lambda: protocol, self.sock)
+                return
+            import aiofastnet
+
             if context is None:
                 await aiofastnet.connect_accepted_socket(session.loop, lambda: protocol, self.sock)
             else:

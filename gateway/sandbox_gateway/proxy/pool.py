@@ -10,8 +10,6 @@ import asyncio
 import ssl
 from typing import TYPE_CHECKING, cast
 
-import aiofastnet
-
 from sandbox_gateway.proxy.exchange import Failure, Request
 from sandbox_gateway.proxy.tls import tls_options
 from sandbox_gateway.proxy.upstream_h1 import UpstreamH1
@@ -97,6 +95,8 @@ class Pool:
 
     async def _open(self, key: Key, h2: bool, unread: bool) -> Upstream:
         """`unread`: a parent proxy must not try to read it as HTTP/1."""
+        import aiofastnet
+
         scheme, host, port = key
         session = self.session
         sock, via = await session.dialer.dial(session, scheme, host, port, unread)

@@ -7,8 +7,6 @@ import socket
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import aiofastnet
-
 from sandbox_gateway.proxy.answers import answer
 from sandbox_gateway.proxy.exchange import Event, Failure, Refusal
 from sandbox_gateway.proxy.framing import Reply, lines
@@ -40,6 +38,8 @@ class Carried:
         session.opened(self)
 
     async def _wrap(self, end: End, sock: socket.socket) -> None:
+        import aiofastnet
+
         self._loose.remove(sock)
         await aiofastnet.connect_accepted_socket(self.session.loop, lambda: end, sock)
 
