@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from h2 import events
 from h2.config import H2Configuration
@@ -213,7 +215,7 @@ class Multiplexer(asyncio.Protocol, Generic[S]):
             self.broken(str(error) or type(error).__name__)
             return
         wake = False
-        for event in happened:
+        for event in _joined(happened):
             if self.closed:
                 return
             if isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
@@ -310,6 +312,22 @@ class Multiplexer(asyncio.Protocol, Generic[S]):
         self.flush()
         self.transport.abort()
         self.lose_all("closed the connection")
+
+
+def _joined(happened: list[events.Event]) -> Iterator[events.Event]:
+    """With each run of one stream's data as one event, which then costs one write."""
+    for stream_id, group in groupby(happened, _data_stream):
+        if not stream_id:
+            yield from group
+            continue
+        run = cast(list[events.DataReceived], list(group))
+        run[-1].data = b"".join([event.data for event in run])
+        run[-1].flow_controlled_length = sum(event.flow_controlled_length for event in run)
+        yield run[-1]
+
+
+def _data_stream(event: events.Event) -> int:
+    return event.stream_id if isinstance(event, events.DataReceived) else 0
 
 
 def pairs(headers: Any) -> Headers:
