@@ -30,7 +30,7 @@ python=python3
 apt_install "$python-dev" "$python-venv"
 
 "/usr/bin/$python" -m venv "$venv"
-"$venv/bin/pip" install --quiet "${what[@]}"
+"$venv/bin/pip" install --quiet --use-pep517 "${what[@]}"
 
 if [ "$(cat /proc/sys/kernel/apparmor_restrict_unprivileged_userns 2>/dev/null)" = 1 ]; then
   echo "Letting $venv/bin/sandbox-run, and no other program, make user namespaces."
