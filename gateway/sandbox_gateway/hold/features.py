@@ -202,7 +202,8 @@ class Findings:
         skipped, keys = _CALLERS_DATA[self._api], _KEYS[self._api]
         media, data = entry.get("mediatype") or entry.get("mimetype"), entry.get("data")
         if isinstance(media, str) and media.startswith("image/") and isinstance(data, str):
-            self.images.append(len(data))
+            if ":" not in data:  # A URL is counted where it is checked.
+                self.images.append(len(data))
         for key, value in entry.items():
             if value is None or key in skipped or key in records:
                 continue

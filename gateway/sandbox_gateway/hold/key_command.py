@@ -20,7 +20,7 @@ _ABSOLUTE = re.compile(r"""(?<![\w/:.~}])/[^\s'";|&)]+""")
 def without(path: str, writable: Sequence[str]) -> str:
     """A PATH less its relative and writable folders."""
     folders = (part for part in path.split(":") if part.startswith("/"))
-    return ":".join(part for part in folders if not _within(part, writable)) or os.devnull
+    return ":".join(part for part in folders if not within(part, writable)) or os.devnull
 
 
 def check(command: tuple[str, ...], environ: Mapping[str, str], writable: Sequence[str]) -> None:
@@ -29,7 +29,7 @@ def check(command: tuple[str, ...], environ: Mapping[str, str], writable: Sequen
     # As a shell would, for `sh -c`.
     named = _ABSOLUTE.findall(Template(text).safe_substitute(environ))
     for path in filter(None, (shutil.which(program, path=environ["PATH"]), *named)):
-        if _within(path, writable):
+        if within(path, writable):
             raise PolicyError(
                 f"the key command uses {path}, which the sandbox can write",
                 "move it out of `filesystem.write`",
@@ -68,9 +68,9 @@ def run(command: tuple[str, ...], environ: Mapping[str, str], writable: Sequence
     return output
 
 
-def _within(path: str, writable: Sequence[str]) -> bool:
-    """Whether `path`, or any link on the way to what it names, lies under a writable grant."""
-    grants = {form for grant in writable for form in (grant, os.path.realpath(grant))}
+def within(path: str, granted: Sequence[str]) -> bool:
+    """Whether `path`, or any link on the way to what it names, lies under a grant."""
+    grants = {form for grant in granted for form in (grant, os.path.realpath(grant))}
     steps = [PurePath(path), *PurePath(path).parents]
     for _ in range(40):  # The kernel's own limit on links.
         real = [PurePath(os.path.realpath(step.parent), step.name) for step in steps]

@@ -42,7 +42,8 @@ class Key:
         if self._source.command:
             from sandbox_gateway.hold.key_command import check, without
 
-            check(self._source.command, {**self._environ, "PATH": self._path}, writable)
+            path = without(self._path, self._writable)
+            check(self._source.command, {**self._environ, "PATH": path}, writable)
             self._path = without(self._path, writable)
 
     async def _refresh(self) -> PolicyError | None:
@@ -102,7 +103,18 @@ class Keys:
 
     def keep_from(self, sandbox: Policy) -> None:
         """Raise if a sandbox with a policy of its own could get at one of these keys."""
+        from sandbox_gateway.hold.key_command import within
+
+        files = sandbox.filesystem
+        hidden = {*files.absent, *(source.file for source in sandbox.keys)}
         for source, key in self._keys.items():
+            # Hidden by its own policy, the file's links are pinned, and its renewal ends the run.
+            if source.file and source.file not in hidden:
+                if within(source.file, files.read + files.write):
+                    raise PolicyError(
+                        f"the policy grants {source.file}, a key file of the shared gateway's",
+                        "add it to `filesystem.absent`, or move it out of the granted folder",
+                    )
             if source.env in sandbox.process.env:
                 raise PolicyError(
                     f"{source.env} holds a real key of the shared gateway's",

@@ -25,7 +25,8 @@ class Holds:
     """One sandbox's hold stage.
 
     `keys` are those of `ceiling` if there is one, else of `policy`; a client that has not
-    authenticated gets None. Without a `store`, the budget is counted in this object.
+    authenticated is not `keyed`, so they are only scrubbed for it. Without a `store`, the
+    budget is counted in this object.
     """
 
     def __init__(
@@ -34,12 +35,14 @@ class Holds:
         *,
         sandbox_id: str,
         keys: Keys | None,
+        keyed: bool = True,
         ceiling: Policy | None = None,
         ask: Ask | None = None,
         store: Store | None = None,
     ) -> None:
         self._policies = (policy, ceiling) if ceiling else (policy,)
-        self._sandbox_id, self._keys, self._ask, self._store = sandbox_id, keys, ask, store
+        self._sandbox_id, self._ask, self._store = sandbox_id, ask, store
+        self._keys, self._masked = keys if keyed else None, keys
         self._limit = min(each.network.limits.body for each in self._policies)
         self._account: Account | None = None
         self._thread = ThreadPoolExecutor(1)  # It starts when first needed, and ends with us.
@@ -68,9 +71,9 @@ class Holds:
         return Held(decisions, self._ask, call, key, credentials, echoes, self._limit, self._thread)
 
     def _echoes(self, host: str) -> list[Key]:
-        if self._keys is None:
+        if (keys := self._masked) is None:
             return []
-        return [self._keys[key] for pattern, key in self._key_hosts if covers_host(pattern, host)]
+        return [keys[key] for pattern, key in self._key_hosts if covers_host(pattern, host)]
 
     def _credentials(self, request: Request) -> list[tuple[Credential, Credential, Key | None]]:
         """Each credential in scope as the sandbox names it, as the keys' owner does, its key."""

@@ -68,7 +68,8 @@ class Gateway:
             attachment.policy,
             sandbox_id=attachment.id,
             ceiling=None if attachment.decider is self.decider else self.policy,
-            keys=self.keys if keyed else None,
+            keys=self.keys,
+            keyed=keyed,
             ask=lambda *request: self._open_desk().ask(attachment, *request),
             store=store,
         )

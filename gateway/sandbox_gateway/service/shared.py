@@ -104,13 +104,10 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _private_paths(args: argparse.Namespace, policy: Policy, address: str) -> list[str]:
-    paths = [address, args.policy, args.audit_log]
+    paths = [address, args.policy, args.audit_log, *(key.file for key in policy.keys)]
     paths.append(args.ca_dir and os.path.join(args.ca_dir, KEY_FILE))
     real = [os.path.realpath(path) for path in paths if path]
-    # A key's file is read again by the name it was given, so no link on the way may change.
-    files = [key.file for key in policy.keys if key.file]
-    real += [*files, *map(os.path.realpath, files)]
-    return [path for path in dict.fromkeys(real) if not _NEVER_SHOWN.match(path)]
+    return [path for path in real if not _NEVER_SHOWN.match(path)]
 
 
 def _posts(

@@ -152,8 +152,9 @@ def test_a_spelling_that_the_server_ignores_does_not_ask_for_usage(options, back
         ({"type": "text", "text": "data:image/png;base64,BLOB"}, False),
         ({"type": "document", "source": {"media_type": "text/plain", "data": "BLOB"}}, False),
         ({"arguments": {"media_type": "image/png", "data": "BLOB"}}, False),
+        ({"text": "BLOB", "media_type": "image/png", "data": "data:image/png;base64,BLOB"}, False),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_dropped_call_cannot_pass_its_text_off_as_an_image(part, is_image, backend, pinned):
     gateway, part = pinned("openai"), json.loads(json.dumps(part).replace("BLOB", "A" * 400_000))

@@ -137,11 +137,16 @@ def test_a_key_command_is_not_found_where_any_sandbox_wrote(granted, sent, tmp_p
     assert origin.seen[0].headers["authorization"] == f"Bearer {sent}"
 
 
-def test_a_link_to_the_key_file_is_private_too(tmp_path, keyed):
-    (tmp_path / "token").write_text(SECRET)
-    (tmp_path / "link").symlink_to("token")
-    private = keyed({"file": f"{tmp_path}/link"})().link.private_paths()
-    assert {f"{tmp_path}/link", f"{tmp_path}/token"} <= set(private)
+@pytest.mark.parametrize("right, folder", [("write", "links"), ("read", "keys")])
+def test_a_grant_that_holds_the_key_file_must_hide_it(right, folder, tmp_path, keyed):
+    (tmp_path / "keys").mkdir()
+    (tmp_path / "keys/token").write_text(SECRET)
+    (tmp_path / "links").mkdir()
+    (link := tmp_path / "links/token").symlink_to("../keys/token")
+    attach, grant = keyed({"file": str(link)}), {right: [str(tmp_path / folder)]}
+    with pytest.raises(LinkError, match="filesystem.absent"):
+        attach(filesystem=grant)
+    attach(filesystem={**grant, "absent": [str(link)]})
 
 
 def test_the_gateways_key_variable_is_not_passed_in(keyed):

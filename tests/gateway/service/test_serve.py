@@ -281,3 +281,12 @@ def test_a_log_on_stdout_verifies_once_other_lines_are_filtered_out(kind, tmp_pa
     assert done.returncode == 0 and "verified: 24 events" in done.stdout, done.stdout
     log.write_text("".join(lines[:5] + lines[6:]))
     assert cli("audit", "verify", log).returncode == 1
+
+
+def test_a_key_is_scrubbed_for_clients_that_get_none(tmp_path, origin):
+    origin.handler = lambda seen: (200, {}, b"last seen: the-real-secret")
+    network = {"credentials": [{"env": "TEST_TOKEN", "for": origin.url("/")}]}
+    text = policy([f"GET {origin.url('/')} -> allow"], network=network)
+    with Gateway(tmp_path, text, env=origin.env | {"TEST_TOKEN": "the-real-secret"}) as gateway:
+        assert gateway.request("GET", origin.url("/")).body == b"last seen: " + b"*" * 15
+    assert "authorization" not in origin.seen[0].headers
