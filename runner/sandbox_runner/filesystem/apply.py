@@ -6,7 +6,7 @@ import os
 import stat
 from typing import TYPE_CHECKING
 
-from sandbox_runner.filesystem import paths, store
+from sandbox_runner.filesystem import paths, reserved, store
 from sandbox_runner.filesystem.changes import Change, content
 from sandbox_runner.filesystem.mounts import open_path
 
@@ -21,6 +21,7 @@ def apply(tree: "Tree") -> list[str]:
     steps, skipped = tree.changes()
     # Judged before the first write, which moves the change times of other names for a file.
     refused = {s.path: "changed on the host during the run" for s in steps if _is_newer(s, tree)}
+    refused |= {s.path: reserved.WHY for s in steps if paths.nearest(s.path, tree.guards.reserved)}
     lines = [f"{path} was not applied: it is no ordinary file" for path in skipped]
     failed = []
     for step in steps:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.filesystem import git, idmap, paths, sockets, trusted
+from sandbox_runner.filesystem import git, idmap, paths, reserved, sockets, trusted
 from sandbox_runner.filesystem.grants import Grants
 from sandbox_runner.filesystem.mounts import Mount
 from sandbox_runner.filesystem.paths import Pattern, ancestors, nearest, within
@@ -40,6 +40,11 @@ class Guards:
             self.protect(path)
         for path in self.survey.closed:
             self._close(path)
+        self.reserved = {
+            path
+            for path in reserved.names(self.survey)
+            if grants.writable(path) and path not in grants.named and not os.path.lexists(path)
+        }
         self.table = sockets.Table(grants.covers)
         if rootfs := policy.filesystem.rootfs and os.path.realpath(policy.filesystem.rootfs):
             bound = sockets.Table(lambda path: within(path, rootfs)).new()

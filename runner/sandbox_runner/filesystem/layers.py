@@ -39,7 +39,7 @@ class Layers:
             copy(self.seeds[source], upper)
         else:
             os.mkdir(upper)
-            os.chmod(upper, stat.S_IMODE(os.stat(source).st_mode) & 0o777 | 0o700)
+            os.chmod(upper, stat.S_IMODE(os.stat(source).st_mode) & 0o2777 | 0o700)
         return Mount("overlay", path, source, writable, layer=layer)
 
     def new(self) -> str:

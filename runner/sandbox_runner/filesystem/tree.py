@@ -17,6 +17,7 @@ from sandbox_runner.filesystem import (
     layout,
     mounts,
     paths,
+    reserved,
     store,
     system,
 )
@@ -79,6 +80,7 @@ class Tree:
         self._channel: socket.socket | None = None
         self._inside: list[int] = []  # Scratch space, pins, and the user and mount namespaces.
         self._idmapped = False
+        self._reserved: set[str] = set()  # Those that the command can make on the host.
 
         self.root = self._base(snapshot)
         roots = [self.root.source, *self.root.above] if self.root else []
@@ -177,7 +179,8 @@ class Tree:
         """A sentence for each path that the host would run or trust, and the run may have made."""
         from sandbox_runner.filesystem import explain
 
-        return explain.unguarded(self, self._watch.restored if self._watch else set())
+        renamed = reserved.set_aside(self._reserved)
+        return renamed + explain.unguarded(self, self._watch.restored if self._watch else set())
 
     def hints(self) -> list[str]:
         """What may have made a command fail, a sentence each."""
@@ -228,6 +231,8 @@ class Tree:
 
     def close(self) -> None:
         """Free everything, and so drop the copy-on-write changes that were not applied."""
+        reserved.set_aside(self._reserved)
+        self._reserved = set()
         if self._watch:
             self._watch.close()
         if self._channel:
@@ -333,7 +338,9 @@ class Tree:
         direct = self.policy.runtime == "namespaces"
         shared = any(not within(path, "/sys") for path in grants.rights.keys() - layered.keys())
         poll = direct and shared and self._landlock < landlock.GUARDS_SOCKETS
-        self._watch = Watch(steps, self.guards, self._way_in if direct else None, poll)
+        self._reserved = {path for path in self.guards.reserved if not nearest(path, layered)}
+        way_in = self._way_in if direct else None
+        self._watch = Watch(steps, self._reserved, self.guards, way_in, poll)
 
     def _way_in(self) -> WayIn:
         if not self._received():

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.filesystem import git, paths, sockets
+from sandbox_runner.filesystem import git, paths, reserved, sockets
 from sandbox_runner.filesystem.enter import guard
 from sandbox_runner.filesystem.guards import Guards
 from sandbox_runner.filesystem.mounts import Mount
@@ -40,14 +40,16 @@ class Watch:
     def __init__(
         self,
         steps: Sequence[Mount],
+        names: set[str],
         guards: Guards,
         way_in: Callable[[], WayIn] | None,
         poll_sockets: bool,
     ) -> None:
-        """With no way in to restore a mount, any loss ends the run."""
+        """`names` are reserved. With no way in to restore a mount, any loss ends the run."""
         self.restored: set[str] = set()
         self.handlers: dict[int, Callable[[], Iterable[Event]]] = {}
         self._steps, self._guards, self._way_in = list(steps), guards, way_in
+        self._names = names
         self._versions = {step.path: _version(step.path) for step in steps}
         self._directories: dict[int, str] = {}
         if poll_sockets:
@@ -55,10 +57,10 @@ class Watch:
             self.handlers[self._timer] = self._on_timer
             self._arm(_POLL_SECONDS)
         try:
-            if steps:
+            if steps or names:
                 self._inotify = linux.call("inotify_init1", _FLAGS)
                 self.handlers[self._inotify] = self._on_change
-                self._add(steps)
+                self._add([*self._versions, *names])
         except OSError as error:
             self.close()
             raise SandboxError(
@@ -70,8 +72,8 @@ class Watch:
         while self.handlers:
             os.close(self.handlers.popitem()[0])
 
-    def _add(self, steps: Iterable[Mount]) -> None:
-        for directory in {os.path.dirname(step.path) for step in steps}:
+    def _add(self, watched: Iterable[str]) -> None:
+        for directory in set(map(os.path.dirname, watched)):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 mask = _APPEARED | _ONLY_DIRECTORY
                 watch = linux.call("inotify_add_watch", self._inotify, directory, mask)
@@ -88,12 +90,16 @@ class Watch:
             offset += _HEADER.size + size
             if mask & _OVERFLOW:
                 appeared |= {p for p, version in self._versions.items() if _version(p) != version}
+                appeared |= self._names
             name = os.fsdecode(data[offset - size : offset].rstrip(b"\0"))
             appeared.add(os.path.join(self._directories.get(watch, ""), name))
+        # The run ends, or the command would make it again until the host's git happened to run.
+        if lines := reserved.set_aside(appeared & self._names):
+            raise SandboxError("; ".join(lines), "trust nothing that the run wrote")
         appeared &= self._versions.keys()
         self._versions |= {path: _version(path) for path in appeared}
         lost = [step for step in self._steps if appeared and paths.nearest(step.path, appeared)]
-        self._add(lost)
+        self._add(step.path for step in lost)
         gone = self._guards.sockets.difference(sockets.live(self._guards.sockets & appeared))
         lost = [step for step in lost if step.path not in gone and paths.status(step.path)]
         self.restored.update(step.path for step in lost if step.kind == "rebind")

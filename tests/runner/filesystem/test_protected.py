@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 
 import pytest
 
@@ -103,17 +104,54 @@ def test_new_trusted_paths_are_reported_at_exit(user, copy):
     git(user, "config", "core.hooksPath", "hooks-to-be")
     script = """mkdir -p hooks-to-be .vscode node_modules/p/.github node_modules/q
         touch .vscode/tasks.json
-        git init -q node_modules/q; echo . > .git/commondir; touch a/b/c/d/.envrc"""
+        git init -q node_modules/q; touch a/b/c/d/.envrc"""
     done = user.sh(script, flags=["--patch-out", user.base / "p"] * copy)
     named = {line.split()[1] for line in done.stderr.splitlines() if "is new or changed" in line}
     assert named == {
         ".vscode",
         "hooks-to-be",
-        ".git/commondir",
         "a/b/c/d/.envrc",
         "node_modules/q/.git/config",
         "node_modules/q/.git/hooks",
     }
+
+
+OTHER = "git init -q --bare other; git -C other config core.bare false; git -C other config a.b c"
+SWAPS = {
+    "commondir": f"{OTHER}; echo ../other > .git/commondir; chmod a-w .git",
+    "config.worktree": "git config -f .git/config.worktree a.b c",
+    "HEAD": f"{OTHER}; echo other > commondir; rm .git/HEAD; cp other/HEAD .",
+}
+
+
+@pytest.mark.parametrize("name", SWAPS)
+def test_a_new_file_cannot_give_the_hosts_git_other_settings(user, name):
+    repository(user, {"code": ""})
+    git(user, "config", "extensions.worktreeConfig", "true")
+    user.host("cp", "-a", user.work, user.base / "unguarded")
+    script = SWAPS[name] + "; git config a.b"
+    assert user.host("sh", "-c", script, cwd=user.base / "unguarded").stdout == "c\n"
+
+    child = user.start("sh", "-c", SWAPS[name] + "; read line", stdin=subprocess.PIPE)
+    assert child.wait(60) == 125
+    assert f"{name} appeared" in child.stderr.read()
+    assert user.host("git", "config", "a.b").stdout == ""
+    assert list(user.work.rglob(f"{name}*untrusted-*"))
+
+
+def test_such_a_file_is_renamed_at_exit_and_never_applied_from_a_copy(user):
+    repository(user, {"code": ""})
+    user.host("rm", "-r", ".git/hooks")
+    script = "mkdir .git/hooks; touch .git/hooks/pre-commit new; echo . > .git/commondir"
+    done = user.sh(script, policy={"on-violation": "rebuild"})
+    assert ".git/commondir would give the host's git other settings" in done.stderr
+    assert (user.work / "new").exists()
+    assert not any(os.path.lexists(user.work / ".git" / name) for name in ("hooks", "commondir"))
+
+    assert user.sh("git diff > HEAD").returncode == 0
+    (user.work / "HEAD").unlink()
+    assert "HEAD appeared" in user.sh("touch HEAD; sleep 0.2; mkdir refs objects").stderr
+    assert not (user.work / "HEAD").exists()
 
 
 def test_protection_returns_after_the_host_saves_by_rename(user):
