@@ -9,12 +9,13 @@ import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
+from sandbox_policy import syscalls
 from sandbox_policy.sealed import MIB, Limits
 from sandbox_runner import relay
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.guest.box import GuestBox, find_program, memory_file
 from sandbox_runner.inside import wire
-from sandbox_runner.process import syscalls
+from sandbox_runner.process import setgid
 from sandbox_runner.process.names import libseccomp, name_of
 from sandbox_runner.process.refusals import Verdict, judge
 from sandbox_runner.runtime import Event, Plan
@@ -132,9 +133,9 @@ class GvisorBox(GuestBox):
             if name in syscalls.PROBED:
                 return None
             if name in syscalls.CHECKED:
-                # Shells and login tools open sockets that they can do without.
+                # Shells open sockets that they can do without, and cp keeps a setgid bit.
                 reason = f"{name} is refused with these arguments"
-                return Verdict(name, reason, violation=name != "socket")
+                return Verdict(name, reason, violation=name not in ("socket", *setgid.CALLS))
         return judge(process, libseccomp().system_arch(), call, ())
 
 

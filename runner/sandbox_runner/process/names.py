@@ -1,4 +1,4 @@
-"""System call names and numbers, through libseccomp, and the check of those a policy names."""
+"""System call names and numbers, through libseccomp."""
 
 import builtins
 import ctypes
@@ -8,10 +8,8 @@ import os
 from types import SimpleNamespace
 from typing import Any
 
-from sandbox_policy.errors import PolicyError
-from sandbox_policy.sealed import Process
+from sandbox_policy import syscalls
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.process import syscalls
 
 
 @functools.cache
@@ -57,26 +55,3 @@ def name_of(call: int, arch: int = 0) -> str | None:
         return str(libseccomp().resolve_syscall(arch, call).decode()) if call >= 0 else None
     except ValueError:
         return next((name for name, known in syscalls.NUMBERS.items() if known == call), None)
-
-
-def validate(process: Process) -> None:
-    """Raise PolicyError if `process.syscalls` asks for something that the filter will not do."""
-    for name in (*process.allow_syscalls, *process.deny_syscalls):
-        # -1 is "unknown". Other negative numbers are calls of other architectures.
-        if name not in syscalls.NUMBERS and libseccomp().resolve_syscall(0, name) == -1:
-            raise PolicyError(
-                f"process.syscalls: {name!r} is not a system call", "spell it as syscalls(2) does"
-            )
-    for name in process.allow_syscalls:
-        if name in syscalls.NEVER:
-            why = f"{syscalls.NEVER[name]} stays refused"
-        elif name in syscalls.CHECKED:
-            why = "it is allowed already, and the checks on its arguments stay"
-        else:
-            continue
-        raise PolicyError(f"process.syscalls.allow names {name}: {why}", "remove it from the list")
-    for name in syscalls.NEEDED.intersection(process.deny_syscalls):
-        raise PolicyError(
-            f"process.syscalls.deny names {name}, without which no command can be started",
-            "remove it from the list",
-        )

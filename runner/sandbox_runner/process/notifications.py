@@ -1,4 +1,4 @@
-"""The two ioctls of a seccomp listener. A VM's guest imports this, so it needs nothing of ours."""
+"""The ioctls of a seccomp listener. A VM's guest imports this, so it needs nothing of ours."""
 
 import fcntl
 import select
@@ -8,7 +8,7 @@ CONTINUE = 1  # As `flags`: let the call go ahead.
 
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")  # struct seccomp_notif
 _RESPONSE = struct.Struct("QqiI")  # struct seccomp_notif_resp
-_RECEIVE, _SEND = 0xC0502100, 0xC0182101
+_RECEIVE, _SEND, _ID_VALID = 0xC0502100, 0xC0182101, 0x40082102
 
 
 def receive(fd: int) -> tuple[int, int, int, int, list[int]] | None:
@@ -30,6 +30,15 @@ def receive(fd: int) -> tuple[int, int, int, int, list[int]] | None:
         return None
     cookie, pid, _, call, arch, _, *arguments = _NOTIFICATION.unpack(notification)
     return cookie, pid, arch, call, arguments
+
+
+def waits(fd: int, cookie: int) -> bool:
+    """Whether the call is still waiting, so that its pid has not gone to another process."""
+    try:
+        fcntl.ioctl(fd, _ID_VALID, struct.pack("Q", cookie))
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def answer(fd: int, cookie: int, error: int, flags: int = 0) -> None:

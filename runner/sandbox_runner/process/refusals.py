@@ -6,8 +6,9 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from sandbox_policy import syscalls
 from sandbox_policy.sealed import Process
-from sandbox_runner.process import notifications, syscalls
+from sandbox_runner.process import notifications, setgid
 from sandbox_runner.process.names import libseccomp, name_of
 from sandbox_runner.process.seccomp import allows_arguments
 from sandbox_runner.process.tree import read_task
@@ -68,7 +69,7 @@ class Listener:
     """Serves the descriptor that `seccomp.install` returned. The caller closes that."""
 
     def __init__(self, fd: int, process: Process) -> None:
-        self._fd = fd
+        self._fd, self._denied = fd, process.deny_syscalls
         self._events: list[dict[str, Any]] = []
         self._referee = Referee(process, self._events.append)
 
@@ -84,6 +85,13 @@ class Listener:
         if (waiting := notifications.receive(self._fd)) is None:
             return
         cookie, pid, arch, call, arguments = waiting
+        if arch == libseccomp().system_arch() and (name := name_of(call)) not in self._denied:
+            error = setgid.chmod(
+                name, arguments, pid, lambda: notifications.waits(self._fd, cookie)
+            )
+            if error is not None:
+                notifications.answer(self._fd, cookie, error)
+                return
         task = read_task(pid)
         reply = self._referee.rule(arch, call, arguments, task.name if task else None)
         while self._events:
@@ -118,6 +126,9 @@ def judge(process: Process, arch: int, call: int, arguments: Sequence[int]) -> V
 
 
 def _judge_arguments(name: str, arguments: Sequence[int]) -> Verdict:
+    if setgid.is_asked(name, arguments):  # Tools keep this bit without meaning anything by it.
+        reason = f"{name} is refused: this path cannot be made setgid"
+        return Verdict(name, reason, violation=False)
     if name in syscalls.FILE_MODES:
         return Verdict(name, f"{name} is refused: a file mode cannot be setuid or setgid")
     if name in ("clone", "unshare"):

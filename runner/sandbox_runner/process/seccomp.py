@@ -33,24 +33,25 @@ def compile_filter(process: "Process", *, notify: bool = True) -> bytes:
 
     A refused call waits for the holder of the listener, or with `notify` off fails with EPERM.
     """
-    from sandbox_runner.process import syscalls
-    from sandbox_runner.process.names import libseccomp, number, validate
+    from sandbox_policy import syscalls
+    from sandbox_runner.process.names import libseccomp, number
 
     lib = libseccomp()
-    validate(process)
     refuse = lib.NOTIFY if notify else lib.ERRNO(errno.EPERM)
     program = lib.SyscallFilter(refuse)
     program.set_attr(lib.Attr.ACT_BADARCH, refuse)
     program.set_attr(lib.Attr.CTL_OPTIMIZE, 2)  # A binary search, not a list.
 
-    allowed = syscalls.ALLOWED.union(process.allow_syscalls)
+    # Checked again, as a sealed policy need not have come from the loader.
+    allowed = syscalls.ALLOWED.union(map(syscalls.allowable, process.allow_syscalls))
+    denied = set(map(syscalls.deniable, process.deny_syscalls))
     rules: list[tuple[int, str, list[_Match]]] = [
         *((lib.ALLOW, name, []) for name in sorted(allowed)),
         *((lib.ERRNO(errno.ENOSYS), name, []) for name in sorted(syscalls.PROBED - allowed)),
         *((lib.ALLOW, name, matches) for name, matches in _checked()),
     ]
     for action, name, matches in rules:
-        if name not in process.deny_syscalls and (call := number(name)) is not None:
+        if name not in denied and (call := number(name)) is not None:
             arguments = (lib.Arg(index, lib.MASKED_EQ, *bits) for index, *bits in matches)
             program.add_rule(action, call, *arguments)
     with open(os.memfd_create("seccomp"), "rb", buffering=0) as file:
@@ -69,7 +70,7 @@ def allows_arguments(name: str, arguments: Sequence[int]) -> bool:
 
 def _checked() -> Iterator[tuple[str, list[_Match]]]:
     """Each way in which a call with checked arguments is allowed."""
-    from sandbox_runner.process import syscalls
+    from sandbox_policy import syscalls
 
     for name, (mode, flags) in syscalls.FILE_MODES.items():
         yield name, [(mode, 0o6000, 0)]

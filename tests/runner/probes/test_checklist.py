@@ -40,7 +40,7 @@ FILTER = (
     "def compile_filter(process): return bytes.fromhex('06000000 0000ff7f')",
 )
 SYSCALLS = (
-    "sandbox_runner.process.syscalls",
+    "sandbox_policy.syscalls",
     "ALLOWED |= {'ptrace', 'mount'}",
 )
 DAEMON_WATCH = ("sandbox_runner.process.daemons", "Watch.scan = lambda self, grace=0: []")

@@ -44,7 +44,7 @@ results = {
     "TIOCSTI, upper half set": raw("ioctl", -1, HIGH | 0x5412),
     "TIOCLINUX": raw("ioctl", -1, 0x541C),
     "chmod setuid": raw("fchmodat", -1, b"", 0o4755),
-    "fchmod setgid": raw("fchmod", -1, 0o2755),
+    "fchmod set-id": raw("fchmod", -1, 0o6755),
     "create setuid": raw("openat", -1, b"", os.O_CREAT, 0o4755),
     "tmpfile setuid": raw("openat", -1, b"", os.O_TMPFILE | os.O_RDWR, 0o4755),
     "mknod setuid": raw("mknodat", -1, b"", 0o104755),

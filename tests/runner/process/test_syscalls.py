@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from sandbox_policy import syscalls
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.sealed import Process
-from sandbox_runner.process import names, seccomp, syscalls
+from sandbox_runner.process import names, seccomp
 
 CALLS = Path(__file__).with_name("calls.py").read_text()
 NUMBERS = {
@@ -22,7 +23,7 @@ REFUSED = {
     **{name: name for name in "unshare clone keyctl add_key".split()},
     **dict.fromkeys(("TIOCSTI", "TIOCSTI, upper half set", "TIOCLINUX"), "ioctl"),
     "chmod setuid": "fchmodat",
-    "fchmod setgid": "fchmod",
+    "fchmod set-id": "fchmod",
     **dict.fromkeys(("create setuid", "tmpfile setuid"), "openat"),
     "mknod setuid": "mknodat",
     "own listener": "seccomp",
@@ -139,7 +140,12 @@ def test_a_list_that_cannot_be_honoured_is_an_error(process, complaint):
 
 
 def test_the_tables_name_real_calls_and_do_not_contradict_each_other():
-    tables = (syscalls.ALLOWED, syscalls.CHECKED, syscalls.PROBED.union(syscalls.NEVER))
+    tables = (
+        syscalls.ALLOWED,
+        syscalls.CHECKED,
+        syscalls.OTHERS,
+        {*syscalls.PROBED, *syscalls.NEVER},
+    )
     every = [name for table in tables for name in table]
     assert len(every) == len(set(every))
     assert syscalls.NEEDED <= syscalls.ALLOWED | syscalls.CHECKED

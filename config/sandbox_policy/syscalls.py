@@ -1,4 +1,6 @@
-"""Which system calls a command may make. Tables only; `seccomp` compiles them."""
+"""Which system calls a command may make. The runner compiles these tables into its filter."""
+
+from sandbox_policy.errors import PolicyError
 
 # Allowed whatever their arguments. Names that this architecture lacks are passed over.
 ALLOWED = frozenset(
@@ -78,6 +80,18 @@ _NEVER = {
 }
 NEVER = {name: why for why, names in _NEVER.items() for name in names.split()}
 
+# The rest of x86-64's and AArch64's calls: refused unless a policy allows them.
+OTHERS = frozenset(
+    """
+    _sysctl acct adjtimex afs_syscall clock_adjtime clock_settime create_module epoll_ctl_old
+    epoll_wait_old fanotify_init fanotify_mark get_kernel_syms get_thread_area getpmsg ioperm iopl
+    kcmp lookup_dcookie modify_ldt nfsservctl perf_event_open process_madvise process_mrelease
+    putpmsg query_module quotactl quotactl_fd reboot remap_file_pages security set_thread_area
+    setdomainname sethostname settimeofday swapoff swapon sysfs syslog tuxcall uselib userfaultfd
+    ustat vhangup vserver
+    """.split()
+)
+
 # Init runs under the filter too, and cannot start a command or report on it without these.
 NEEDED = frozenset(
     """
@@ -117,3 +131,37 @@ TERMINAL_IOCTLS = {0x5412: "TIOCSTI", 0x541C: "TIOCLINUX", 0x5423: "TIOCSETD"}
 
 # CLONE_NEWNS, NEWCGROUP, NEWUTS, NEWIPC, NEWUSER, NEWPID and NEWNET.
 NEW_NAMESPACES = 0x7E020000
+
+
+def allowable(name: str) -> str:
+    """`name`, if `process.syscalls.allow` can hold it. Otherwise a PolicyError."""
+    if _known(name) in NEVER:
+        why = f"{NEVER[name]} stays refused"
+    elif name in CHECKED:
+        why = "it is allowed already, and the checks on its arguments stay"
+    else:
+        return name
+    raise PolicyError(f"process.syscalls.allow names {name}: {why}", "remove it from the list")
+
+
+def deniable(name: str) -> str:
+    """The same, for `process.syscalls.deny`."""
+    if _known(name) in NEEDED:
+        raise PolicyError(
+            f"process.syscalls.deny names {name}, without which no command can be started",
+            "remove it from the list",
+        )
+    return name
+
+
+def _known(name: str) -> str:
+    names = ALLOWED.union(CHECKED, PROBED, NEVER, OTHERS)
+    if name in names:
+        return name
+    import difflib
+
+    near = difflib.get_close_matches(name, names, 1)
+    raise PolicyError(
+        f"process.syscalls: {name!r} is not a system call",
+        f"write {near[0]}" if near else "spell it as syscalls(2) does",
+    )
