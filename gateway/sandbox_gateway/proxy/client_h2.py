@@ -188,7 +188,7 @@ class ClientH2(Multiplexer[ClientStream]):
                 self.drain()
 
     def broken(self, why: str) -> None:
-        refusal = malformed(f"HTTP/2: {why[:200]}")
+        refusal = malformed(f"HTTP/2: {why}")
         event = self.session.deny(refusal, "request", self.place(), status=False)
         self.flush()
         self.lose_all("broke the protocol")

@@ -212,7 +212,7 @@ class Multiplexer(asyncio.Protocol, Generic[S]):
         try:
             happened = self.machine.receive_data(data)
         except ProtocolError as error:
-            self.broken(str(error) or type(error).__name__)
+            self.broken(type(error).__name__)  # Its text may quote a field, and so a key.
             return
         wake = False
         for event in _joined(happened):

@@ -124,7 +124,7 @@ class UpstreamH2(Multiplexer[UpstreamStream]):
                 late.lose("is going away", True)
 
     def broken(self, why: str) -> None:
-        self.lose_all(f"broke the HTTP/2 protocol: {why[:200]}")
+        self.lose_all(f"broke the HTTP/2 protocol: {why}")
         self.drop()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -145,6 +145,25 @@ def test_nothing_in_a_stream_becomes_a_second_request_or_another_host(rig, origi
     assert peer.status(stream) == 200
 
 
+def test_a_protocol_error_quotes_no_field_from_either_side(rig, scripted):
+    def script(wire):
+        unchecked = {"validate_outbound_headers": False, "normalize_outbound_headers": False}
+        h2 = H2Connection(H2Configuration(client_side=False, **unchecked))
+        h2.initiate_connection()
+        while data := wire.sock.recv(1 << 16):
+            for event in h2.receive_data(data):
+                if isinstance(event, events.RequestReceived):
+                    h2.send_headers(event.stream_id, [(":status", "200"), ("x", "the-key ")])
+            wire.send(h2.data_to_send())
+
+    server = scripted(script, alpn="h2")
+    gateway = rig(f"GET {server.url} -> allow")
+    peer = Peer(gateway, server.port)
+    assert peer.status(peer.ask("/")) == 502
+    assert peer.status(peer.ask("/", "GET", ("authorization", "the-key "))) is None
+    assert len(gateway.events) == 2 and "the-key" not in f"{gateway.events} {peer.bodies}"
+
+
 def test_one_stream_over_a_limit_is_refused_alone(rig, origin):
     limits = {"limits": {"streams": 2, "header-size": "4KiB"}}
     peer = Peer(rig(f"ANY {origin.url()} -> allow", network=limits), origin.port)
