@@ -17,6 +17,8 @@ print(started)
 # Each waits once it is full, so that sampling has its chance however loaded the machine is.
 MEMORY = {
     "heap": "hog = b'x' * (200 << 20)",
+    # /proc/PID/status shows a process's name, and does not escape a carriage return in it.
+    "renamed": "open('/proc/self/comm', 'w').write('\\rVmSwap: x')\nhog = b'x' * (200 << 20)",
     "memfd": "fd = os.memfd_create('hog')\nfor _ in range(200): os.write(fd, bytes(1 << 20))",
 }
 SPIN = """

@@ -75,6 +75,8 @@ class Caps:
         """A sentence for each cap that the tree has run into. Ask before the tree is destroyed."""
         names = self._cgroup.hit() if self._cgroup else []
         if self._sampler:
+            if self._sampler.failure:
+                raise SandboxError(self._sampler.failure, CGROUP_FIX)
             self._sampler.sample()
             names += sorted(self._sampler.hit)
         return [describe(name, self._limits) for name in names]

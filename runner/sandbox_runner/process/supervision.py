@@ -45,9 +45,19 @@ class Sampler(threading.Thread):
         super().__init__(name="sandbox-limits", daemon=True)
         self.hit: set[str] = set()
         self._root, self._limits, self._caps = root, limits, caps
+        self.failure = ""
+        self._handle = os.pidfd_open(root)  # Now: later there may be no descriptor to spare.
         self._done = threading.Event()
 
     def run(self) -> None:
+        try:
+            self._keep_sampling()
+        except Exception as error:  # Nothing may run uncapped.
+            self.failure = f"the sandbox was ended, as its memory could not be sampled: {error!r}"
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._handle, signal.SIGKILL)
+
+    def _keep_sampling(self) -> None:
         pause = INTERVAL
         while not self._done.wait(pause):
             began = time.thread_time()
@@ -58,6 +68,7 @@ class Sampler(threading.Thread):
     def stop(self) -> None:
         self._done.set()
         self.join()
+        os.close(self._handle)
 
     def sample(self) -> None:
         tasks = descendants(self._root)
@@ -84,7 +95,8 @@ def _bytes(pid: int, entry: str, fields: tuple[bytes, ...]) -> int:
     # Through a live thread: the entries of a leader that has exited are empty.
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
-            lines = read(pid, f"task/{thread}/{entry}").splitlines()
+            # Only at \n: a process can put \r in its name, and a made-up field after that.
+            lines = read(pid, f"task/{thread}/{entry}").split(b"\n")
             if sizes := [int(line.split()[1]) for line in lines if line.startswith(fields)]:
                 return sum(sizes) << 10
     # A process can make its smaps unreadable, and then it is charged in full.

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from sandbox_policy.sealed import Limits
+from sandbox_runner.errors import SandboxError
 from sandbox_runner.process.limits import Caps
 from support.hogs import FORKS, MEMORY, SPIN, limited
 from support.sandbox import account, wait_for
@@ -113,3 +114,15 @@ def test_a_frozen_tree_does_nothing_until_it_is_thawed(tmp_path, monkeypatch, cg
         finally:
             os.killpg(shell.pid, 9)
             caps.remove()
+
+
+def test_a_tree_whose_sampling_fails_is_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr("sandbox_runner.process.cgroups.create", lambda *_: None)
+    monkeypatch.setattr("sandbox_runner.process.supervision.Sampler.sample", lambda _: 1 / 0)
+    caps = Caps(Limits(), os.urandom(6).hex(), str(tmp_path))
+    with subprocess.Popen(["sh", "-c", "cat; true"], stdin=subprocess.PIPE) as shell:
+        caps.add(shell.pid)
+        assert shell.wait(60) == -9
+    with pytest.raises(SandboxError, match="could not be sampled"):
+        caps.hit()
+    caps.remove()
