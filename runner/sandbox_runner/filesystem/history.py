@@ -8,10 +8,11 @@ import hashlib
 import os
 from collections.abc import Iterable
 
+from sandbox_policy.sealed import Policy
 from sandbox_runner import rundir
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.filesystem import store
-from sandbox_runner.filesystem.paths import ancestors
+from sandbox_runner.filesystem.paths import Pattern, ancestors
 
 _WRITTEN = "written-v1"
 
@@ -27,6 +28,15 @@ def record(directories: Iterable[str]) -> None:
                     for entry in os.scandir(top):
                         if not os.path.lexists(os.readlink(entry)):
                             os.unlink(entry)
+
+
+def writable_tops(policy: Policy | None) -> set[str]:
+    """Where `policy` may write, read widely, and the workspace, which an earlier run likely did."""
+    workdir = os.path.realpath(policy.workdir if policy else ".")
+    tops = {workdir} - {"/", os.path.realpath(os.path.expanduser("~"))}
+    for entry in policy.filesystem.write if policy else ():
+        tops.add(os.path.realpath(Pattern(entry, workdir).base))
+    return tops
 
 
 def could_have_made(link: str) -> bool:

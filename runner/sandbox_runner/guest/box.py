@@ -17,6 +17,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from sandbox_policy.sealed import Limits, Policy, Process
 from sandbox_runner.errors import SandboxError
+from sandbox_runner.filesystem import history, paths
 from sandbox_runner.inside import wire
 from sandbox_runner.namespaces.box import HOSTNAME
 from sandbox_runner.namespaces.handle import Namespaces, module_directories
@@ -230,7 +231,7 @@ def hear(lane: socket.socket) -> wire.Message:
 
 
 def find_program(name: str, policy: Policy, also: Iterable[str] = ()) -> str | None:
-    """The real path of `name` on PATH, never from where a sandbox with this policy can write."""
+    """The real path of `name` on PATH, never from where a sandbox can write."""
     for directory in filter(os.path.isabs, (*os.get_exec_path(), *also)):
         if (found := shutil.which(name, path=directory)) and not is_writable(found, policy):
             return os.path.realpath(found)
@@ -238,12 +239,10 @@ def find_program(name: str, policy: Policy, also: Iterable[str] = ()) -> str | N
 
 
 def is_writable(path: str, policy: Policy) -> bool:
-    grants = (*policy.filesystem.write, *filter(None, [policy.filesystem.home]))
-    # Of a pattern, all that lies under its fixed part counts.
-    fixed = [each.replace("?", "*").partition("*") for each in grants]
-    places = [os.path.realpath(os.path.dirname(head) if star else head) for head, star, _ in fixed]
-    names = (path, os.path.realpath(os.path.dirname(path)), os.path.realpath(path))
-    return any(os.path.commonpath((name, place)) == place for name in names for place in places)
+    """Whether this run or an earlier one could have chosen what `path` is."""
+    found, tops = paths.resolve(path), history.writable_tops(policy)
+    names = (*found.links, found.path)
+    return any(paths.nearest(name, tops) or history.could_have_made(name) for name in names)
 
 
 def memory_file(given: ExitStack) -> IO[bytes]:

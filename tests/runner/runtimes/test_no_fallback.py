@@ -59,6 +59,14 @@ def test_a_runsc_that_a_sandbox_could_have_written_is_never_run(user):
     assert not (user.work / "was-run").exists()
 
 
+def test_nor_is_one_that_an_earlier_run_with_another_policy_wrote(user):
+    (tools := user.base / "tools").mkdir()
+    script = f"cd {tools}; printf '#!/bin/sh\\necho > {tools}/was-run' > runsc; chmod +x runsc"
+    assert user.sh(script, policy={"filesystem": {"write": [str(tools)]}}).returncode == 0
+    assert "needs runsc" in refusal(user, "gvisor", {"PATH": tools})
+    assert not (tools / "was-run").exists()
+
+
 def test_a_kernel_that_a_sandbox_could_change_is_never_booted(user, vm_env):
     root = Path(vm_env["SANDBOX_MICROVM_KERNEL"]).parents[1]
     assert "its own kernel" in refusal(
