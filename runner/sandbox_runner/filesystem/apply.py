@@ -75,7 +75,7 @@ def copy_content(source: str, target: int) -> None:
 
 def _is_newer(step: Change, tree: "Tree") -> bool:
     found = paths.status(step.path)
-    if found is None or stat.S_ISDIR(found.st_mode):
+    if found is None or (stat.S_ISDIR(found.st_mode) and step.action != "modify"):
         return False
     if found.st_ctime_ns >= tree.started:
         return True
@@ -96,12 +96,23 @@ def _play(step: Change) -> None:
         if step.action == "delete":
             (os.rmdir if stat.S_ISDIR(step.mode) else os.unlink)(name, dir_fd=parent)
         elif stat.S_ISDIR(step.mode):
-            os.mkdir(name, step.mode & 0o777 | 0o700, dir_fd=parent)
-            _inherit_owner(name, os.fstat(parent), parent)
+            if step.action == "add":
+                os.mkdir(name, 0o700, dir_fd=parent)
+                _inherit_owner(name, os.fstat(parent), parent)
+            _share(name, step.mode, parent)
         else:
             _replace(step, name, paths.status(step.path) or os.fstat(parent), parent)
     finally:
         os.close(parent)
+
+
+def _share(name: str, mode: int, parent: int) -> None:
+    """Give a directory's group and others the rights in `mode`."""
+    fd = open_path(name, os.O_RDONLY | os.O_DIRECTORY, parent)
+    try:
+        os.fchmod(fd, os.fstat(fd).st_mode & 0o7700 | mode & 0o077)
+    finally:
+        os.close(fd)
 
 
 def _replace(step: Change, name: str, like: os.stat_result, parent: int) -> None:

@@ -79,11 +79,11 @@ def _compare(top: str, upper: str, found: Changes) -> None:
             continue
         if old is None:
             found.steps.append(Change(path, "add", new.st_mode, source))
-        elif kind != stat.S_IFDIR and not _same(path, old, source, new):
+        elif not _same(path, old, source, new):
             found.steps.append(Change(path, "modify", new.st_mode, source))
         if kind == stat.S_IFDIR:
             if new.st_mode & 0o500 != 0o500:
-                os.chmod(source, 0o700)
+                os.chmod(source, stat.S_IMODE(new.st_mode) | 0o700)
             names = set(os.listdir(source))
             opaque = opaque or _is_opaque(source)
             for name in sorted(set(os.listdir(path)) - names) if old and opaque else ():
@@ -108,6 +108,8 @@ def _is_opaque(directory: str) -> bool:
 
 
 def _same(path: str, old: os.stat_result, source: str, new: os.stat_result) -> bool:
+    if stat.S_ISDIR(new.st_mode):
+        return not (old.st_mode ^ new.st_mode) & 0o077  # Its owner always keeps every right.
     if stat.S_ISLNK(new.st_mode):
         return os.readlink(path) == os.readlink(source)
     if (old.st_size, old.st_mode & 0o777) != (new.st_size, new.st_mode & 0o777):

@@ -65,6 +65,7 @@ def _lines(steps: list[Change], top: str) -> Iterator[str]:
         yield f"no diff can be shown: {error}"
     # The list comes last, and the warnings last in it, so that no long diff scrolls them away.
     parents = {os.path.dirname(step.path) for step in steps}
+    parents -= {step.path for step in steps if step.action == "modify"}
     for step in sorted((step for step in shown if step.path not in parents), key=risky):
         note = "  <- the host may run or trust this" if risky(step) else ""
         note += "  (too large to show)" if patch.too_large(step) else ""

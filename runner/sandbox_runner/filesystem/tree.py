@@ -179,8 +179,17 @@ class Tree:
         """A sentence for each path that the host would run or trust, and the run may have made."""
         from sandbox_runner.filesystem import explain
 
-        renamed = reserved.set_aside(self._reserved)
-        return renamed + explain.unguarded(self, self._watch.restored if self._watch else set())
+        watch = self._watch
+        restored, locked = (watch.restored, watch.locked) if watch else (set(), set())
+        return [
+            *reserved.set_aside(self._reserved),
+            *explain.unguarded(self, restored),
+            *(
+                f"git could not change {path}, which is protected: make that change on the host"
+                for path in sorted(locked - restored)
+                if not self.grants.writable(path)
+            ),
+        ]
 
     def hints(self) -> list[str]:
         """What may have made a command fail, a sentence each."""

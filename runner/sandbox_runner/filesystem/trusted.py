@@ -48,6 +48,8 @@ class Survey:
             if self._deep:
                 if is_git or prefix.endswith("/.git/"):
                     self.trusted.update(prefix + name for name in IN_GIT if name in names)
+                    if "rebase-merge" in names:  # `git rebase --continue` runs its exec lines.
+                        self.trusted.add(prefix + "rebase-merge")
                 if prefix.endswith("/.git/"):
                     entries[:] = [entry for entry in entries if entry.name != "objects"]
                 elif in_packages:

@@ -47,6 +47,7 @@ class Watch:
     ) -> None:
         """`names` are reserved. With no way in to restore a mount, any loss ends the run."""
         self.restored: set[str] = set()
+        self.locked: set[str] = set()  # Protected settings that a git set out to change.
         self.handlers: dict[int, Callable[[], Iterable[Event]]] = {}
         self._steps, self._guards, self._way_in = list(steps), guards, way_in
         self._names = names
@@ -96,6 +97,7 @@ class Watch:
         # The run ends, or the command would make it again until the host's git happened to run.
         if lines := reserved.set_aside(appeared & self._names):
             raise SandboxError("; ".join(lines), "trust nothing that the run wrote")
+        self.locked |= {path for path in self._guards.configs if f"{path}.lock" in appeared}
         appeared &= self._versions.keys()
         self._versions |= {path: _version(path) for path in appeared}
         lost = [step for step in self._steps if appeared and paths.nearest(step.path, appeared)]

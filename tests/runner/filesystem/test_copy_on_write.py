@@ -160,3 +160,18 @@ def test_a_rebuild_starts_from_the_first_files_and_the_first_home(user):
     done = user.sh(script, policy=policy, input="break\n")
     assert (done.returncode, "rebuilding" in done.stderr) == (0, True), done.stderr
     assert user.sh("cat log ~/log", policy=policy).stdout == "once\nonce\n"
+
+
+def test_the_modes_of_directories_are_applied(user):
+    lay(user.work, {"private/key": "", "same/": ""})
+    script = "chmod 700 private; touch private/new same/new; mkdir -m 777 open"
+    said = review(user, script, "a\n")
+    assert ("modify  private/" in said, "modify  same/" in said) == (True, False)
+    modes = {path.name: path.stat().st_mode & 0o777 for path in user.work.iterdir()}
+    assert modes == {"private": 0o700, "same": 0o755, "open": 0o777}
+
+
+def test_a_directory_that_git_cannot_move_on_a_copy_moves_with_mv(user):
+    repository(user, {"old/a": "a"})
+    review(user, "mv old new && git add -A old new", "a\n")
+    assert git(user, "status", "--porcelain") == "R  old/a -> new/a\n"

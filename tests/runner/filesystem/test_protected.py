@@ -116,6 +116,23 @@ def test_new_trusted_paths_are_reported_at_exit(user, copy):
     }
 
 
+def test_the_exit_says_why_git_could_not_change_its_config(user):
+    repository(user, {"code": ""})
+    assert "protected" not in user.sh("git commit --allow-empty -m x").stderr
+    done = user.sh("git remote add up ../up")
+    assert f"git could not change {user.work}/.git/config, which is protected" in done.stderr
+    assert (
+        "protected"
+        not in user.sh("git config a.b c", policy=filesystem(write=[".", ".git/config"])).stderr
+    )
+
+
+def test_a_rebase_left_with_commands_to_run_is_reported(user):
+    repository(user, {"code": ""})
+    done = user.sh("git commit --allow-empty -m x; git rebase -x false -x true HEAD~")
+    assert ".git/rebase-merge is new or changed" in done.stderr
+
+
 OTHER = "git init -q --bare other; git -C other config core.bare false; git -C other config a.b c"
 SWAPS = {
     "commondir": f"{OTHER}; echo ../other > .git/commondir; chmod a-w .git",
