@@ -95,15 +95,17 @@ class UnixChannel(Channel):
         self.inbox.close()
 
     def _read(self) -> None:
+        self.arrived.set()
         try:
-            self.ended = not self.inbox.receive(self._sock)
+            # To the end: if the peer died with data unread, uvloop calls this once and never again.
+            while self.inbox.receive(self._sock):
+                pass
         except BlockingIOError:
             return
         except OSError:
-            self.ended = True
-        if self.ended:
-            self._loop.remove_reader(self._sock.fileno())
-        self.arrived.set()
+            pass
+        self.ended = True
+        self._loop.remove_reader(self._sock.fileno())
 
     def _write(self) -> None:
         try:
