@@ -14,6 +14,7 @@ from sandbox_policy.endpoints import FEATURES, is_model_host
 from sandbox_policy.errors import PolicyError, UrlError
 from sandbox_policy.ports import policy_ports, service
 from sandbox_policy.rules import Rule, covers_host, parse_rule
+from sandbox_policy.syscalls import allowable, deniable
 from sandbox_policy.units import format_size
 
 T = TypeVar("T")
@@ -217,7 +218,10 @@ def _process(section: model.Process) -> sealed.Process:
 
     _each(("process", "env"), add_variable, section.env)
     syscalls = _written(section.syscalls)
-    allow, deny = (_set(map(str.lower, syscalls.get(key, ()))) for key in ("allow", "deny"))
+    allow, deny = (
+        _set(_each(("process", "syscalls", key), check, [n.lower() for n in syscalls.get(key, ())]))
+        for key, check in (("allow", allowable), ("deny", deniable))
+    )
     if both := set(allow) & set(deny):
         raise PlacedError(
             ("process", "syscalls"), f"{min(both)} is both allowed and denied", "keep one"

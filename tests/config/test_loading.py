@@ -88,6 +88,8 @@ def test_another_encoding_gives_the_same_seal(tmp_path, text, encoding):
         ("version: 1", "version: 2", 1, "upgrade"),
         ("version: 1", "lock-at-creation: false", 1, "cannot be turned off"),
         ("  daemons: deny", "  no-new-privs: false", 12, "cannot be turned off"),
+        ("  daemons: deny", "  syscalls: {deny: [ptrac]}", 12, "ptrac"),
+        ("  daemons: deny", "  syscalls: {allow: [ptrace]}", 12, "ptrace"),
         ("network:", "Network:", 6, "did you mean `network`"),
         ("  write:", "  wirte:", 5, "did you mean `write`"),
         ("  write: [.]", "  wirte:", 5, "did you mean `write`"),
