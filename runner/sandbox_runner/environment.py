@@ -23,6 +23,9 @@ def environment(policy: Policy, tree: Tree, gateway: Mapping[str, str]) -> dict[
         "USER": "sandbox",
         "LOGNAME": "sandbox",
         "LANG": "C.UTF-8",
+        # Or merely running npm or pip would make a request, which may be a violation.
+        "NPM_CONFIG_UPDATE_NOTIFIER": "false",
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         **tree.env,
         **{name: os.environ[name] for name in policy.process.env if name in os.environ},
         **gateway,

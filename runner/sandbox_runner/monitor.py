@@ -288,8 +288,8 @@ class Monitor:
             except Exception as error:
                 known = isinstance(error, SandboxError)
                 text = str(error) if known else f"while ending the sandbox: {error!r}"
-                if self.ending:
-                    self._tell.say(text.partition("\n")[0])
+                for line in text.splitlines() if self.ending else ():
+                    self._tell.say(line)
                 self._end(Ending("failed", text))
         self._init.close()
 

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, BinaryIO
 
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.filesystem import paths
+from sandbox_runner.filesystem import history, paths
 
 if TYPE_CHECKING:
     from sandbox_policy.sealed import Policy
@@ -14,12 +14,9 @@ if TYPE_CHECKING:
 
 def refuse_planted_links(path: str, policy: Policy | None) -> None:
     """A link on the way to `path` could make us write where the sandbox itself cannot."""
-    workdir = os.path.realpath(policy.workdir if policy else ".")
-    writable = {workdir} - {"/", os.path.realpath(os.path.expanduser("~"))}
-    for entry in policy.filesystem.write if policy else ():
-        writable.add(os.path.realpath(paths.Pattern(entry, workdir).base))
+    writable = history.writable_tops(policy)
     for link in paths.resolve(os.path.join(os.getcwd(), path)).links:
-        if paths.nearest(os.path.dirname(link), writable):
+        if paths.nearest(os.path.dirname(link), writable) or history.could_have_made(link):
             raise SandboxError(
                 f"{path} passes through the link {link}, which a sandbox could have made",
                 "remove the link; or if you made it yourself, name its target",

@@ -113,3 +113,14 @@ def test_a_command_cannot_write_to_the_pipe_that_feeds_it(anyone):
 
     assert left_in_the_pipe(anyone.host) == "planted\n"
     assert left_in_the_pipe(anyone.run) == ""
+
+
+def test_a_link_planted_under_an_earlier_policy_does_not_steer_an_output(user):
+    (out := user.base / "out").mkdir()
+    (target := user.home / "target").write_text("kept")
+    user.run("ln", "-s", target, out / "planted", policy={"filesystem": {"write": [str(out)]}})
+    assert user.run("true", flags=["--result-json", out / "planted"]).returncode == 125
+    assert target.read_text() == "kept"
+    (own := user.base / "own").symlink_to(target)
+    assert user.run("true", flags=["--result-json", own]).returncode == 0
+    assert "exited" in target.read_text()
