@@ -4,10 +4,11 @@ No mount can guard a name that does not exist, and we put no placeholder there. 
 is renamed, which leaves it harmless and whole.
 """
 
+import contextlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from sandbox_runner.filesystem import git, paths
 from sandbox_runner.filesystem.mounts import open_path
@@ -30,35 +31,39 @@ def names(survey: Survey) -> Iterator[str]:
     yield from (f"{tree}/HEAD" for tree in survey.work_trees)
 
 
-def set_aside(reserved: Iterable[str]) -> list[str]:
-    """Rename those that exist, and return a sentence for each."""
+def set_aside(reserved: Iterable[str], seen: Container[str] = ()) -> list[str]:
+    """Rename those that exist. Return a sentence for each, and for each that was only `seen`."""
     lines = []
-    for path in sorted(filter(_is_heeded, reserved)):
-        new = f"{os.path.basename(path)}.untrusted-{os.urandom(4).hex()}"
-        try:
-            _rename(path, new)
-            lines.append(f"{path} appeared and {WHY}, so it is now named {new}")
-        except FileNotFoundError:
+    for path in sorted(reserved):
+        directory, name = os.path.split(path)
+        if not os.access(directory, os.X_OK):
+            for above in reversed(list(paths.ancestors(path))):
+                _unlock(above, stat.S_IXUSR)
+        beside = (os.path.lexists(f"{directory}/{other}") for other in ("commondir", "refs"))
+        if name == "HEAD" and not any(beside):
+            continue  # An ordinary file.
+        if paths.status(path):
+            lines.append(f"{path} appeared and {WHY}, {_rename(directory, name)}")
+        elif path in seen:
             lines.append(f"{path} appeared for a moment, and {WHY}")
-        except OSError as error:
-            lines.append(f"{path} {WHY}: remove it (renaming it failed: {error.strerror})")
     return lines
 
 
-def _is_heeded(path: str) -> bool:
-    directory, name = os.path.split(path)
-    if name == "HEAD" and not any(
-        os.path.lexists(f"{directory}/{n}") for n in ("commondir", "refs")
-    ):
-        return False
-    return paths.status(path) is not None
-
-
-def _rename(path: str, new: str) -> None:
-    parent = open_path(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
+def _rename(directory: str, name: str) -> str:
+    new = f"{name}.untrusted-{os.urandom(4).hex()}"
+    _unlock(directory, stat.S_IWUSR)
     try:
-        if not (mode := os.fstat(parent).st_mode) & stat.S_IWUSR:  # The command may have locked it.
-            os.chmod(f"/proc/self/fd/{parent}", stat.S_IMODE(mode) | stat.S_IWUSR)
-        os.rename(os.path.basename(path), new, src_dir_fd=parent, dst_dir_fd=parent)
-    finally:
-        os.close(parent)
+        with contextlib.ExitStack() as held:
+            held.callback(os.close, parent := open_path(directory, os.O_PATH | os.O_DIRECTORY))
+            os.rename(name, new, src_dir_fd=parent, dst_dir_fd=parent)
+    except OSError as error:
+        return f"so see that it is gone: it could not be renamed ({error.strerror})"
+    return f"so it is now named {new}"
+
+
+def _unlock(directory: str, right: int) -> None:
+    """The command can take the owner's rights away, to keep us from its file."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+        held.callback(os.close, fd := open_path(directory, os.O_PATH | os.O_DIRECTORY))
+        if not (mode := os.fstat(fd).st_mode) & right:
+            os.chmod(f"/proc/self/fd/{fd}", stat.S_IMODE(mode) | right)

@@ -2,6 +2,7 @@
 
 import os
 
+from sandbox_runner.errors import SandboxError
 from sandbox_runner.filesystem import store, tools
 
 
@@ -42,4 +43,8 @@ class Snapshot:
 def copy(source: str, target: str, fd: int | None = None) -> None:
     """cp follows no link, and keeps holes, whiteouts and the marks of opaque directories."""
     argv = ["cp", "-dRT", "--reflink=auto", "--preserve=mode,timestamps,links,xattr", "--"]
-    tools.run([*argv, source, target], "copy a layer", fds=() if fd is None else (fd,))
+    try:
+        tools.run([*argv, source, target], "copy a layer", fds=() if fd is None else (fd,))
+    except SandboxError as error:
+        fix = "make that file readable by its owner, or free space in the state directory"
+        raise SandboxError(error.cause, error.fix or fix) from None

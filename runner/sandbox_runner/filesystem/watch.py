@@ -85,17 +85,19 @@ class Watch:
             data = os.read(self._inotify, 1 << 18)
         except BlockingIOError:
             return []
-        appeared, offset = set(), 0
+        appeared, offset, overflowed = set(), 0, False
         while offset < len(data):
             watch, mask, _, size = _HEADER.unpack_from(data, offset)
             offset += _HEADER.size + size
             if mask & _OVERFLOW:
                 appeared |= {p for p, version in self._versions.items() if _version(p) != version}
-                appeared |= self._names
+                overflowed = True
             name = os.fsdecode(data[offset - size : offset].rstrip(b"\0"))
             appeared.add(os.path.join(self._directories.get(watch, ""), name))
         # The run ends, or the command would make it again until the host's git happened to run.
-        if lines := reserved.set_aside(appeared & self._names):
+        if lines := reserved.set_aside(
+            self._names if overflowed else appeared & self._names, appeared
+        ):
             raise SandboxError("; ".join(lines), "trust nothing that the run wrote")
         self.locked |= {path for path in self._guards.configs if f"{path}.lock" in appeared}
         appeared &= self._versions.keys()

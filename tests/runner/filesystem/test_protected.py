@@ -156,6 +156,16 @@ def test_a_new_file_cannot_give_the_hosts_git_other_settings(user, name):
     assert list(user.work.rglob(f"{name}*untrusted-*"))
 
 
+@pytest.mark.parametrize("then", ["os.unlink(path)", "os.chmod('.git', 0); os.chmod('.', 0)"])
+def test_nor_can_one_that_is_taken_away_or_locked_in_before_we_look(user, then):
+    repository(user, {"code": ""})
+    script = f"import os; path = '.git/commondir'; os.mknod(path); {then}; input()"
+    child = user.start("python3", "-c", script, stdin=subprocess.PIPE)
+    assert child.wait(60) == 125
+    assert "commondir appeared" in child.stderr.read()
+    assert not os.path.lexists(user.work / ".git/commondir")
+
+
 def test_such_a_file_is_renamed_at_exit_and_never_applied_from_a_copy(user):
     repository(user, {"code": ""})
     user.host("rm", "-r", ".git/hooks")
