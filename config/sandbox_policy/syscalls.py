@@ -141,14 +141,14 @@ def allowable(name: str) -> str:
         why = "it is allowed already, and the checks on its arguments stay"
     else:
         return name
-    raise PolicyError(f"process.syscalls.allow names {name}: {why}", "remove it from the list")
+    raise PolicyError(f"{name} cannot be listed: {why}", "remove it from the list")
 
 
 def deniable(name: str) -> str:
     """The same, for `process.syscalls.deny`."""
     if _known(name) in NEEDED:
         raise PolicyError(
-            f"process.syscalls.deny names {name}, without which no command can be started",
+            f"without {name}, no command can be started",
             "remove it from the list",
         )
     return name
@@ -162,6 +162,6 @@ def _known(name: str) -> str:
 
     near = difflib.get_close_matches(name, names, 1)
     raise PolicyError(
-        f"process.syscalls: {name!r} is not a system call",
+        f"{name!r} is not a system call",
         f"write {near[0]}" if near else "spell it as syscalls(2) does",
     )

@@ -38,6 +38,8 @@ def grant_programs(names: tuple[str, ...], grants: Grants) -> None:
             continue
         seen.add(name)
         program = _grant(_locate(name, grants), grants)
+        if package := re.match(r".*/node_modules/(@[^/]+/)?[^/]+(?=/)", program):
+            _grant(package[0], grants)
         start = paths.read(program, 256)
         if start.startswith(b"#!"):
             words = os.fsdecode(start[2:].partition(b"\n")[0]).split()

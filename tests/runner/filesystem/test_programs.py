@@ -60,3 +60,13 @@ def test_a_venv_that_links_into_the_home_names_its_grant(user):
         assert done.returncode == 127
         assert f"add {prefix} to filesystem.read" in done.stderr
     assert user.run(".venv/bin/pip", policy=filesystem(read=["/usr", str(prefix)])).returncode == 0
+
+
+def test_a_program_of_a_node_package_brings_that_package_and_no_other(user):
+    top = user.base / "lib/node_modules"
+    tool = "#!/usr/bin/env node\nrequire('../main.js')"
+    main = "console.log(require('fs').readdirSync(__dirname + '/..').join())"
+    lay(top, {"@a/tool/bin/tool": tool, "@a/tool/main.js": main, "@a/other/main.js": ""})
+    program = str(top / "@a/tool/bin/tool")
+    done = user.run(program, policy=filesystem(read=[], programs=[program]))
+    assert done.stdout == "tool\n", done.stderr
