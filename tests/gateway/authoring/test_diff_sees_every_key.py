@@ -72,7 +72,7 @@ ONE_WAY = [
     ({}, process(daemons={"allow": ["tmux"]}), "leave tmux running"),
     ({}, process(env=["HOME"]), "$HOME"),
     ({}, process(env=["CI=1"]), "CI=1"),
-    ({}, process(syscalls={"allow": ["kcmp"]}), "call bpf"),
+    ({}, process(syscalls={"allow": ["kcmp"]}), "call kcmp"),
     (process(syscalls={"deny": ["socket"]}), {}, "call socket"),
     (process(limits={"pids": 10}), process(limits={"pids": 11}), "past 10"),
     (process(limits={"cpu": 4}), {}, "cannot fully enforce cpu"),

@@ -13,7 +13,8 @@ def test_a_run_that_dies_with_unread_messages_is_seen_to_end():
         ours.send(b"never read")
         theirs.send(wire.encode("flush"))
         theirs.close()
-        with UnixChannel(ours) as channel:
+        channel = UnixChannel(ours)
+        with channel:
             await asyncio.wait_for(channel.arrived.wait(), 30)
             return channel.inbox.next()["type"], channel.ended
 
