@@ -5,13 +5,17 @@ import os
 import re
 import socket
 import stat
+import time
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 from sandbox_runner.filesystem import paths
 from sandbox_runner.filesystem.mounts import open_path
 
 # A named socket that is not connected. Names that start with @ are abstract.
 _BOUND = re.compile(rb"(?m) 01 +(\d+) ([^@\n].*)$")
+_SHARED_SECONDS = 0.05
+_Listing = frozenset[tuple[bytes, bytes]]
 
 
 class Table:
@@ -19,12 +23,11 @@ class Table:
 
     def __init__(self, visible: Callable[[str], bool]) -> None:
         self._visible = visible
-        self._seen: set[tuple[bytes, bytes]] = set()
+        self._seen: _Listing = frozenset()
 
-    def new(self) -> list[str]:
+    def new(self, polling: bool = False) -> list[str]:
         """The sockets bound in a visible place since the last call."""
-        with open("/proc/net/unix", "rb") as file:
-            bound = set(_BOUND.findall(file.read()))
+        bound = _recent_listing(time.monotonic() // _SHARED_SECONDS) if polling else _listing()
         names = {os.fsdecode(name) for _, name in bound - self._seen}
         self._seen = bound
         relative = {name for name in names if not name.startswith("/")}
@@ -38,6 +41,17 @@ class Table:
             places = (os.path.normpath(f"{directory}/{name}") for name in relative)
             found += filter(self._visible, places)
         return live(found)
+
+
+def _listing() -> _Listing:
+    with open("/proc/net/unix", "rb") as file:
+        return frozenset(_BOUND.findall(file.read()))
+
+
+@lru_cache(maxsize=1)
+def _recent_listing(moment: float) -> _Listing:
+    """The list grows with every sandbox, so those of one process share a reading of it."""
+    return _listing()
 
 
 def live(candidates: Iterable[str]) -> list[str]:

@@ -113,7 +113,7 @@ class Watch:
         with contextlib.suppress(BlockingIOError):
             os.read(self._timer, 8)
         start = time.thread_time()
-        found = self._guards.table.new()
+        found = self._guards.table.new(polling=True)
         self._arm(max(_POLL_SECONDS, (time.thread_time() - start) * _POLL_SHARE))
         # A guest's kernel cannot connect to a socket of the host's.
         return self._restore([Mount("mask", path) for path in found]) if self._way_in else []
