@@ -8,7 +8,7 @@ import pytest
 
 from sandbox_gateway.link import LinkError
 from support.cluster import Cluster
-from support.gateway import Gateway, policy, until
+from support.gateway import Gateway, policy
 from support.origin import Origin
 from support.run import Run
 
@@ -17,12 +17,12 @@ LOG = 64 << 10
 FLOOD = 600
 
 
-def flood(port, url):
+def flood(port, url, count=FLOOD):
     """How many requests are answered before one has to wait."""
     client = http.client.HTTPConnection("127.0.0.1", port, timeout=3)
     answered = 0
     with contextlib.closing(client), contextlib.suppress(TimeoutError):
-        for _ in range(FLOOD):
+        for _ in range(count):
             try:
                 client.request("GET", url)
                 client.getresponse().read()
@@ -56,7 +56,9 @@ def test_a_slowed_sandbox_is_served_again(tmp_path):
     with Run(tmp_path, text) as run:
         run.link.hand_over()
         url = "http://a.example.com/" + "x" * 500
-        until(lambda: flood(run.port, url) and "limit" in [e["kind"] for e in run.refusals()])
+        # In short bursts, as each request past the limit takes over a second.
+        bursts = (flood(run.port, url, 3) and run.refusals() for _ in range(3000))
+        assert any(event["kind"] == "limit" for events in bursts for event in events or ())
         assert run.request("GET", url).status == 403
 
 
