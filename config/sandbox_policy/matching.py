@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from sandbox_policy.readings import (
-    find_unusual,
     fold,
+    is_unusual,
     query_may_have,
     query_surely_has,
     readings,
@@ -47,7 +47,7 @@ def by_rule(rule: Rule, index: int) -> Decision:
 def patterns(rule: Rule) -> list[Pattern]:
     """The readings of a rule's own path, the literal one first. `/a%2Fb` is `/a/b` to some."""
     path = "/" + "/".join(rule.segments)
-    if not find_unusual(path):
+    if not is_unusual(path):
         if "*" not in path:
             return [rule.segments]
         return [tuple([None if segment == "*" else segment for segment in rule.segments])]

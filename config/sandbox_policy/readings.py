@@ -21,8 +21,11 @@ _AUTHORITY = re.compile(r"^//+[^/]*/?")
 _QUERY = re.compile(r"[?#].*", re.DOTALL)
 _PADDING = "".join(map(chr, range(33))) + "."
 
-#: Finds anything that gives a canonical path a second reading, or makes `fold` more than `lower`.
-find_unusual = re.compile(r"[%;\\]|//|\./|\.$").search
+
+def is_unusual(path: str) -> bool:
+    """Whether a canonical path may have a second reading, or `fold` do more to it than `lower`."""
+    # Every request comes this way, and these take a third of the time of one regular expression.
+    return "%" in path or ";" in path or "\\" in path or "//" in path or "./" in f"{path}/"
 
 
 def decode(text: str) -> str:
@@ -65,7 +68,7 @@ _STEPS: tuple[Callable[[str], str], ...] = (
 def readings(path: str) -> list[str] | None:
     """Every reading of a canonical path, the literal one first; None if there are too many."""
     found = [literal(path)]
-    if find_unusual(path):
+    if is_unusual(path):
         seen = set(found)
         for reading in found:
             for step in _STEPS:

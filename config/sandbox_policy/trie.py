@@ -18,7 +18,7 @@ from sandbox_policy.matching import (
     patterns,
     verdict,
 )
-from sandbox_policy.readings import find_unusual, fold, split
+from sandbox_policy.readings import fold, is_unusual, split
 from sandbox_policy.rules import METHODS, Action, Rule, covers_method
 
 # The rule's rank, its decision, one reading of its path, and whether that is the literal one.
@@ -86,7 +86,7 @@ class Trie:
     ) -> Decision:
         """Decide on a canonical host and path and a raw query. An upgrade's method is "WS"."""
         origin = (host, port, scheme)
-        if find_unusual(path):
+        if is_unusual(path):
             return self._decide_unusual(method, origin, path, query)
         lower = path.lower()
         keys = lower[1:].split("/")

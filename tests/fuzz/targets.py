@@ -18,11 +18,11 @@ from fuzz.wired import Wired, read_with_h11
 from sandbox_gateway import wire
 from sandbox_gateway.hold import git, graphql, mcp
 from sandbox_gateway.hold.usage import Meter
-from sandbox_gateway.proxy import hello
+from sandbox_gateway.proxy import hello, intake, parent
 from sandbox_gateway.proxy.exchange import Refusal, Request
 from sandbox_gateway.proxy.framing import read_reply, usual_reply
 from sandbox_gateway.service.stray import StrayWatcher
-from sandbox_policy.canonical import parse_url
+from sandbox_policy.canonical import join_authority, parse_url, split_authority
 from sandbox_policy.errors import PolicyError, UrlError
 from sandbox_policy.rules import parse_rule
 from sandbox_policy.scan import Scan
@@ -261,3 +261,23 @@ def link_messages(data):
             inbox.feed(piece)
             while (message := inbox.next()) is not None:
                 assert isinstance(message, dict)
+
+
+@target(
+    b"CONNECT a.example.com:443 HTTP/1.1\r\nHost: a\r\n\r\nx", b"CONNECT [::1]:1 HTTP/1.0\r\n\r\n"
+)
+def connect_lines(data):
+    """Only the head is consumed, and its target has one spelling."""
+    if found := intake._CONNECT(data):
+        assert found.end() == data.index(b"\r\n\r\n") + 4
+        with suppress(UrlError):
+            place = split_authority(found[1].decode("latin-1"), 0)
+            assert split_authority(join_authority(*place), 0) == place
+
+
+@target(b"a.test,.b.test:443 *.c.test", b"10.0.0.0/8,[fd00::1]:443,fd00::/8,*")
+def no_proxy_lists(data):
+    """No entry, however odd, hides a later one."""
+    text = data.decode(errors="surrogateescape")
+    for host in ("x.b.test", "10.1.2.3", "fd00::1"):
+        assert parent._bypassed(f"{text},{host}", host, 443)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from sandbox_gateway.authoring.risks import READS
-from sandbox_policy.readings import find_unusual
+from sandbox_policy.readings import is_unusual
 from sandbox_policy.rules import Rule
 
 _MANY = 8  # More names than this in one place of a download's path are a listing.
@@ -67,4 +67,4 @@ def _fold_listings(paths: set[_Segments]) -> Iterator[_Segments]:
 
 def _is_plain(segment: str) -> bool:
     """Whether every server reads it as one segment, so that `*` can stand for it."""
-    return not find_unusual(segment.replace("%2B", "").replace("%20", "_"))
+    return not is_unusual(segment.replace("%2B", "").replace("%20", "_"))

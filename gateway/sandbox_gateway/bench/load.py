@@ -30,7 +30,10 @@ class Target(NamedTuple):
 class Tally:
     """One spell of load: what to ask for and until when, and what came back."""
 
-    def __init__(self, target: Target, path: str, seconds: float, status: int = 200) -> None:
+    def __init__(
+        self, target: Target, path: str, seconds: float, status: int = 200, vary: bool = False
+    ) -> None:
+        self.vary = vary  # Give each request a header field of its own.
         self.request = (
             f"GET {path} HTTP/1.1\r\nHost: {target.authority}\r\nUser-Agent: bench\r\n"
             "Accept: */*\r\n\r\n"
@@ -56,8 +59,10 @@ class Client(asyncio.Protocol):
         await asyncio.wait_for(self._done, tally.deadline - self._sent + _PATIENCE)
 
     def _send(self, now: float) -> None:
-        self._sent = now
-        self.transport.write(self._tally.request)
+        self._sent, request = now, self._tally.request
+        if self._tally.vary:
+            request = b"%bX-Request-Id: %d\r\n\r\n" % (request[:-2], now * 1e9)
+        self.transport.write(request)
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)

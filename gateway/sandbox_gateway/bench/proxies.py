@@ -28,6 +28,11 @@ from sandbox_policy.sealed import MIB
 
 GATEWAY, LARGE = "sandbox-gateway", f"sandbox-gateway, {SIZES[-1]:,} rules"
 _Load = Callable[[Tally], Awaitable[Tally]]
+# The gateway parses a repeated block of header fields once, so it is also given ones that differ.
+_KEPT_ALIVE = {
+    False: ("kept alive, requests/s", "request"),
+    True: ("varied headers, requests/s", "varied request"),
+}
 _CLIENTS = 32
 _TURNS = 5  # Into which a round's kept-alive time is cut, so that drift falls on all alike.
 
@@ -73,11 +78,15 @@ async def _compete(
     for _ in range(rounds):
         async with contextlib.AsyncExitStack() as stack:
             pools = [await stack.enter_async_context(meter.clients(_CLIENTS)) for meter in meters]
-            for _ in range(_TURNS):
-                for meter, pool in zip(meters, pools, strict=True):
-                    await meter.measure(partial(keep_asking, pool), SMALL, seconds / _TURNS)
+            for vary, (rate, unit) in _KEPT_ALIVE.items():
+                for _ in range(_TURNS):
+                    for meter, pool in zip(meters, pools, strict=True):
+                        await meter.measure(
+                            partial(keep_asking, pool), SMALL, seconds / _TURNS, vary
+                        )
+                for meter in meters:
+                    figures.add("proxy", meter.name, meter.rates(rate, unit))
         for meter in meters:
-            figures.add("proxy", meter.name, meter.rates("kept alive, requests/s", "request"))
             figures.add("proxy", meter.name, await _other_loads(meter, origin, seconds))
 
 
@@ -112,12 +121,14 @@ class _Meter:
         """Each has had a few answers, so the proxy's upstream connections are open too."""
         async with connected(self.proxy.target, count) as clients:
             for _ in range(4 if status == 200 else 1):
-                await self._tally(partial(keep_asking, clients), path, 0, status)
+                await self._tally(
+                    partial(keep_asking, clients), Tally(self.proxy.target, path, 0, status)
+                )
             yield clients
 
-    async def measure(self, load: _Load, path: str, seconds: float) -> Tally:
+    async def measure(self, load: _Load, path: str, seconds: float, vary: bool = False) -> Tally:
         cpu, start = lab.cpu_seconds(self.proxy.pid), time.perf_counter()
-        tally = await self._tally(load, path, seconds, 200)
+        tally = await self._tally(load, Tally(self.proxy.target, path, seconds, vary=vary))
         self._seconds += time.perf_counter() - start
         self._cpu += lab.cpu_seconds(self.proxy.pid) - cpu
         self._requests += len(tally.latencies)
@@ -130,8 +141,8 @@ class _Meter:
         self._requests, self._seconds, self._cpu = 0, 0.0, 0.0
         return found
 
-    async def _tally(self, load: _Load, path: str, seconds: float, status: int) -> Tally:
+    async def _tally(self, load: _Load, tally: Tally) -> Tally:
         try:
-            return await load(Tally(self.proxy.target, path, seconds, status))
+            return await load(tally)
         except OSError as error:
             raise BenchError(f"{self.name} failed: {str(error) or 'no answer'}") from None

@@ -58,6 +58,9 @@ def measure_rules(figures: Figures, rounds: int, own: Policy | None) -> None:
         cases[f"ambiguous, {size:,} rules"] = trie.decide, _requests(rules, "/@a%2fb;v=1")
         wild_trie = Trie(wild.network.rules)
         cases[f"wildcards, {size:,} rules"] = wild_trie.decide, _requests(wild.network.rules, "")
+        if size == SIZES[-1]:  # With this few URLs, all stays in the CPU's caches.
+            few = cases[f"ordinary, {size:,} rules"][1][: SIZES[0]] * (_URLS // SIZES[0])
+            cases[f"ordinary, {size:,} rules, {SIZES[0]} URLs"] = trie.decide, few
         if size == _SCANNED:
             scan, requests = Scan(rules), cases[f"ordinary, {size:,} rules"][1]
             if any(scan.decide(*request) != trie.decide(*request) for request in requests):

@@ -1,7 +1,7 @@
 """Measure rule latency, the proxy and sandbox start-up, beside the peers that are installed.
 
 The peers are nginx (also the origin), Squid, mitmproxy, bubblewrap and srt. All traffic stays on
-loopback. A whole run takes about three minutes, and wants an idle machine.
+loopback. A whole run takes about four minutes, and wants an idle machine.
 
 examples:
   sandbox-gateway bench --json bench.json --plot bench.png
