@@ -25,6 +25,15 @@ class Figures:
         values = self.samples.get(part, {}).get(contestant, {}).get(measure)
         return median(values) if values else None
 
+    def ratio(self, part: str, over: str, under: str, measure: str) -> float | None:
+        """Round by round, so that a slow spell of the machine falls on both sides."""
+        tops, bottoms = (
+            self.samples.get(part, {}).get(it, {}).get(measure) for it in (over, under)
+        )
+        if not (tops and bottoms):
+            return None
+        return median(top / bottom for top, bottom in zip(tops, bottoms, strict=False))
+
     def summary(self) -> dict[str, dict[str, dict[str, Any]]]:
         return {
             part: {

@@ -31,6 +31,7 @@ def save_plot(figures: Figures, path: str) -> None:
             axes.bar_label(bar, [number(middle)], padding=4)
         title = f"one decision, {measure}" if part == "rules" else measure
         axes.set_title(f"{title} ({better} is better)", loc="left")
+        axes.locator_params(axis="x", nbins=4)
         axes.invert_yaxis()
         axes.margins(x=0.15)
         axes.spines[["top", "right"]].set_visible(False)

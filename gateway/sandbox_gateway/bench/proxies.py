@@ -34,7 +34,7 @@ _KEPT_ALIVE = {
     True: ("varied headers, requests/s", "varied request"),
 }
 _CLIENTS = 32
-_TURNS = 5  # Into which a round's kept-alive time is cut, so that drift falls on all alike.
+_TURNS = 12  # Into which a round's kept-alive time is cut, so that drift falls on all alike.
 
 
 def measure_proxies(figures: Figures, rounds: int, seconds: float, own: Policy | None) -> None:

@@ -22,7 +22,7 @@ _TRIE = "ordinary, 1,000 rules"
 
 
 class Target(NamedTuple):
-    """The median of `over` divided by that of `under` is to be at least, or at most, `bound`."""
+    """`over`, divided by `under` if there is one, is to be at least, or at most, `bound`."""
 
     name: str
     part: str
@@ -90,10 +90,12 @@ def targets(figures: Figures) -> list[dict[str, Any]]:
     """Those that this run measured."""
     found = []
     for name, part, measure, over, under, sign, bound in _TARGETS:
-        top = figures.median(part, over, measure)
-        bottom = figures.median(part, under, measure) if under else 1
-        if top and bottom:
-            value = top / bottom
+        value = (
+            figures.ratio(part, over, under, measure)
+            if under
+            else figures.median(part, over, measure)
+        )
+        if value:
             met = value >= bound if sign == "≥" else value <= bound
             found.append({"name": name, "value": value, "target": f"{sign} {bound}", "met": met})
     return found

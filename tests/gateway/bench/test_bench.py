@@ -52,7 +52,11 @@ def test_a_proxy_that_ignores_its_rules_gets_no_figure(small, monkeypatch):
 
 def test_a_ratio_past_its_bound_is_reported_as_missed():
     figures = Figures()
-    for name, costs in {GATEWAY: [100, 90, 500], "nginx": [50], "Squid": [250]}.items():
+    for name, costs in {
+        GATEWAY: [100, 90, 500],
+        "nginx": [50, 45, 99],
+        "Squid": [250, 900, 500],
+    }.items():
         for cost in costs:
             figures.add("proxy", name, {"CPU per request, µs": cost})
     assert [(t["value"], t["met"]) for t in report.targets(figures)] == [(2.5, True), (2, False)]
