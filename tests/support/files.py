@@ -2,8 +2,22 @@
 
 import os
 import subprocess
+import sys
 
 SECRET = "made-up-secret-4711"
+_FORCED = """
+import sys
+from sandbox_runner import cli
+from sandbox_runner.filesystem import landlock
+version = int(sys.argv.pop(1))
+landlock.abi = lambda: version
+sys.exit(cli.main())
+"""
+
+
+def with_landlock(version):
+    """In place of `sandbox-run`: one that takes the kernel's Landlock to be of this version."""
+    return [sys.executable, "-I", "-c", _FORCED, str(version)]
 
 
 def lay(top, files):
@@ -60,9 +74,13 @@ def repository(user, files):
     assert user.host("sh", "-c", script + "commit -qm first").returncode == 0
 
 
-def paused(user, before, after, **options):
+def paused(user, before, after, landlock=None, **options):
     """Start a sandbox that runs `before`, then waits for a line on stdin to run `after`."""
     script = f"{before}\necho ready\nread line\n{after}"
-    child = user.start("sh", "-c", script, stdin=subprocess.PIPE, **options)
+    wanted = {key: options.pop(key) for key in ("policy", "flags", "log") if key in options}
+    argv = user.command("sh", "-c", script, **wanted)
+    if landlock is not None:
+        argv[:1] = with_landlock(landlock)
+    child = user.popen(argv, stdin=subprocess.PIPE, **options)
     assert child.stdout.readline() == "ready\n", child.communicate()
     return child

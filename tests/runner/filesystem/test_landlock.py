@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from sandbox_runner.filesystem import landlock
-from support.files import lay
+from support.files import lay, with_landlock
 
 # No mounts here, so Landlock alone decides.
 ALONE = """
@@ -31,14 +31,6 @@ for name, step in steps.items():
         pass
 print(json.dumps(done))
 """
-FORCED = """
-import sys
-from sandbox_runner import cli
-from sandbox_runner.filesystem import landlock
-version = int(sys.argv.pop(1))
-landlock.abi = lambda: version
-sys.exit(cli.main())
-"""
 VERSIONS = range(landlock.abi() + 1)
 
 
@@ -56,6 +48,6 @@ def test_each_version_refuses_what_it_can(user, version):
 def test_a_sandbox_works_under_each_version_and_says_when_it_has_none(user, version):
     code = "import os; os.mkdir('a'); open('f', 'w'); os.rename('f', 'a/f'); os.openpty()"
     script = f'python3 -c "{code}" && ! touch ../x 2>/dev/null && echo > /dev/null'
-    done = user.host(sys.executable, "-I", "-c", FORCED, version, "--", "sh", "-c", script)
+    done = user.host(*with_landlock(version), "--", "sh", "-c", script)
     assert done.returncode == 0, done.stderr
     assert ("mounts alone" in done.stderr) == (version < 2)

@@ -3,9 +3,14 @@
 import contextlib
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
+from sandbox_runner import Sandbox
+from sandbox_runner.filesystem import landlock
 from support.files import attempts, filesystem, lay, paused, succeeded
-from support.sandbox import wait_for
+from support.sandbox import policy_of, wait_for
 
 
 def connect(path):
@@ -35,10 +40,14 @@ def test_sockets_in_grants_are_unreachable(user):
         assert user.host("sh", "-c", attempts(*steps)).stdout.splitlines() == steps
 
 
-def test_a_socket_bound_during_the_run_is_masked(user):
-    child = paused(user, "", attempts(connect("late")))
+@pytest.mark.parametrize(
+    "version", {min(landlock.abi(), landlock.GUARDS_SOCKETS - 1), landlock.abi()}
+)
+def test_a_socket_bound_during_the_run_is_unreachable(user, version):
+    child = paused(user, "", attempts(connect("late")), landlock=version)
     with server(user.work / "late"):
-        wait_for(lambda: '"guard"' in user.log.read_text(), "the mask")
+        if version < landlock.GUARDS_SOCKETS:  # Otherwise the kernel refuses, with no delay.
+            wait_for(lambda: '"guard"' in user.log.read_text(), "the mask")
         assert child.communicate("\n")[0] == ""
         assert user.host("sh", "-c", connect("late")).returncode == 0
 
@@ -54,3 +63,14 @@ socket.socket(socket.AF_UNIX).connect("s")"""
     done = user.run("python3", "own.py")
     assert done.returncode == 0, done.stderr
     assert os.path.exists(user.work / "s")
+
+
+def test_one_command_reaches_the_socket_of_another(user, monkeypatch):
+    monkeypatch.chdir(user.work)
+    serve = """import socket
+listener = socket.socket(socket.AF_UNIX); listener.bind("s"); listener.listen()
+listener.accept()"""
+    with Sandbox(policy_of()) as sandbox, ThreadPoolExecutor(1) as pool:
+        served = pool.submit(sandbox.run, ["python3", "-c", serve], timeout=60)
+        wait_for(lambda: sandbox.run(["sh", "-c", connect("s")]).returncode == 0, "a connection")
+        assert served.result().returncode == 0
