@@ -20,7 +20,7 @@ from sandbox_gateway.hold import git, graphql, mcp
 from sandbox_gateway.hold.usage import Meter
 from sandbox_gateway.proxy import hello, intake, parent
 from sandbox_gateway.proxy.exchange import Refusal, Request
-from sandbox_gateway.proxy.framing import read_reply, usual_reply
+from sandbox_gateway.proxy.framing import parse_fields, read_fields, read_reply, usual_reply
 from sandbox_gateway.service.stray import StrayWatcher
 from sandbox_policy.canonical import join_authority, parse_url, split_authority
 from sandbox_policy.errors import PolicyError, UrlError
@@ -29,6 +29,7 @@ from sandbox_policy.scan import Scan
 from sandbox_policy.trie import Trie
 
 TARGETS = {}
+_FIELDS = "closes declared expects host length overrides text websocket".split()
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 
 
@@ -69,6 +70,27 @@ def http1_requests(data):
         wired.settle(OK)
     wired.close()
     _only_allowed_requests_left(wired)
+
+
+def read_both_ways(block):
+    """Whichever way `read_fields` goes, it gives what llhttp does."""
+    found = []
+    for read in (read_fields, parse_fields):
+        try:
+            fields = read(block)
+            found.append([getattr(fields, name) for name in _FIELDS])
+        except Refusal as refusal:
+            found.append(refusal.reason)
+    assert found[0] == found[1], block
+
+
+@target(
+    b"Host: h\r\nUser-Agent: a b\r\nConnection: keep-alive\r\nContent-Length: 12\r\nX-A: b",
+    b"host: h:1\r\nX-Forwarded-Host: a\r\nTE: trailers\r\nTransfer-Encoding: chunked\r\nX_Host: a",
+)
+def header_fields(data):
+    block = b"\r\n%b\r\n\r\n" % data
+    read_both_ways(block[: block.index(b"\r\n\r\n") + 4])
 
 
 @target(

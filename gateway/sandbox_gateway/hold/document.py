@@ -8,7 +8,8 @@ from typing import Any
 
 from sandbox_gateway.hold.aside import aside
 from sandbox_gateway.hold.coding import CodingError, take_decoder
-from sandbox_gateway.proxy.exchange import Body, Refusal, Request
+from sandbox_gateway.proxy.exchange import Refusal, Request
+from sandbox_gateway.proxy.holding import Body
 
 _JSON_TYPE = re.compile(rb'application/(?:[\w.-]+\+)?json(?:\s*;\s*charset="?utf-8"?)?', re.I)
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)

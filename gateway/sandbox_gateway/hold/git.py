@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
 from sandbox_gateway.hold.document import quote
-from sandbox_gateway.proxy.exchange import Body, Refusal, Request
+from sandbox_gateway.proxy.exchange import Refusal, Request
+from sandbox_gateway.proxy.holding import Body
 from sandbox_policy.rules import Rule
 
 _OBJECT = rb"(?:[0-9a-f]{40}|[0-9a-f]{64})"

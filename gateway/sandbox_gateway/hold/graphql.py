@@ -10,7 +10,8 @@ import graphql
 
 from sandbox_gateway.hold.aside import aside
 from sandbox_gateway.hold.document import fields, parse, quote, read_plain, require_json_type
-from sandbox_gateway.proxy.exchange import Body, Refusal, Request
+from sandbox_gateway.proxy.exchange import Refusal, Request
+from sandbox_gateway.proxy.holding import Body
 from sandbox_policy.rules import Rule
 
 _MAX_TOKENS = 50_000

@@ -9,7 +9,8 @@ from sandbox_gateway.hold import aside, credentials
 from sandbox_gateway.hold.coding import CodingError, Decoder, take_decoder
 from sandbox_gateway.hold.inference import Call, in_api_shape
 from sandbox_gateway.hold.scrub import Patterns, Scrubber, patterns_for
-from sandbox_gateway.proxy.exchange import Body, Event, Headers, Hold, Refusal, Request
+from sandbox_gateway.proxy.exchange import Event, Headers, Refusal, Request
+from sandbox_gateway.proxy.holding import Body, Hold
 from sandbox_policy.errors import PolicyError
 
 if TYPE_CHECKING:

@@ -12,7 +12,8 @@ from sandbox_gateway.hold.cost import Cost
 from sandbox_gateway.hold.document import fields, fold, parse, quote, read_plain
 from sandbox_gateway.hold.features import Findings
 from sandbox_gateway.hold.usage import Meter
-from sandbox_gateway.proxy.exchange import Body, Event, Refusal, Request
+from sandbox_gateway.proxy.exchange import Event, Refusal, Request
+from sandbox_gateway.proxy.holding import Body
 from sandbox_policy.sealed import Backend, Budget
 
 # Lists of what passes: any other header or parameter might pick a key, an account or an upstream.

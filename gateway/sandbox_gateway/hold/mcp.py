@@ -7,7 +7,8 @@ from typing import Any
 
 from sandbox_gateway.hold.aside import SMALL, aside
 from sandbox_gateway.hold.document import fields, parse, quote, read_plain, require_json_type
-from sandbox_gateway.proxy.exchange import Body, Refusal, Request
+from sandbox_gateway.proxy.exchange import Refusal, Request
+from sandbox_gateway.proxy.holding import Body
 from sandbox_policy.rules import Rule
 
 # What a session needs besides its calls. Reading a resource or a prompt is not a listed tool.

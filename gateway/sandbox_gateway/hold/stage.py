@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from sandbox_gateway.proxy.exchange import Hold, Refusal, Request
+from sandbox_gateway.proxy.exchange import Refusal, Request
+from sandbox_gateway.proxy.holding import Hold
 from sandbox_policy.rules import covers_host
 from sandbox_policy.sealed import Budget, Credential, Policy
 from sandbox_policy.trie import Trie

@@ -7,7 +7,7 @@ intake.py finds out what each one is: a CONNECT, TLS, plain HTTP or a tunnel. A 
 
     parse -> canonical form -> decide -> hold -> check the address -> forward -> audit
 
-The first three are in screen.py and the policy package. A hold (exchange.py has the seam) is the
+The first three are in screen.py and the policy package. A hold (holding.py has the seam) is the
 only stage that may wait, for a body, a budget or a person. dialer.py resolves, checks and dials;
 pool.py keeps the connections; an upstream side (upstream_h1.py, upstream_h2.py) sends the request
 and hands the reply back through the exchange.

@@ -12,7 +12,7 @@ from hyperframe.frame import GoAwayFrame
 
 from sandbox_gateway.proxy.answers import answer
 from sandbox_gateway.proxy.exchange import Event, Headers, Refusal, origin
-from sandbox_gateway.proxy.framing import Fields, Reply, malformed, well_formed
+from sandbox_gateway.proxy.framing import Fields, Reply, malformed, sort_fields, well_formed
 from sandbox_gateway.proxy.h2_connection import Multiplexer, Stream, pairs
 from sandbox_gateway.proxy.pipeline import Exchange
 from sandbox_gateway.proxy.screen import METHOD, URL
@@ -64,20 +64,15 @@ class ClientStream(Stream):
             plain = [(b"host", authority), *(field for field in plain if field[0] != b"host")]
         if not well_formed(plain):
             raise malformed("a field has a character that HTTP/1 cannot carry")
-        fields = Fields(plain, http1=False)
+        fields = sort_fields(plain)
         if fields.length is None or fields.websocket or (self.received_end and fields.length):
             raise malformed("the fields contradict the stream's framing")
-        declared = any(name == b"content-length" for name, _ in plain)
-        return (
-            method.decode(),
-            url,
-            fields,
-            fields.length if declared or self.received_end else None,
-        )
+        known = fields.declared or self.received_end
+        return method.decode(), url, fields, fields.length if known else None
 
     def _start(self, method: str, url: bytes, fields: Fields, length: int | None) -> None:
         connection = self.connection
-        self._git = length is None and b"git/" in dict(fields.headers).get(b"user-agent", b"")
+        self._git = length is None and b"git/" in dict(fields).get(b"user-agent", b"")
         self.exchange = exchange = Exchange(connection.session, self, True)
         exchange.begin(connection.target, method, url, fields, length, b"", length == 0)
 

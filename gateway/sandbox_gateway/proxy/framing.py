@@ -5,7 +5,9 @@ chunks again, so an upstream cannot find a message boundary where the gateway sa
 """
 
 import re
+from collections.abc import Iterator
 from http import HTTPStatus
+from itertools import groupby
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, HttpResponseParser
 
@@ -39,18 +41,33 @@ _REPLY_FIELDS = re.compile(
     rb"\n(content-length|%b):([^\r]*)" % b"|".join(sorted(NOT_REPLIED))
 ).findall
 _STATUS_LINE = re.compile(rb"HTTP/1\.([01]) ([1-9]\d\d)(?: [\t -~\x80-\xff]*)?\r\n").match
-# The usual reply, in one match: a strict part of what llhttp takes, with one length and no field
-# that must be acted on. It costs half as much as the general way, which takes everything else.
-_ACTED_ON = sorted(NOT_REPLIED | {b"content-length"})
-_INITIALS = bytes(sorted({name[0] for name in _ACTED_ON}))
-_PLAIN_FIELDS = rb"(?:(?:(?!%b(?i:%b):)[-0-9A-Za-z]++:[ -~]*+|Connection: keep-alive)\r\n)*+" % (
-    b"[%b]" % (_INITIALS + _INITIALS.upper()),
-    b"|".join(name[1:] for name in _ACTED_ON),
+
+
+def _plain_line(acted_on: frozenset[bytes]) -> bytes:
+    """A pattern for one field line that is plainly spelled, and is none of `acted_on`."""
+    # A branch that starts with one letter is passed over at almost no cost.
+    branches = [
+        b"[%c%c](?i:%b)" % (initial, initial ^ 32, b"|".join(name[1:] for name in names))
+        for initial, names in groupby(sorted(acted_on), lambda name: name[0])
+    ]
+    return rb"(?!(?:%b):)[-0-9A-Za-z]++: [!-~][ -~]*+(?<! )\r\n" % b"|".join(branches)
+
+
+# The usual heads, each in one match: a strict part of what llhttp takes, with at most one length
+# and no field that must be acted on. The general way takes everything else, at twice the cost.
+# No group is possessive, since before Python 3.11.5 such a group can match too much.
+_REPLY_LINES = rb"(?:%b|Connection: keep-alive\r\n)*" % _plain_line(
+    NOT_REPLIED | {b"content-length"}
 )
 usual_reply = re.compile(
     rb"HTTP/1\.1 (20[0-36]|4\d\d) [ -~]*+\r\n%b[Cc]ontent-[Ll]ength: (\d{1,9})\r\n%b\r\n"
-    % (_PLAIN_FIELDS, _PLAIN_FIELDS)
+    % (_REPLY_LINES, _REPLY_LINES)
 ).match
+_REQUEST_LINES = rb"((?:%b)*)" % _plain_line(_SPECIAL)
+_USUAL_FIELDS = re.compile(
+    rb"\r\n[Hh]ost: ([!-~]++)\r\n%b(?:[Cc]ontent-[Ll]ength: (\d{1,18})\r\n%b)?\r\n"
+    % (_REQUEST_LINES, _REQUEST_LINES)
+).fullmatch
 _TOKEN = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]").search
 
@@ -68,78 +85,80 @@ class _Collector:
 
 
 class Fields:
-    """What a request's header fields say. It never changes, so equal requests may share one."""
+    """What a request's header fields say. It never changes, so equal requests may share one.
+
+    `text` has the lines of the end-to-end fields. It keeps the client's letter case, on which some
+    servers depend; iterating gives the same fields with lower-case names.
+    """
 
     __slots__ = (
         "closes",
+        "declared",
         "expects",
-        "headers",
         "host",
         "length",
         "overrides",
+        "text",
         "websocket",
-        "rest",
     )
 
-    def __init__(self, received: Headers, http1: bool) -> None:
-        self.host: bytes | None = None
-        self.length: int | None = 0
+    def __init__(self, host: bytes | None, text: bytes, length: bytes | None) -> None:
+        self.host, self.text = host, text
+        self.declared = length is not None
+        self.length: int | None = int(length) if length else 0
         self.closes = self.expects = self.websocket = False
         self.overrides: tuple[bytes, ...] = ()
-        kept: Headers = []
-        seen: set[bytes] = set()
-        dropped: list[bytes] = []
-        for spelling, value in received:
-            usual = spelling.translate(_AS_CGI)
-            if usual not in _SPECIAL:
-                kept.append((spelling, value))
-                continue
-            name = spelling.lower()
-            if usual in METHOD_OVERRIDES:
-                self.overrides += (value,)
-                kept.append((spelling, value))
-            elif name == b"connection":
-                if value != b"keep-alive":
-                    dropped += _tokens(value)
-            elif name == b"upgrade":
-                self.websocket |= b"websocket" in _tokens(value)
-            elif name == b"te":
-                if b"trailers" in _tokens(value):  # gRPC servers insist on it.
-                    kept.append((spelling, b"trailers"))
-            elif name == b"expect":
-                if value.lower() != b"100-continue":
-                    raise Refusal("only Expect: 100-continue is supported", 417, violation=False)
-                self.expects = True
-            elif name in (b"host", b"content-length", b"transfer-encoding"):
-                if name in seen or (name != b"host" and seen - {b"host"}):
-                    raise malformed(f"{name.decode()} repeats or contradicts another field")
-                seen.add(name)
-                self._frame(name, value)
-        if dropped:
-            self.closes = b"close" in dropped
-            named = set(dropped) - {b"te"}
-            kept = [field for field in kept if field[0].lower() not in named]
-        self.headers: Headers = [(name.lower(), value) for name, value in kept]
-        # The head that an HTTP/1 upstream gets, after the URL. It keeps the client's letter case,
-        # on which some servers depend.
-        self.rest: bytes | None = None
-        if http1 and self.host is not None:
-            declared = b"content-length" in seen
-            self.rest = rest_of_head(
-                self.host, lines(kept), self.length, declared, self.expects, self.websocket
-            )
 
-    def _frame(self, name: bytes, value: bytes) -> None:
-        if name == b"host":
-            self.host = value
-        elif name == b"transfer-encoding":
-            if value.lower() != b"chunked":
+    def __iter__(self) -> Iterator[tuple[bytes, bytes]]:
+        fields = [line.partition(b": ") for line in self.text.split(b"\r\n")[:-1]]
+        return iter([(name.lower(), value) for name, _, value in fields])
+
+
+def sort_fields(received: Headers) -> Fields:
+    """Act on the fields that are meant for the gateway, and keep the rest. All are well formed."""
+    kept: Headers = []
+    single: dict[bytes, bytes] = {}
+    overrides: list[bytes] = []
+    dropped: list[bytes] = []
+    expects = websocket = False
+    for spelling, value in received:
+        usual = spelling.translate(_AS_CGI)
+        if usual not in _SPECIAL:
+            kept.append((spelling, value))
+            continue
+        name = spelling.lower()
+        if usual in METHOD_OVERRIDES:
+            overrides.append(value)
+            kept.append((spelling, value))
+        elif name == b"connection":
+            if value != b"keep-alive":
+                dropped += _tokens(value)
+        elif name == b"upgrade":
+            websocket |= b"websocket" in _tokens(value)
+        elif name == b"te":
+            if b"trailers" in _tokens(value):  # gRPC servers insist on it.
+                kept.append((spelling, b"trailers"))
+        elif name == b"expect":
+            if value.lower() != b"100-continue":
+                raise Refusal("only Expect: 100-continue is supported", 417, violation=False)
+            expects = True
+        elif name in (b"host", b"content-length", b"transfer-encoding"):
+            if name in single or (name != b"host" and single.keys() - {b"host"}):
+                raise malformed(f"{name.decode()} repeats or contradicts another field")
+            if name == b"transfer-encoding" and value.lower() != b"chunked":
                 raise malformed("the only transfer coding allowed is chunked")
-            self.length = None
-        elif value.isdigit() and len(value) < 19:
-            self.length = int(value)
-        else:
-            raise malformed("content-length is not a number")
+            if name == b"content-length" and not (value.isdigit() and len(value) < 19):
+                raise malformed("content-length is not a number")
+            single[name] = value
+    if dropped:
+        named = set(dropped) - {b"te"}
+        kept = [field for field in kept if field[0].lower() not in named]
+    fields = Fields(single.get(b"host"), lines(kept), single.get(b"content-length"))
+    if b"transfer-encoding" in single:
+        fields.length = None
+    fields.closes, fields.expects, fields.websocket = b"close" in dropped, expects, websocket
+    fields.overrides = tuple(overrides)
+    return fields
 
 
 def rest_of_head(
@@ -162,6 +181,15 @@ def _tokens(value: bytes) -> list[bytes]:
 
 def read_fields(block: bytes) -> Fields:
     """Parse an HTTP/1 request's head from the end of its first line to its blank line."""
+    usual = _USUAL_FIELDS(block.replace(b"\r\nConnection: keep-alive\r\n", b"\r\n"))
+    if usual is None:
+        return parse_fields(block)
+    host, before, length, after = usual.groups()
+    return Fields(host, before + after if after else before, length)
+
+
+def parse_fields(block: bytes) -> Fields:
+    """The general way of `read_fields`."""
     collector = _Collector()
     try:
         HttpRequestParser(collector).feed_data(b"POST / HTTP/1.1" + block)
@@ -169,7 +197,7 @@ def read_fields(block: bytes) -> Fields:
         pass
     except HttpParserError as error:
         raise malformed(error) from None
-    return Fields(collector.headers, http1=True)
+    return sort_fields(collector.headers)
 
 
 def well_formed(headers: Headers) -> bool:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from sandbox_gateway.proxy.answers import answer, would_allow
 from sandbox_gateway.proxy.backlog import Backlog
-from sandbox_gateway.proxy.exchange import Event, Failure, Headers, Hold, Refusal, Request, origin
+from sandbox_gateway.proxy.exchange import Event, Failure, Headers, Refusal, Request, origin
 from sandbox_gateway.proxy.framing import Fields, Reply, safe_trailers, well_formed
+from sandbox_gateway.proxy.holding import Hold
 from sandbox_gateway.proxy.screen import canonical_request, decide
 
 if TYPE_CHECKING:
@@ -110,7 +111,6 @@ class Exchange:
                 above = decide(session.ceiling, request, fields, session.CEILING)
                 asks = asks or above.action == "ask"
             if session.holds is not None and not (asks and session.probing):
-                request.headers = list(request.headers)  # They may be another request's too.
                 self.hold = session.holds.claim(request, decision, above)
             if self.hold is None:
                 if asks:
@@ -356,7 +356,7 @@ class Exchange:
         if self._status:
             self.client.abort()
             return
-        reply, body = answer(refusal, event, self.fields.headers)
+        reply, body = answer(refusal, event, list(self.fields))
         if event.get("method") == "HEAD":
             reply.length, body = 0, b""
         self.client.send_reply(reply, body, True, None)

@@ -53,7 +53,7 @@ def canonical_request(
         if method != "GET":
             raise malformed("a WebSocket upgrade must be a GET")
         method = "WS"
-    return Request(method, scheme, host, port, path, query, fields.headers, length)
+    return Request(method, scheme, host, port, path, query, fields, length)
 
 
 def _absolute(url: str, target: Target) -> tuple[str, str, int, str]:

@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from sandbox_gateway.proxy.client_h1 import ClientH1
-from sandbox_gateway.proxy.exchange import Claims, Event, Refusal
+from sandbox_gateway.proxy.exchange import Event, Refusal
+from sandbox_gateway.proxy.holding import Claims
 from sandbox_gateway.proxy.intake import Intake
 from sandbox_gateway.proxy.names import Names
 from sandbox_gateway.proxy.pool import Pool

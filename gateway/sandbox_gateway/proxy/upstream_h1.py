@@ -78,16 +78,14 @@ class UpstreamH1(asyncio.Protocol):
         self._chunking = request.length is None
         if self._chunking:
             data = chunk(data, end, trailers)
-        rest = fields.rest
-        if rest is None or exchange.hold is not None:
-            rest = rest_of_head(
-                exchange.authority,
-                lines(request.headers),
-                request.length,
-                request.method in HAS_BODY,
-                exchange.expects,
-                fields.websocket,
-            )
+        rest = rest_of_head(
+            exchange.authority,
+            fields.text if exchange.hold is None else lines(request.headers),
+            request.length,
+            fields.declared or request.method in HAS_BODY,
+            exchange.expects,
+            fields.websocket,
+        )
         method, target = "GET" if fields.websocket else request.method, request.path
         if request.query or exchange.bare_query:
             target = f"{target}?{request.query}"

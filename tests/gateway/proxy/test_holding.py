@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandbox_gateway.proxy.exchange import Hold, Refusal
+from sandbox_gateway.proxy.exchange import Refusal
+from sandbox_gateway.proxy.holding import Hold
 from support.gateway import until
 
 
