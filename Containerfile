@@ -3,12 +3,13 @@
 FROM debian:bookworm-slim AS build
 RUN apt-get update && apt-get install -y --no-install-recommends \
     ca-certificates gcc libc6-dev libcap-dev python3-dev python3-venv
-COPY pyproject.toml README.md /src/
+COPY hatch_build.py pyproject.toml README.md /src/
 COPY certs /src/certs
 COPY config /src/config
 COPY gateway /src/gateway
 COPY runner /src/runner
-RUN python3 -m venv /opt/sandbox-gateway && /opt/sandbox-gateway/bin/pip install "/src[valkey]"
+RUN python3 -m venv /opt/sandbox-gateway \
+    && HATCH_BUILD_HOOK_ENABLE_CUSTOM=true /opt/sandbox-gateway/bin/pip install "/src[valkey]"
 
 FROM debian:bookworm-slim
 RUN apt-get update && apt-get install -y --no-install-recommends \

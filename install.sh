@@ -2,17 +2,19 @@
 # Install sandbox-gateway from this checkout on Debian or Ubuntu, then show it at work.
 set -euo pipefail
 
-usage="usage: install.sh [--prefix DIR] [--no-demo] [--dev]
+usage="usage: install.sh [--prefix DIR] [--no-demo] [--no-compile] [--dev]
   --prefix DIR  the virtual environment to make; the commands are then in DIR/bin
   --no-demo     only install
-  --dev         install in editable form, with what the tests and benchmarks import"
+  --no-compile  leave the gateway interpreted: a quicker install, and more CPU for each request
+  --dev         install in editable form, uncompiled, with what the tests and benchmarks import"
 source=$(dirname "$(readlink -f "$0")")
-prefix="" demo=true what=("$source")
+prefix="" demo=true compile=true what=("$source")
 while (($#)); do
   case $1 in
   --prefix) prefix=$(realpath -m "${2:?$usage}") && shift ;;
   --no-demo) demo=false ;;
-  --dev) what=(--editable "${source}[dev,bench,inspect,valkey]") ;;
+  --no-compile) compile=false ;;
+  --dev) compile=false what=(--editable "${source}[dev,bench,inspect,valkey]") ;;
   -h | --help) echo "$usage" && exit 0 ;;
   *) echo "$usage" >&2 && exit 2 ;;
   esac
@@ -30,7 +32,7 @@ python=python3
 apt_install "$python-dev" "$python-venv"
 
 "/usr/bin/$python" -m venv "$venv"
-"$venv/bin/pip" install --quiet --use-pep517 "${what[@]}"
+HATCH_BUILD_HOOK_ENABLE_CUSTOM=$compile "$venv/bin/pip" install --quiet --use-pep517 "${what[@]}"
 
 if [ "$(cat /proc/sys/kernel/apparmor_restrict_unprivileged_userns 2>/dev/null)" = 1 ]; then
   echo "Letting $venv/bin/sandbox-run, and no other program, make user namespaces."

@@ -6,7 +6,7 @@ case "$INPUT_INSTALL" in
 true)
   prefix="$RUNNER_TEMP/sandbox-gateway"
   # A job may use the Action more than once.
-  [ -x "$prefix/bin/sandbox-run" ] || bash "$GITHUB_ACTION_PATH/install.sh" --prefix "$prefix" --no-demo
+  [ -x "$prefix/bin/sandbox-run" ] || bash "$GITHUB_ACTION_PATH/install.sh" --prefix "$prefix" --no-demo --no-compile
   bin="$prefix/bin"
   ;;
 false)

@@ -66,7 +66,7 @@ def _only_allowed_requests_left(wired):
 def http1_requests(data):
     wired = Wired()
     for piece in _pieces(data):
-        wired.client.data_received(piece)
+        wired.feed(piece)
         wired.settle(OK)
     wired.close()
     _only_allowed_requests_left(wired)
@@ -104,7 +104,7 @@ def http1_replies(data):
         reply = read_reply(usual[0], False)
         assert (reply.status, reply.length, reply.verbatim) == (int(usual[1]), int(usual[2]), True)
     wired = Wired()
-    wired.client.data_received(b"GET /ok HTTP/1.1\r\nHost: h\r\n\r\n")
+    wired.feed(b"GET /ok HTTP/1.1\r\nHost: h\r\n\r\n")
     for piece in _pieces(data):
         wired.upstreams[0].data_received(piece)
     wired.upstreams[0].connection_lost(None)
@@ -139,7 +139,7 @@ def http2_requests(data):
         peer.send_data(1, rest[0], len(rest) == 1)
         peer.send_headers(1, fields(rest[1]), True)
     wired = Wired(h2=True)
-    wired.client.data_received(peer.data_to_send())
+    wired.feed(peer.data_to_send())
     wired.settle(OK)
     wired.close()
     _only_allowed_requests_left(wired)

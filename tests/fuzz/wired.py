@@ -1,6 +1,7 @@
 """The real data path between two transports that only record, so that bytes can be fed to it."""
 
 import asyncio
+import socket
 from types import SimpleNamespace
 
 import h11
@@ -15,6 +16,8 @@ from support.gateway import policy
 
 _LIMITS = {"limits": {"header-size": "2KiB", "url-length": "1KiB"}}
 _POLICY = parse_policy(policy(["ANY h/ok/no -> deny", "ANY,WS h/ok -> allow"], network=_LIMITS))
+_KEY = ("https", "h", 443)
+_SILENT = socket.socketpair()
 
 
 class Tape:
@@ -32,6 +35,9 @@ class Tape:
     def is_closing(self):
         return self.closed
 
+    def get_extra_info(self, name):
+        return _SILENT[0]
+
     def can_write_eof(self):
         return False
 
@@ -39,11 +45,6 @@ class Tape:
         pass
 
     resume_reading = pause_reading
-
-
-class _Unheard(UpstreamH1):
-    def _readable(self):
-        return False
 
 
 async def _session():
@@ -59,20 +60,23 @@ class Wired:
     def __init__(self, h2=False):
         self.upstreams, self._soon = [], []
         _SESSION.loop = SimpleNamespace(call_soon=self._soon.append, call_later=lambda *_: None)
-        _SESSION.pool = self
+        _SESSION.pool._without_h2.add(_KEY)
         target = Target("h", 443)
         target.scheme = "https"
         self.client, self.tape = (ClientH2 if h2 else ClientH1)(_SESSION, target), Tape()
         self.client.connection_made(self.tape)
 
-    def take(self, request, h2):
-        self.upstreams.append(_Unheard(self, None, Tape(), None))
-        return self.upstreams[-1]
+    def feed(self, data):
+        self._step(lambda: self.client.data_received(data))
 
-    def keep(self, upstream):
-        pass
-
-    forget = keep
+    def _step(self, action):
+        """A step starts one request at most, which finds only a new connection in the pool."""
+        pool = _SESSION.pool
+        pool._idle, pool._idle_count = {}, 0
+        pool.keep(upstream := UpstreamH1(pool, _KEY, Tape(), None))
+        action()
+        if upstream.transport.data:
+            self.upstreams.append(upstream)
 
     def settle(self, reply=None):
         """Run what is scheduled, and give `reply` to each request that has been sent whole."""
@@ -83,7 +87,7 @@ class Wired:
             for upstream in waiting:
                 upstream.data_received(reply)
             while self._soon:
-                self._soon.pop(0)()
+                self._step(self._soon.pop(0))
 
     def close(self):
         self.client.connection_lost(None)

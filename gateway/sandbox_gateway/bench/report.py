@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from sandbox_gateway.bench.figures import Figures
 from sandbox_gateway.bench.proxies import GATEWAY, LARGE
 from sandbox_gateway.bench.sandboxes import BUILT_IN, FROM_FILE, LIVE
+from sandbox_gateway.proxy import pipeline
 
 VERSION = 1
 _TITLES = {
@@ -150,5 +151,6 @@ def _machine() -> str:
     models = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
     return (
         f"{len(os.sched_getaffinity(0))} cores of {models[0] if models else platform.machine()}, "
-        f"Linux {platform.release().partition('-')[0]}, Python {platform.python_version()}"
+        f"Linux {platform.release().partition('-')[0]}, Python {platform.python_version()}, "
+        f"{'interpreted' if pipeline.__file__.endswith('.py') else 'compiled'} data path"
     )

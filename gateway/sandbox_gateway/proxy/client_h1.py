@@ -133,9 +133,13 @@ class ClientH1(asyncio.Protocol):
         if length is None and data:
             body, data = self._split_body(data)
             self._deliver(body)
-        if data and self.exchange is None:
+        if data and self._is_free():
             self._schedule()
         return data
+
+    def _is_free(self) -> bool:
+        """For use after a call that may end the exchange, which mypy would not allow for."""
+        return self.exchange is None
 
     def _check_unfinished(self, data: bytes, line: int) -> None:
         """Refuse at once what can never become a request."""
@@ -298,7 +302,7 @@ class ClientH1(asyncio.Protocol):
         self._scheduled = False
         if self._buffer and self.exchange is None:
             self.data_received(b"")
-            if self._eof and self.exchange is None and END not in self._buffer:
+            if self._eof and self._is_free() and END not in self._buffer:
                 self._close()
 
     def _flow(self) -> None:

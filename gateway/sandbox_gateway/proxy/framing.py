@@ -47,7 +47,7 @@ def _plain_line(acted_on: frozenset[bytes]) -> bytes:
     """A pattern for one field line that is plainly spelled, and is none of `acted_on`."""
     # A branch that starts with one letter is passed over at almost no cost.
     branches = [
-        b"[%c%c](?i:%b)" % (initial, initial ^ 32, b"|".join(name[1:] for name in names))
+        b"[%c%c](?i:%b)" % (initial, initial ^ 32, b"|".join([name[1:] for name in names]))
         for initial, names in groupby(sorted(acted_on), lambda name: name[0])
     ]
     return rb"(?!(?:%b):)[-0-9A-Za-z]++: [!-~][ -~]*+(?<! )\r\n" % b"|".join(branches)

@@ -1,55 +1,19 @@
-"""The package, installed as a user would install it, with the checkout nowhere on its path."""
+"""The package runs when it is installed outside the checkout."""
 
 import shutil
-import subprocess
-import sys
-import sysconfig
-import venv
 
 import pytest
 
+from support.install import build_wheel, copy_source, install
 from support.origin import Origin
-from support.sandbox import CHECKOUT
-
-PARTS = ("runner", "gateway", "certs", "config", "pyproject.toml", "README.md")
-
-
-def call(*argv, **options):
-    return subprocess.run(argv, check=True, capture_output=True, text=True, **options).stdout
-
-
-@pytest.fixture
-def source(tmp_path):
-    """A repository of the files as they are now, committed or not."""
-    copy = tmp_path / "source"
-    copy.mkdir()
-    for name in PARTS:
-        if (CHECKOUT / name).is_dir():
-            shutil.copytree(CHECKOUT / name, copy / name, ignore=shutil.ignore_patterns("*.pyc"))
-        else:
-            shutil.copy(CHECKOUT / name, copy)
-    for step in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -mx"):
-        call("git", *step.split(), cwd=copy)
-    return copy
 
 
 @pytest.mark.parametrize("fresh", [False, pytest.param(True, marks=pytest.mark.long)])
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_it_runs_when_installed(user, source, way, fresh):
-    """`fresh` fetches every dependency too. Otherwise those of the tests are borrowed."""
-    prefix = user.base / "venv"
-    venv.create(prefix, symlinks=True)
-    python = prefix / "bin/python"
-    site = sysconfig.get_path("purelib", vars={"base": prefix})
-    offline = [] if fresh else ["--no-deps", "--no-build-isolation", "--no-index", "--no-compile"]
-    if not fresh:
-        with open(f"{site}/borrowed.pth", "w") as file:  # Its own .pth files are not read.
-            file.write(sysconfig.get_path("purelib"))
-    target = f"git+file://{source}"
-    if way == "wheel":
-        call(sys.executable, "-m", "build", "--wheel", *([] if fresh else ["-n"]), cwd=source)
-        (target,) = source.glob("dist/*.whl")
-    call(sys.executable, "-m", "pip", "--python", python, "install", "-I", *offline, target)
+def test_it_runs_when_installed(user, tmp_path, way, fresh):
+    source, prefix = copy_source(tmp_path / "source"), user.base / "venv"
+    target = build_wheel(source, fresh) if way == "wheel" else f"git+file://{source}"
+    site, python = install(target, prefix, fresh), prefix / "bin/python"
     shutil.rmtree(source)
 
     where = "import sandbox_runner as r; print(r.__file__)"
