@@ -27,6 +27,7 @@ _FORM = "write it like `GET,HEAD api.example.com/v1 -> allow`"
 
 _is_plain_path = re.compile(r"(?:/(?:[\w~@:-][\w.~@:-]*|\*))*", re.ASCII).fullmatch
 _COMMA = re.compile(r"\s*,\s+|\s+,")
+_GAP = re.compile(r"(?<![,\s])\s+(?![,\s])")
 _ESCAPE = re.compile(r"%[0-9a-fA-F]{2}")
 _NOT_QUERY_TEXT = re.compile(r"[^\w.~:/@,*-]", re.ASCII)
 
@@ -87,7 +88,7 @@ def parse_rule(text: str) -> Rule:
         raise PolicyError(f"{action!r} is not an action", f"use one of {', '.join(ACTIONS)}")
     words = left.split()
     if len(words) > 2:
-        words = _COMMA.sub(",", left).split()
+        words = _words(left)
     if len(words) < 2:
         raise PolicyError("a rule needs its methods, then a host and path", _FORM)
     try:
@@ -97,6 +98,14 @@ def parse_rule(text: str) -> Rule:
     for word in words[2:]:
         rule = _with_option(rule, word)
     return rule
+
+
+def _words(text: str) -> list[str]:
+    """A list may have spaces at its commas. A comma that ends the target belongs to the target."""
+    methods, *rest = _GAP.split(text.strip(), 1)
+    target, *options = rest[0].split(None, 1) if rest else [""]
+    words = ["".join(methods.split()), target, *_COMMA.sub(",", "".join(options)).split()]
+    return list(filter(None, words))
 
 
 @cache

@@ -77,7 +77,7 @@ def test_the_gateways_tests_pass_on_the_compiled_wheel(tmp_path):
     install(build_wheel(copy_source(tmp_path / "source"), compiled=True), prefix)
     python = prefix / "bin/python"
     names = [f"sandbox_gateway.{name.replace('/', '.')}" for name in MODULES]
-    show = "import importlib, sys\nfor name in sys.argv[1:]: print(importlib.import_module(name).__file__)"
-    files = call(python, "-I", "-c", show, *names).split()
+    show = "".join(f"import {name}; print({name}.__file__)\n" for name in names)
+    files = call(python, "-I", "-c", show).split()
     assert [file.rpartition(".")[2] for file in files] == ["so"] * len(MODULES)
     call(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *SUITES, cwd=CHECKOUT)
