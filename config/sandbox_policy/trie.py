@@ -30,7 +30,9 @@ _NO_CHILDREN: dict[str, "_Node"] = {}
 
 
 class _Node:
-    """In a large trie a decision's time is mostly cache misses, so a node touches little else."""
+    """In a large trie a decision's time is mostly cache misses, and merely to read an attribute
+    touches the object in it. So an ordinary walk reads neither `entries` nor `rank`.
+    """
 
     __slots__ = ("children", "decision", "entries", "methods", "rank", "star")
 
@@ -110,17 +112,16 @@ class Trie:
         literal: bool,
         query: str,
     ) -> Decision:
+        reached: _Node | None = None  # The earliest of those that match by being reached.
         best, result, depth, end = _UNRANKED, NO_RULE, 0, len(keys)
         node = self._hosts.get(origin)
         pending = self._wildcard_roots(*origin) if self._suffixes else []
         while True:
             while node is not None:
-                if node.entries is None:
-                    pass
-                elif method in node.methods and keys is segments:
-                    if node.rank < best:
-                        best, result = node.rank, node.decision
-                else:
+                if method in node.methods and keys is segments:
+                    if reached is None or node.rank < reached.rank:
+                        reached = node
+                elif node.entries is not None:
                     verb = method.upper()
                     for rank, decision, pattern, own in node.entries:
                         if rank > best:
@@ -135,8 +136,11 @@ class Trie:
                 node = node.children.get(keys[depth])
                 depth += 1
             if not pending:
-                return result
+                break
             node, depth = pending.pop()
+        if reached is not None and (result is NO_RULE or reached.rank < best):
+            return reached.decision
+        return result
 
     def _wildcard_roots(self, host: str, port: int, scheme: str) -> list[tuple[_Node, int]]:
         roots = []
