@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 
-long=() which=(--numprocesses auto --dist loadfile)
+long=() which=(--numprocesses auto --dist loadfile --no-loadscope-reorder)
 if [ "${1:-}" = --long ]; then
   long=(--long) which=(-m long)
   shift
