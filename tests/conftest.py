@@ -16,7 +16,7 @@ NEEDS = {
     "chromium-headless-shell": r"clients/test_browsers|report/test_page_in_a_browser",
     "kube-apiserver": r"kube/test_api_server",
     "node24": r"clients/.*node",
-    "python313": r"clients/.*3_13",
+    "python313": r"(clients|core)/.*3_13",
     "runsc": r"runtimes/.*gvisor",
     "valkey-server": r"hold/test_replicas|service/test_budgets",
 }

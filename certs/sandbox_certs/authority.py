@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from sandbox_certs.memfd import memfd_create
 from sandbox_policy.errors import PolicyError
 
 CERT_FILE, KEY_FILE = "ca.pem", "ca.key"
@@ -133,7 +134,7 @@ class Authority:
         life = _CA_LIFE if lasting else _LEAF_LIFE
         leaf = self._sign(hosts, self._leaf_key, ExtendedKeyUsageOID.SERVER_AUTH, life)
         # `ssl` loads keys only from a path, and this one must never touch a disk.
-        with open(os.memfd_create("leaf"), "wb", buffering=0) as file:
+        with open(memfd_create("leaf"), "wb", buffering=0) as file:
             file.write(leaf + _key_pem(self._leaf_key))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context

@@ -26,6 +26,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from sandbox_gateway import wire
+from sandbox_gateway.spawn import spawn_in_session
 from sandbox_gateway.wire import LinkError as LinkError
 from sandbox_gateway.wire import Message
 
@@ -226,17 +227,15 @@ def start_embedded() -> Link:
     """Start a gateway for one sandbox and return at once. It ends when the link closes."""
     ours, theirs = socket.socketpair()
     with theirs:
-        pid = os.posix_spawn(
+        pid = spawn_in_session(  # Ctrl-C is for the command.
             sys.executable,
             [sys.executable, "-I", "-m", "sandbox_gateway.service.embedded"],
             os.environ,
-            file_actions=[
+            [
                 (os.POSIX_SPAWN_DUP2, theirs.fileno(), EMBEDDED_FD),
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             ],
-            setsid=True,  # Ctrl-C is for the command.
-            setsigmask=(),
         )
     return Link(ours, pid)
 

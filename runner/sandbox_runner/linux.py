@@ -1,4 +1,7 @@
-"""The system calls that Python's `os` lacks. Each raises OSError, as `os` would."""
+"""The system calls that Python's `os` lacks. Each raises OSError, as `os` would.
+
+A Python that was built for an old C library, such as conda's, also lacks pidfds and memfds.
+"""
 
 import ctypes
 import os
@@ -43,6 +46,24 @@ def setns(fd: int, kind: int) -> None:
 
 def prctl(option: int, value: int | str) -> int:
     return call("prctl", option, value, 0, 0, 0)
+
+
+def memfd_create(name: str) -> int:
+    return call("memfd_create", name, 1)  # MFD_CLOEXEC
+
+
+def close_range(first: int, last: int = 0xFFFFFFFF) -> None:
+    """Such a Python's `os.closerange` tries every number in turn."""
+    if first <= last:
+        syscall(436, first, last, 0)
+
+
+def pidfd_open(pid: int) -> int:
+    return syscall(434, pid, 0)
+
+
+def pidfd_send_signal(fd: int, number: int) -> None:
+    syscall(424, fd, number, None, 0)
 
 
 def _argument(value: object) -> object:

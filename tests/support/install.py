@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import venv
 
 from support.sandbox import CHECKOUT
 
@@ -38,13 +37,13 @@ def build_wheel(source, fresh=False, compiled=False):
     return wheel
 
 
-def install(target, prefix, fresh=False):
+def install(target, prefix, fresh=False, base=sys.executable):
     """Into a new environment, whose site-packages it returns.
 
     `fresh` fetches every dependency too. Otherwise those of the tests are borrowed.
     """
-    venv.create(prefix, symlinks=True)
-    site = sysconfig.get_path("purelib", vars={"base": prefix})
+    call(base, "-m", "venv", "--without-pip", prefix)
+    (site,) = map(str, prefix.glob("lib/python*/site-packages"))
     offline = [] if fresh else ["--no-deps", "--no-build-isolation", "--no-index"]
     if not fresh:
         with open(f"{site}/borrowed.pth", "w") as file:  # Its own .pth files are not read.

@@ -7,6 +7,7 @@ import os
 import struct
 from collections.abc import Iterator
 
+from sandbox_certs.memfd import memfd_create
 from sandbox_gateway.hold.budget import Answer, judge
 from sandbox_policy.sealed import Budget
 
@@ -17,7 +18,7 @@ _MUTEX, _BUSY = 0, 1
 
 class WorkersLedger:
     def __init__(self) -> None:
-        self._fd = os.memfd_create("budget")
+        self._fd = memfd_create("budget")
         os.ftruncate(self._fd, _COUNTS.size)
         self._under_way = 0  # In this process.
 

@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING, Any
 
 from sandbox_policy.sealed import Limits, Policy, Process
+from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.filesystem import history, paths
 from sandbox_runner.inside import wire
@@ -246,4 +247,4 @@ def is_writable(path: str, policy: Policy) -> bool:
 
 
 def memory_file(given: ExitStack) -> IO[bytes]:
-    return given.enter_context(open(os.memfd_create("guest"), "w+b"))
+    return given.enter_context(open(linux.memfd_create("guest"), "w+b"))

@@ -8,6 +8,8 @@ import termios
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+from sandbox_gateway.spawn import spawn_in_session
+
 _CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _KILL_ROUNDS = 20
 
@@ -16,11 +18,7 @@ def start(argv: Sequence[str], env: Mapping[str, str], stdio: Sequence[int]) -> 
     """Start a command in a session of its own. posix_spawn copies no page tables, as fork would."""
     actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
     return _search(
-        lambda path, words: os.posix_spawn(
-            path, words, env, file_actions=actions, setsid=True, setsigdef=_CATCHABLE, setsigmask=()
-        ),
-        argv,
-        env,
+        lambda path, words: spawn_in_session(path, words, env, actions, _CATCHABLE), argv, env
     )
 
 

@@ -6,6 +6,7 @@ import select
 import socket
 import threading
 
+from sandbox_runner import linux
 from sandbox_runner.filesystem.mounts import attach
 from sandbox_runner.guest.jail import Jail, seal
 from sandbox_runner.guest.layout import layout
@@ -62,7 +63,7 @@ def main(channel: socket.socket) -> None:
         arguments = ["--no-api", "--config-file", "/firecracker.json"]
     else:
         arguments = qemu_arguments(machine, _ROOT)
-    vmm = os.pidfd_open(jail.start([plan["program"], *arguments], keep=opened.values()))
+    vmm = linux.pidfd_open(jail.start([plan["program"], *arguments], keep=opened.values()))
     for fd in opened.values():
         os.close(fd)
 
@@ -89,8 +90,8 @@ def _hang_up(vmm: int, stream: socket.socket) -> None:
 def _receive_changes(jail: Jail, lane: socket.socket) -> None:
     """In a process of its own, whose root is the sandbox's."""
     try:
-        os.closerange(3, lane.fileno())
-        os.closerange(lane.fileno() + 1, 1 << 20)
+        linux.close_range(3, lane.fileno() - 1)
+        linux.close_range(lane.fileno() + 1)
         os.chroot(_ROOT)
         os.chdir("/")
         jail.confine()

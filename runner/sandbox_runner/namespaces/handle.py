@@ -10,6 +10,8 @@ from functools import cache
 from typing import NamedTuple
 
 from sandbox_gateway.link import Listener
+from sandbox_gateway.spawn import spawn_in_session
+from sandbox_runner import linux
 from sandbox_runner.errors import ASK_DOCTOR, SandboxError
 from sandbox_runner.inside import wire
 
@@ -46,17 +48,15 @@ class Namespaces:
         self.channel, theirs = socket.socketpair()
         argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, str(os.getpid()), entry]
         with theirs:
-            self.pid = os.posix_spawn(
+            self.pid = spawn_in_session(
                 sys.executable,
                 [*argv, *module_directories()],
                 {},
-                file_actions=[
+                [
                     (os.POSIX_SPAWN_DUP2, theirs.fileno(), _CHANNEL_FD),
                     *((os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)),
                 ],
-                setsid=True,
-                setsigmask=(),
-                setsigdef=[signal.SIGCHLD],
+                defaults=[signal.SIGCHLD],
             )
 
     def listen(self, listeners: Sequence[Listener]) -> list[socket.socket]:
@@ -108,7 +108,7 @@ class Namespaces:
         """Kill every process in the pid namespace, without waiting."""
         try:
             if self.init_fd >= 0:
-                signal.pidfd_send_signal(self.init_fd, signal.SIGKILL)
+                linux.pidfd_send_signal(self.init_fd, signal.SIGKILL)
             elif self.pid:
                 os.kill(self.pid, signal.SIGKILL)
         except ProcessLookupError:

@@ -34,7 +34,7 @@ def step(action: str) -> Iterator[None]:
 def main(owner: int, entry: str) -> NoReturn:
     """`entry` names the module whose `main(channel)` runs as pid 1, with every capability."""
     os.set_inheritable(CHANNEL_FD, False)
-    os.closerange(CHANNEL_FD + 1, 1 << 30)
+    linux.close_range(CHANNEL_FD + 1)
     os.chdir("/")
     channel = socket.socket(fileno=CHANNEL_FD)
     try:
@@ -52,7 +52,7 @@ def main(owner: int, entry: str) -> NoReturn:
 def _keep(channel: socket.socket, owner: int, entry: str) -> None:
     # A pidfd follows the process. The parent-death signal would follow the thread that started us.
     with step("watch the supervisor"):
-        owner_fd = os.pidfd_open(owner)
+        owner_fd = linux.pidfd_open(owner)
     if os.getppid() != owner:
         return
     linux.prctl(linux.PR_SET_NAME, "sandbox-keeper")
@@ -97,7 +97,7 @@ def _keep(channel: socket.socket, owner: int, entry: str) -> None:
         first_process(channel)
         return
 
-    init_fd = os.pidfd_open(pid)
+    init_fd = linux.pidfd_open(pid)
     mailbox, slot = socket.socketpair()
     try:
         wire.send(channel, {"op": "forked", "pid": pid}, [init_fd, slot.fileno()])

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from sandbox_policy.sealed import Limits
+from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.process.tree import read_task
 
@@ -235,10 +236,10 @@ def _kill(path: str) -> None:
     except OSError:  # v1, or a kernel before 5.14.
         for pid in _members(path):
             with contextlib.suppress(OSError):
-                handle = os.pidfd_open(pid)
+                handle = linux.pidfd_open(pid)
                 try:
                     if pid in _members(path):  # The number has not passed to a stranger.
-                        signal.pidfd_send_signal(handle, signal.SIGKILL)
+                        linux.pidfd_send_signal(handle, signal.SIGKILL)
                 finally:
                     os.close(handle)
 

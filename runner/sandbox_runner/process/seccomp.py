@@ -54,7 +54,7 @@ def compile_filter(process: "Process", *, notify: bool = True) -> bytes:
         if name not in denied and (call := number(name)) is not None:
             arguments = (lib.Arg(index, lib.MASKED_EQ, *bits) for index, *bits in matches)
             program.add_rule(action, call, *arguments)
-    with open(os.memfd_create("seccomp"), "rb", buffering=0) as file:
+    with open(linux.memfd_create("seccomp"), "rb", buffering=0) as file:
         program.export_bpf(file)
         file.seek(0)
         return file.read()

@@ -7,6 +7,7 @@ import threading
 import time
 
 from sandbox_policy.sealed import Limits
+from sandbox_runner import linux
 from sandbox_runner.process.tree import Task, read, read_task
 
 INTERVAL = 0.1
@@ -46,7 +47,7 @@ class Sampler(threading.Thread):
         self.hit: set[str] = set()
         self._root, self._limits, self._caps = root, limits, caps
         self.failure = ""
-        self._handle = os.pidfd_open(root)  # Now: later there may be no descriptor to spare.
+        self._handle = linux.pidfd_open(root)  # Now: later there may be no descriptor to spare.
         self._done = threading.Event()
 
     def run(self) -> None:
@@ -55,7 +56,7 @@ class Sampler(threading.Thread):
         except Exception as error:  # Nothing may run uncapped.
             self.failure = f"the sandbox was ended, as its memory could not be sampled: {error!r}"
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._handle, signal.SIGKILL)
+                linux.pidfd_send_signal(self._handle, signal.SIGKILL)
 
     def _keep_sampling(self) -> None:
         pause = INTERVAL
@@ -117,9 +118,9 @@ def _memfds(pid: int) -> dict[int, int]:
 
 def _signal(task: Task, number: int) -> None:
     with contextlib.suppress(ProcessLookupError):
-        handle = os.pidfd_open(task.pid)
+        handle = linux.pidfd_open(task.pid)
         try:
             if (now := read_task(task.pid)) and now.started == task.started:  # Not a stranger.
-                signal.pidfd_send_signal(handle, number)
+                linux.pidfd_send_signal(handle, number)
         finally:
             os.close(handle)

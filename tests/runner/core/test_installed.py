@@ -1,6 +1,7 @@
 """The package runs when it is installed outside the checkout."""
 
 import shutil
+import sys
 
 import pytest
 
@@ -8,12 +9,19 @@ from support.install import build_wheel, copy_source, install
 from support.origin import Origin
 
 
-@pytest.mark.parametrize("fresh", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("fresh", "base"),
+    [
+        pytest.param(False, sys.executable, id="borrowed"),
+        pytest.param(True, sys.executable, id="fresh", marks=pytest.mark.long),
+        pytest.param(True, "python313", id="conda_3_13", marks=pytest.mark.long),
+    ],
+)
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_it_runs_when_installed(user, tmp_path, way, fresh):
+def test_it_runs_when_installed(user, tmp_path, way, fresh, base):
     source, prefix = copy_source(tmp_path / "source"), user.base / "venv"
     target = build_wheel(source, fresh) if way == "wheel" else f"git+file://{source}"
-    site, python = install(target, prefix, fresh), prefix / "bin/python"
+    site, python = install(target, prefix, fresh, base), prefix / "bin/python"
     shutil.rmtree(source)
 
     where = "import sandbox_runner as r; print(r.__file__)"

@@ -66,7 +66,7 @@ def test_random_edits_apply_as_a_plain_run_would_make_them(user):
             return "/".join(chance.choices("abc", k=chance.randint(1, 3)))
 
         forms = ["mkdir -p {}"] * 3 + ["echo {1} > {0}"] * 3 + ["rm -r {}", "mv {} {}"]
-        forms += ["ln -s /nowhere {}", "echo x >> {}"]
+        forms += ["ln -s /no/such/place {}", "echo x >> {}"]
         steps = (chance.choice(forms).format(path(), path()) for _ in range(count))
         return "exec 2>/dev/null\n" + "\n".join(steps)
 
