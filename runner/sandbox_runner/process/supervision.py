@@ -39,18 +39,22 @@ def continue_tree(root: int) -> None:
         _signal(task, signal.SIGCONT)
 
 
-class Sampler(threading.Thread):
+class Sampler:
     """Notes when the tree is at its pids cap, and kills its largest process past the memory cap."""
 
     def __init__(self, root: int, limits: Limits, caps: set[str]) -> None:
-        super().__init__(name="sandbox-limits", daemon=True)
+        # Not a subclass: Thread's private names change between Pythons, and 3.13 has `_handle`.
+        self._thread = threading.Thread(target=self._run, name="sandbox-limits", daemon=True)
         self.hit: set[str] = set()
         self._root, self._limits, self._caps = root, limits, caps
         self.failure = ""
         self._handle = linux.pidfd_open(root)  # Now: later there may be no descriptor to spare.
         self._done = threading.Event()
 
-    def run(self) -> None:
+    def start(self) -> None:
+        self._thread.start()
+
+    def _run(self) -> None:
         try:
             self._keep_sampling()
         except Exception as error:  # Nothing may run uncapped.
@@ -68,7 +72,7 @@ class Sampler(threading.Thread):
 
     def stop(self) -> None:
         self._done.set()
-        self.join()
+        self._thread.join()
         os.close(self._handle)
 
     def sample(self) -> None:

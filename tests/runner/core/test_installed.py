@@ -18,7 +18,8 @@ from support.origin import Origin
     ],
 )
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_it_runs_when_installed(user, tmp_path, way, fresh, base):
+def test_it_runs_when_installed(anyone, tmp_path, way, fresh, base):
+    user = anyone
     source, prefix = copy_source(tmp_path / "source"), user.base / "venv"
     target = build_wheel(source, fresh) if way == "wheel" else f"git+file://{source}"
     site, python = install(target, prefix, fresh, base), prefix / "bin/python"
