@@ -42,12 +42,13 @@ def install(target, prefix, fresh=False, base=sys.executable):
 
     `fresh` fetches every dependency too. Otherwise those of the tests are borrowed.
     """
-    call(base, "-m", "venv", "--without-pip", prefix)
+    call(base, "-m", "venv", *([] if fresh else ["--without-pip"]), prefix)
     (site,) = map(str, prefix.glob("lib/python*/site-packages"))
     offline = [] if fresh else ["--no-deps", "--no-build-isolation", "--no-index"]
     if not fresh:
         with open(f"{site}/borrowed.pth", "w") as file:  # Its own .pth files are not read.
             file.write(sysconfig.get_path("purelib"))
     python = prefix / "bin/python"
-    call(sys.executable, "-m", "pip", "--python", python, "install", "-I", *offline, target)
+    pip = [python, "-m", "pip"] if fresh else [sys.executable, "-m", "pip", "--python", python]
+    call(*pip, "install", "-I", *offline, target)
     return site
