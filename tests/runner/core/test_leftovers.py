@@ -26,18 +26,19 @@ if moment == "suspended":
     assert os.WIFSTOPPED(os.waitpid(run.pid, os.WUNTRACED)[1])
 run.kill()
 signal.alarm(60)
-reaped = 0
+killed, reaped = run.wait() == -signal.SIGKILL, 1
 try:
     while os.wait():
         reaped += 1
 except ChildProcessError:
-    print(reaped)
+    print(reaped if killed else 0)
 """
 BUSY = "echo x > /tmp/f; echo x > f; setsid sleep 100 & (sleep 100 &); echo up; sleep 100"
 BRIEF = "echo x > /tmp/f; echo x > f; sleep 100 & curl -s http://unlisted.example.com"
 
 
 def kill_at(user, moment, argv):
+    """How many processes that ended, or 0 if the run was over already."""
     done = user.host(sys.executable, "-c", KILLER, moment, *argv)
     assert done.returncode == 0, f"a process outlived a kill at {moment}: {done.stderr}"
     return int(done.stdout)
@@ -47,15 +48,14 @@ def run_directories(user):
     return list(user.tmp.glob("sandbox-gateway-runs-*/*"))
 
 
-def cgroups_of(user):
-    records = (directory / "cgroups.json" for directory in run_directories(user))
-    return {path for r in records if r.exists() for path in json.loads(r.read_text())["paths"]}
+def cgroups_of(directories):
+    runs, walk = {directory.name for directory in directories}, os.walk("/sys/fs/cgroup")
+    return [top for top, _, _ in walk if top.rpartition("/sandbox-run-")[2][:12] in runs]
 
 
 def host_state(user):
     mounts = Path("/proc/self/mountinfo").read_text().splitlines()
-    links = {name for _, name in socket.if_nameindex()}
-    return [mount for mount in mounts if str(user.base) in mount], links & {"edge", "eth0"}
+    return [mount for mount in mounts if str(user.base) in mount], socket.if_nameindex()
 
 
 @pytest.mark.parametrize("moment", ["running", "suspended"])
@@ -101,29 +101,37 @@ def test_the_sweep_spares_a_live_run(user):
     assert run.poll() is None
 
 
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("count", [10, pytest.param(200, marks=pytest.mark.long)])
 def test_runs_killed_at_random_moments_leave_nothing_after_the_next(anyone, count):
+    patch = ["--patch-out", anyone.base / "patch"]
     kinds = [
         anyone.command("sh", "-c", BRIEF),
-        anyone.command("sh", "-c", BRIEF, flags=["--patch-out", anyone.base / "patch"]),
+        anyone.command("sh", "-c", BRIEF, flags=patch),
+        anyone.command("sh", "-c", BRIEF, policy={"process": {"limits": {"pids": 99}}}),
+        anyone.command("sh", "-c", BRIEF, policy={"on-violation": "rebuild"}),
         anyone.command("sh", "-c", BRIEF, policy={"on-violation": "quarantine"}),
     ]
     began = time.monotonic()
     anyone.host(*kinds[-1])
     whole_run = time.monotonic() - began
-    before, chance, cgroups, swept = host_state(anyone), random.Random(count), set(), set()
-    moments = [*(chance.uniform(0, whole_run) for _ in range(count)), "running"]
-    for number, moment in enumerate(moments):
-        kill_at(anyone, moment, kinds[number % len(kinds) if moment != "running" else 1])
-        cgroups |= cgroups_of(anyone)
+    before, chance, swept, landed = host_state(anyone), random.Random(count), set(), 0
+    while landed < count:
+        landed += bool(kill_at(anyone, chance.uniform(0, whole_run), kinds[landed % len(kinds)]))
         swept.update(run_directories(anyone))
+    # On a busy machine, every timed kill can come before there is anything to leave.
+    assert kill_at(anyone, "running", anyone.command("sh", "-c", BUSY, flags=patch))
+    (last,) = run_directories(anyone)
+    swept.add(last)
+    record = last / "cgroups.json"
+    recorded = json.loads(record.read_text())["paths"] if record.exists() else []
+    assert set(recorded) <= set(cgroups_of([last]))
 
     assert anyone.run("true").returncode == 0
     assert host_state(anyone) == before
-    assert [path for path in (*cgroups, *swept) if os.path.exists(path)] == []
+    assert cgroups_of(swept) == []
     assert [path.name for path in anyone.tmp.rglob("*") if path.parent != anyone.tmp] == []
-    assert len(list(anyone.tmp.iterdir())) == 1
+    assert [path.name for path in anyone.tmp.iterdir()] == [f"sandbox-gateway-runs-v1-{anyone.uid}"]
     state = anyone.home / ".local/state/sandbox-gateway"
     assert list(state.glob("layers-*/*")) == []
     assert [path.name for path in anyone.work.iterdir()] == ["f"]
