@@ -11,7 +11,10 @@ from support.install import build_wheel, call, copy_source, install
 from support.sandbox import CHECKOUT
 
 _PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
-MODULES = _PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["hooks"]["custom"]["modules"]
+MODULES = {
+    f"sandbox_gateway.{name.replace('/', '.')}": CHECKOUT / f"gateway/sandbox_gateway/{name}.py"
+    for name in _PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["hooks"]["custom"]["modules"]
+}
 SUITES = [f"tests/gateway/{name}" for name in ("audit", "hold", "proxy", "service")]
 SUITES.append("tests/fuzz")
 
@@ -63,11 +66,7 @@ def test_no_compiled_module_relies_on_a_stale_type(tmp_path):
         "class A:\n    b: int | None\n\n"
         "def f(a: A) -> None:\n    a.b = 1\n    f(a)\n    if a.b is not None:\n        pass\n"
     )
-    files = {
-        f"sandbox_gateway.{name.replace('/', '.')}": CHECKOUT / f"gateway/sandbox_gateway/{name}.py"
-        for name in MODULES
-    }
-    found = taken_for_granted({**files, "example": example})
+    found = taken_for_granted({**MODULES, "example": example})
     assert [line.partition(": ")[0] for line in found] == [f"{example}:7"], found
 
 
@@ -76,8 +75,7 @@ def test_the_gateways_tests_pass_on_the_compiled_wheel(tmp_path):
     prefix = tmp_path / "venv"
     install(build_wheel(copy_source(tmp_path / "source"), compiled=True), prefix)
     python = prefix / "bin/python"
-    names = [f"sandbox_gateway.{name.replace('/', '.')}" for name in MODULES]
-    show = "".join(f"import {name}; print({name}.__file__)\n" for name in names)
+    show = "".join(f"import {name}; print({name}.__file__)\n" for name in MODULES)
     files = call(python, "-I", "-c", show).split()
     assert [file.rpartition(".")[2] for file in files] == ["so"] * len(MODULES)
     call(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *SUITES, cwd=CHECKOUT)
