@@ -1,8 +1,10 @@
 # shellcheck shell=bash
 # Functions for the scripts that install things.
 
+# One at a time, since scripts run side by side: sudo may prompt, and `apt-get update` never waits.
 as_root() {
-  if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+  [ "$(id -u)" = 0 ] || set -- sudo "$@"
+  flock --close "${BASH_SOURCE[0]}" "$@"
 }
 
 # Root is asked for only if a package is missing.
