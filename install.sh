@@ -8,13 +8,13 @@ usage="usage: install.sh [--prefix DIR] [--no-demo] [--no-compile] [--dev]
   --no-compile  leave the gateway interpreted: a quicker install, and more CPU for each request
   --dev         install in editable form, uncompiled, with what the tests and benchmarks import"
 source=$(dirname "$(readlink -f "$0")")
-prefix="" demo=true compile=true what=("$source")
+prefix="" demo=true compile=true dev=false
 while (($#)); do
   case $1 in
   --prefix) prefix=$(realpath -m "${2:?$usage}") && shift ;;
   --no-demo) demo=false ;;
   --no-compile) compile=false ;;
-  --dev) compile=false what=(--editable "${source}[dev,bench,inspect,valkey]") ;;
+  --dev) dev=true ;;
   -h | --help) echo "$usage" && exit 0 ;;
   *) echo "$usage" >&2 && exit 2 ;;
   esac
@@ -32,7 +32,16 @@ python=python3
 apt_install "$python-dev" "$python-venv"
 
 "/usr/bin/$python" -m venv "$venv"
-HATCH_BUILD_HOOK_ENABLE_CUSTOM=$compile "$venv/bin/pip" install --quiet --use-pep517 "${what[@]}"
+if $dev; then
+  # For this many packages, pip takes five times as long. uv does not read pip's settings.
+  "$venv/bin/pip" install --quiet uv
+  index=${PIP_INDEX_URL:-$("$venv/bin/pip" config get global.index-url 2>/dev/null || true)}
+  [ -z "$index" ] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}
+  "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --system-certs --link-mode copy \
+    --compile-bytecode --editable "${source}[dev,bench,inspect,valkey]"
+else
+  HATCH_BUILD_HOOK_ENABLE_CUSTOM=$compile "$venv/bin/pip" install --quiet --use-pep517 "$source"
+fi
 
 if [ "$(cat /proc/sys/kernel/apparmor_restrict_unprivileged_userns 2>/dev/null)" = 1 ]; then
   echo "Letting $venv/bin/sandbox-run, and no other program, make user namespaces."

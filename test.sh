@@ -12,8 +12,7 @@ install_project() {
 
 # A pipeline, so that the two install side by side and Ctrl-C stops both.
 PATH=$(install_project >&2 | .ci/tools):$PATH
-# One more than the cores, since a quarter of the tests' time is spent waiting.
-which=(--numprocesses $(($(nproc) + 1)) --dist loadfile --no-loadscope-reorder)
+which=(--numprocesses auto --dist loadfile --no-loadscope-reorder)
 if [ "${1:-}" = --long ]; then
   .ci/tools --long >/dev/null
   which=(-m long)
