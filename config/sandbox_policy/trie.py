@@ -26,27 +26,35 @@ _Entry = tuple[int, Decision, Pattern, bool]
 _Origin = tuple[str, int, str]
 _UNRANKED = 1 << 29
 _NO_METHODS: frozenset[str] = frozenset()
-_NO_CHILDREN: dict[str, "_Node"] = {}
 
 
 class _Node:
     """In a large trie a decision's time is mostly cache misses, and merely to read an attribute
-    touches the object in it. So an ordinary walk reads neither `entries` nor `rank`.
+    touches the object in it. So an ordinary walk reads neither `entries` nor `rank`, and an `only`
+    child, which is what most nodes have, needs no dictionary.
     """
 
-    __slots__ = ("children", "decision", "entries", "methods", "rank", "star")
+    __slots__ = ("children", "decision", "entries", "key", "methods", "only", "rank", "star")
 
-    def __init__(self) -> None:
-        self.children = _NO_CHILDREN
+    def __init__(self, key: str = "") -> None:
+        self.key = intern(key)
+        self.only: _Node | None = None
+        self.children: dict[str, _Node] | None = None
         self.star: _Node | None = None
         self.entries: list[_Entry] | None = None
         # For these methods and a lower-case path, reaching this node matches its first entry.
         self.methods, self.rank, self.decision = _NO_METHODS, _UNRANKED, NO_RULE
 
     def child(self, key: str) -> "_Node":
-        if self.children is _NO_CHILDREN:
-            self.children = {}
-        return self.children.get(key) or self.children.setdefault(intern(key), _Node())
+        """Made if there is none yet."""
+        if self.children is None:
+            only = self.only = self.only or _Node(key)
+            if only.key == key:
+                return only
+            self.children, self.only = {only.key: only}, None
+        found = self.children.get(key) or _Node(key)
+        self.children[found.key] = found
+        return found
 
 
 class Trie:
@@ -133,7 +141,10 @@ class Trie:
                     break
                 if node.star is not None:
                     pending.append((node.star, depth + 1))
-                node = node.children.get(keys[depth])
+                if node.children is not None:
+                    node = node.children.get(keys[depth])
+                elif (node := node.only) is not None and node.key != keys[depth]:
+                    break
                 depth += 1
             if not pending:
                 break
