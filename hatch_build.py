@@ -3,6 +3,7 @@
 The source is the same either way, and goes into the wheel too.
 """
 
+import json
 import shutil
 import subprocess
 import sys
@@ -16,14 +17,14 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 _PACKAGES = ("gateway/sandbox_gateway", "certs/sandbox_certs", "config/sandbox_policy")
 # Other packages' types are left out, so that the result does not depend on what is installed.
 _SETUP = """\
-import sys
+import json, sys
 from mypyc.build import mypycify
 from setuptools import setup
 
 flags = ["--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
-modules = mypycify(
-    flags + sys.argv[1:], opt_level="2", debug_level="0", group_name="sandbox_gateway.data_path"
-)
+groups = [tuple(group) for group in json.loads(sys.argv[1])]
+files = [file for members, _ in groups for file in members]
+modules = mypycify(flags + files, opt_level="2", debug_level="0", separate=groups)
 setup(ext_modules=modules, packages=[], script_args=["-q", "build_ext", "--build-lib=out"])
 """
 
@@ -36,8 +37,14 @@ class CompileDataPath(BuildHookInterface[BuilderConfig]):
         folder = Path(self._scratch.name)
         for package in map(Path, _PACKAGES):
             shutil.copytree(self.root / package, folder / package.name)
-        modules = [f"sandbox_gateway/{name}.py" for name in self.config["modules"]]
-        if subprocess.run([sys.executable, "-c", _SETUP, *modules], cwd=folder).returncode:
+        listed = {Path(path).name: names for path, names in self.config["modules"].items()}
+        groups = [  # One library for each package, so that imports still point down.
+            ([f"{package}/{name}.py" for name in names], f"{package}.data_path")
+            for package, names in listed.items()
+        ]
+        if subprocess.run(
+            [sys.executable, "-c", _SETUP, json.dumps(groups)], cwd=folder
+        ).returncode:
             self.app.abort("The gateway did not compile. `install.sh --no-compile` does without.")
         built = folder / "out"
         for file in built.rglob("*.so"):

@@ -11,12 +11,14 @@ from support.install import build_wheel, call, copy_source, install
 from support.sandbox import CHECKOUT
 
 _PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
+_LISTED = _PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["hooks"]["custom"]["modules"]
 MODULES = {
-    f"sandbox_gateway.{name.replace('/', '.')}": CHECKOUT / f"gateway/sandbox_gateway/{name}.py"
-    for name in _PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["hooks"]["custom"]["modules"]
+    f"{package.partition('/')[2]}.{name.replace('/', '.')}": CHECKOUT / package / f"{name}.py"
+    for package, names in _LISTED.items()
+    for name in names
 }
 SUITES = [f"tests/gateway/{name}" for name in ("audit", "hold", "proxy", "service")]
-SUITES.append("tests/fuzz")
+SUITES += ["tests/config", "tests/fuzz"]
 
 
 def taken_for_granted(files):
