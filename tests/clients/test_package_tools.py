@@ -66,6 +66,14 @@ def test_git_clones_and_pushes_only_under_a_rule_for_it(lab, repository):
     lab.output(*push)
 
 
+def test_git_is_kept_off_http2_on_the_direct_route_too(lab, repository):
+    lab.allow("GET,POST", repository)
+    git = ["env", "-i", "GIT_TRACE_CURL=1", "git"]
+    for flags, version in [([], "1.1"), (["-c", "http.version=HTTP/2"], "2")]:
+        trace = lab.run(*git, *flags, "ls-remote", repository).stderr
+        assert f"/git-upload-pack HTTP/{version}\n" in trace and "CONNECT" not in trace
+
+
 @pytest.fixture
 def index(lab):
     wheel = io.BytesIO()

@@ -110,7 +110,7 @@ class ClientH1(asyncio.Protocol):
         method, url, minor = line.groups()
         data, length = data[end:], fields.length
         if method == b"CONNECT" and not self.target.host:
-            self._connect(url, data)
+            self._connect(url, block, data)
             return b""
         if minor == b"0":
             if length is None or fields.websocket:
@@ -177,12 +177,12 @@ class ClientH1(asyncio.Protocol):
         if self.exchange is not None and (body or end):
             self.exchange.request_data(body, end, trailers)
 
-    def _connect(self, authority: bytes, early: bytes) -> None:
+    def _connect(self, authority: bytes, head: bytes, early: bytes) -> None:
         from sandbox_gateway.proxy.intake import connect_within
 
         self._closing = True
         self.session.closed(self)
-        connect_within(self.session, self.transport, authority, early, self.target.fault)
+        connect_within(self.session, self.transport, authority, head, early, self.target.fault)
 
     def _reject(self, refusal: Refusal) -> None:
         """Nothing after this point can be trusted to be a request."""

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from sandbox_gateway.proxy.session import Session
 
 _CONNECT = re.compile(rb"CONNECT ([!-~]+) HTTP/1\.[01]\r\n(?:[^\r\n]+\r\n)*\r\n").match
+# Over HTTP/2, libcurl 7.84 to 8.4 can ask git for more of a body that has ended, and both then
+# wait for ever (curl pull request 12363). So git, which names itself in a CONNECT, gets HTTP/1.1.
+_FROM_GIT = re.compile(rb"(?i)\r\nuser-agent: *git/").search
 _H2_PREFACE = b"PRI * HTTP/2.0"
 # On these the client may wait for the server to speak first, so it is refused before it does.
 _NOT_HTTP_PORTS = frozenset({21, 22, 23, 25, 110, 143, 587, 3306})
@@ -40,6 +43,7 @@ class Intake:
         self._watching = False
         self._step: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self._handed = False  # A transport owns the socket.
+        self._offers_h2 = True
         self._delay = 0.001
         self._age = 0.0
         session.opened(self)
@@ -72,7 +76,7 @@ class Intake:
         else:
             self._peek()
 
-    def connect(self, authority: bytes) -> None:
+    def connect(self, authority: bytes, head: bytes) -> None:
         try:
             host, port = split_authority(authority.decode("latin-1"), 0)
             if not port:
@@ -81,6 +85,7 @@ class Intake:
             self._refuse(malformed(f"bad CONNECT target: {error}"), True)
             return
         self.target.host, self.target.port = host, port
+        self._offers_h2 = not _FROM_GIT(head)
         self.begin(connected=True)
 
     def _watch(self) -> None:
@@ -107,7 +112,7 @@ class Intake:
         if not data:
             self.drop()
         elif connect is not None:
-            self.connect(connect[1])
+            self.connect(connect[1], connect[0])
         elif not self.target.host:
             unfinished = END not in data and b"CONNECT ".startswith(data[:8])
             if unfinished and self._delay < 0.1:
@@ -149,7 +154,8 @@ class Intake:
                 target.fault = Refusal(f"TLS names {said} on a connection to {target.host}")
         elif spelling is None and target.loopback:
             name = self.sock.getsockname()[0]
-        self._hand_over(self.session.authority.context_for(name), False)
+        alpn = ("h2", "http/1.1") if self._offers_h2 else ("http/1.1",)
+        self._hand_over(self.session.authority.context_for(name, alpn), False)
 
     def _hand_over(self, context: ssl.SSLContext | None, h2: bool) -> None:
         self._leave()
@@ -247,6 +253,7 @@ def connect_within(
     session: Session,
     transport: asyncio.Transport,
     authority: bytes,
+    head: bytes,
     early: bytes,
     fault: Refusal | None,
 ) -> None:
@@ -256,4 +263,4 @@ def connect_within(
     Bridge(session, transport, near, early)
     target = Target()
     target.fault = fault
-    Intake(session, far, target).connect(authority)
+    Intake(session, far, target).connect(authority, head)

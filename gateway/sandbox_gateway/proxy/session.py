@@ -33,7 +33,7 @@ _BODIES = 4  # How many bodies of the largest size may be in memory at once.
 
 
 class Signer(Protocol):
-    def context_for(self, host: str, /) -> SSLContext: ...
+    def context_for(self, host: str, alpn: tuple[str, ...], /) -> SSLContext: ...
 
 
 class _Shed(asyncio.Protocol):

@@ -62,6 +62,7 @@ def system_config(workdir: str) -> Mount:
         ("safe.directory", "*"),  # Owners differ in a user namespace, and the sandbox is the guard.
         ("gc.autoDetach", "false"),  # Detached, housekeeping would be killed as a daemon.
         ("maintenance.autoDetach", "false"),
+        ("http.version", "HTTP/1.1"),  # Over HTTP/2, libcurl 7.84 to 8.4 can hang a large push.
         *({"user.name": "sandbox", "user.email": "sandbox@localhost"} | _identity(workdir)).items(),
     ]
     return Mount("append", SYSTEM_CONFIG, text="\n" + _text(settings))

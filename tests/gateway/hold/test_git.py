@@ -129,6 +129,13 @@ def test_a_push_reaches_agent_branches_and_not_main(size, forge, start):
     assert forge.refs()["refs/heads/main"] == head
 
 
+@pytest.mark.parametrize(("agent", "version"), [({}, "1.1"), ({"GIT_USER_AGENT": "other"}, "2")])
+def test_git_is_kept_off_http2_where_its_large_pushes_can_hang(agent, version, forge, start):
+    start()
+    forge.git_env |= {"GIT_TRACE_CURL": "1", "GIT_TRACE_CURL_NO_DATA": "1", **agent}
+    assert f"/git-upload-pack HTTP/{version}\n" in clone(forge).stderr
+
+
 def test_the_same_holds_from_inside_a_sandbox(forge):
     url, before = forge.url("/o/r.git"), forge.refs()
     network = {

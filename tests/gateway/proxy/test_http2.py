@@ -112,6 +112,19 @@ def test_an_early_reply_ends_an_upload_cleanly(rig, scripted, path, status):
     assert [event["status"] for event in gateway.events] == [status] * 4
 
 
+def test_an_early_success_waits_for_the_end_of_gits_upload(rig, scripted):
+    early = ok(b"early", b"Connection: close\r\n")
+    server = scripted(lambda wire: (wire.head(), wire.send(early), wire.rest()))
+    gateway = rig(f"POST {server.url}/ok -> allow")
+    peer = Peer(gateway, server.port)
+    git = peer.ask("/ok", "POST", ("user-agent", "git/2.39.5"), end=False)
+    peer.wire.send(peer.h2.data_to_send())
+    gateway.event(status=200)
+    assert peer.status(peer.ask("/ok", "POST", end=False)) == 200 and git not in peer.heads
+    peer.h2.end_stream(git)
+    assert peer.status(git) == 200 and peer.bodies[git] == b"early"
+
+
 def test_nothing_in_a_stream_becomes_a_second_request_or_another_host(rig, origin):
     other = f"other.example.com:{origin.port}"
     gateway = rig(f"ANY {origin.url('/a')} -> allow", f"ANY {other} -> allow")
