@@ -48,6 +48,7 @@ class Relay:
         self._greeting: Message = {"handed_over": False}
         self._link: _Link | None = None
         self._server: asyncio.Server | None = None
+        self._carrying: set[asyncio.Task[None]] = set()
         self._cut = False
         self._linking = asyncio.Lock()
         self._loop = asyncio.new_event_loop()
@@ -90,7 +91,7 @@ class Relay:
 
     async def _attach(self, digest: str, listen: tuple[str, int], etc: str) -> Attached:
         if self._server is None:
-            self._server = await asyncio.start_server(self._carry, *listen, backlog=1024)
+            self._server = await asyncio.start_server(self._accepted, *listen, backlog=1024)
         self.port = self._server.sockets[0].getsockname()[1]
         self._greeting |= {"digest": digest, "proxy": f"{listen[0]}:{self.port}", "etc": etc}
         reply = (await self._linked()).attached
@@ -126,6 +127,13 @@ class Relay:
                     return reader, writer
             writer.close()
         raise LinkError("the gateway does not serve this sandbox", _FIX)
+
+    def _accepted(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # Once the client has closed, asyncio no longer holds the task. The collector would close
+        # its sockets, and then stop the reading of a new connection that took their number.
+        task = self._loop.create_task(self._carry(reader, writer))
+        self._carrying.add(task)
+        task.add_done_callback(self._carrying.discard)
 
     async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(asyncio.CancelledError):

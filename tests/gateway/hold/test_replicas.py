@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import gc
 import http.client
 import json
 import os
 import shutil
 import signal
 import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import pytest
 import valkey
@@ -85,13 +88,13 @@ class Replica(contextlib.ExitStack):
         body, ca = json.dumps(document), self.gateway.ca_file
         try:
             return request_through(self.relay.port, ca, "POST", url, body, JSON).status
-        except (OSError, http.client.HTTPException):
-            return "lost"
+        except (OSError, http.client.HTTPException) as error:
+            return repr(error)
 
-    def kill(self):
+    def send_signal(self, number):
         for pid in (self.gateway.process.pid, *self.gateway.children()):
             with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+                os.kill(pid, number)
 
 
 @pytest.fixture
@@ -107,7 +110,7 @@ def load(*replicas):
 
 def test_two_replicas_hold_one_budget_under_load(backend, store, replica):
     statuses = load(replica("a", store.url), replica("b", store.url))
-    assert sorted(statuses) == [200] * CALLS + [403] * 2 * CALLS
+    assert Counter(statuses) == {200: CALLS, 403: 2 * CALLS}
     assert 200 in statuses[0::2] and 200 in statuses[1::2]
     assert len(backend.seen) == CALLS
     assert store.counts() == {"tokens": CALLS * TOKENS, "requests": CALLS}
@@ -123,7 +126,7 @@ def test_a_lost_replicas_calls_stay_charged_and_the_other_spends_the_rest(backen
     with ThreadPoolExecutor(5) as pool:
         calls = [pool.submit(lost.call) for _ in range(5)]
         until(lambda: len(backend.seen) == 5)
-        lost.kill()
+        lost.send_signal(signal.SIGKILL)
     assert 200 not in {call.result() for call in calls}
     charged = store.counts()["tokens"]
     assert charged >= 5 * TOKENS
@@ -133,6 +136,29 @@ def test_a_lost_replicas_calls_stay_charged_and_the_other_spends_the_rest(backen
     # The last call may be a shorter one.
     assert abs(statuses.count(200) * TOKENS - (CALLS * TOKENS - charged)) < TOKENS
     assert len(backend.seen) <= CALLS
+
+
+def test_the_relay_keeps_a_connection_until_both_ends_have_closed(replica):
+    """Left to the collector, its descriptor is closed early, and the number's next user hangs."""
+    slow = replica("a", None)
+
+    def tasks():
+        return len(asyncio.all_tasks(slow.relay._loop))
+
+    idle = tasks()
+    client = http.client.HTTPConnection("127.0.0.1", slow.relay.port)
+    client.set_tunnel(urlsplit(slow.backend.call("anthropic", PROMPT)[0]).netloc)
+    client.connect()
+    assert tasks() == idle + 3  # The connection's own, and one for each direction.
+    slow.send_signal(signal.SIGSTOP)
+    try:
+        client.close()
+        until(lambda: tasks() < idle + 3)
+        gc.collect()
+        assert tasks() == idle + 2
+    finally:
+        slow.send_signal(signal.SIGCONT)
+    until(lambda: tasks() == idle)
 
 
 def test_calls_are_refused_while_the_store_is_down_or_has_lost_its_counts(backend, store, replica):
