@@ -108,7 +108,11 @@ class Relay:
                     self._link.reading.cancel()
                 self._link = None
                 link = _Link(await self._dial(LINK_PROTOCOL), self._on_refusal)
-                link.attached = await link.call("attach", "attached", **self._greeting)
+                try:
+                    link.attached = await link.call("attach", "attached", **self._greeting)
+                except BaseException:
+                    link.reading.cancel()
+                    raise
                 self._link = link
             return self._link
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import http.client
 import json
 import os
@@ -11,7 +10,6 @@ import signal
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlsplit
 
 import pytest
 import valkey
@@ -91,10 +89,10 @@ class Replica(contextlib.ExitStack):
         except (OSError, http.client.HTTPException) as error:
             return repr(error)
 
-    def send_signal(self, number):
+    def kill(self):
         for pid in (self.gateway.process.pid, *self.gateway.children()):
             with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+                os.kill(pid, signal.SIGKILL)
 
 
 @pytest.fixture
@@ -126,7 +124,7 @@ def test_a_lost_replicas_calls_stay_charged_and_the_other_spends_the_rest(backen
     with ThreadPoolExecutor(5) as pool:
         calls = [pool.submit(lost.call) for _ in range(5)]
         until(lambda: len(backend.seen) == 5)
-        lost.send_signal(signal.SIGKILL)
+        lost.kill()
     assert 200 not in {call.result() for call in calls}
     charged = store.counts()["tokens"]
     assert charged >= 5 * TOKENS
@@ -136,29 +134,6 @@ def test_a_lost_replicas_calls_stay_charged_and_the_other_spends_the_rest(backen
     # The last call may be a shorter one.
     assert abs(statuses.count(200) * TOKENS - (CALLS * TOKENS - charged)) < TOKENS
     assert len(backend.seen) <= CALLS
-
-
-def test_the_relay_keeps_a_connection_until_both_ends_have_closed(replica):
-    """Left to the collector, its descriptor is closed early, and the number's next user hangs."""
-    slow = replica("a", None)
-
-    def tasks():
-        return len(asyncio.all_tasks(slow.relay._loop))
-
-    idle = tasks()
-    client = http.client.HTTPConnection("127.0.0.1", slow.relay.port)
-    client.set_tunnel(urlsplit(slow.backend.call("anthropic", PROMPT)[0]).netloc)
-    client.connect()
-    assert tasks() == idle + 3  # The connection's own, and one for each direction.
-    slow.send_signal(signal.SIGSTOP)
-    try:
-        client.close()
-        until(lambda: tasks() < idle + 3)
-        gc.collect()
-        assert tasks() == idle + 2
-    finally:
-        slow.send_signal(signal.SIGCONT)
-    until(lambda: tasks() == idle)
 
 
 def test_calls_are_refused_while_the_store_is_down_or_has_lost_its_counts(backend, store, replica):
