@@ -9,7 +9,7 @@ import asyncio
 import re
 import socket
 import ssl
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from sandbox_gateway.proxy import hello
 from sandbox_gateway.proxy.answers import answer
@@ -236,6 +236,7 @@ class _Negotiated(asyncio.Protocol):
         if self._intake not in session.connections:  # Dropped during the handshake.
             transport.close()
             return
+        session.resets.watch(cast(asyncio.Transport, transport))
         tls = transport.get_extra_info("ssl_object")
         protocol: asyncio.Protocol
         if self._h2 or (tls is not None and tls.selected_alpn_protocol() == "h2"):

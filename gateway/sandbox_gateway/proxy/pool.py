@@ -128,6 +128,7 @@ class Pool:
             raise Failure(f"TLS with {host} failed: {cause}", 504 if slow else 502) from None
         if transport.is_closing():
             raise Failure(f"{host} closed the connection at once")
+        session.resets.watch(transport)
         early = cast(_Unasked, transport.get_protocol()).data
         if h2_taken:
             from sandbox_gateway.proxy.upstream_h2 import UpstreamH2

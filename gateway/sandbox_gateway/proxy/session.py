@@ -14,6 +14,7 @@ from sandbox_gateway.proxy.holding import Claims
 from sandbox_gateway.proxy.intake import Intake
 from sandbox_gateway.proxy.names import Names
 from sandbox_gateway.proxy.pool import Pool
+from sandbox_gateway.proxy.resets import Resets
 from sandbox_gateway.proxy.sides import Connection, Target
 from sandbox_gateway.proxy.tls import quiet_hang_ups
 from sandbox_policy.decider import Decider, policy_ports
@@ -78,6 +79,7 @@ class Session:
         "pool",
         "probing",
         "record",
+        "resets",
         "rule_texts",
         "sandbox_id",
     )
@@ -106,6 +108,7 @@ class Session:
         quiet_hang_ups(self.loop)
         self.names = Names()
         self.pool = Pool(self)
+        self.resets = Resets(self.loop)
         self.connections: set[Connection] = set()
         self.exchanges: set[Exchange] = set()
         self.known_fields: dict[bytes, Fields] = {}
@@ -185,6 +188,7 @@ class Session:
         self.is_cut = True
         self._stop_listening()
         self._drop_all("the gateway closed the session")
+        self.resets.close()
         if self._sweep is not None:
             self._sweep.cancel()
 

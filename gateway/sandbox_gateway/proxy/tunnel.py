@@ -42,6 +42,7 @@ class Carried:
 
         self._loose.remove(sock)
         await aiofastnet.connect_accepted_socket(self.session.loop, lambda: end, sock)
+        self.session.resets.watch(end.transport)
 
     def _ended(self) -> None:
         if self.near.lost and self.far.lost:

@@ -16,6 +16,7 @@ import aiofastnet
 from sandbox_certs.authority import Authority
 from sandbox_gateway.hold.budget import MemoryLedger
 from sandbox_gateway.link import LINK_PROTOCOL, PROXY_PROTOCOL, REMOTE_NAME, SERVED
+from sandbox_gateway.proxy.resets import Resets
 from sandbox_gateway.service.attachment import Attachment
 from sandbox_gateway.service.channel import Channel
 from sandbox_gateway.service.control import abandon, converse, teller
@@ -48,6 +49,7 @@ class Remotes:
         self._cut: set[str] = set()
         # Linking again must not bring a new budget.
         self._store = gateway.store or functools.cache(lambda sandbox: MemoryLedger())
+        self._resets = Resets(asyncio.get_running_loop())
 
     async def serve(self, sock: socket.socket) -> None:
         _keep_alive(sock)
@@ -59,6 +61,7 @@ class Remotes:
         except OSError:
             sock.close()
             return  # Port checks, and clients with no good certificate.
+        self._resets.watch(transport)
         tls = transport.get_extra_info("ssl_object")
         names = [v for part in tls.getpeercert()["subject"] for k, v in part if k == "commonName"]
         protocol = tls.selected_alpn_protocol() if len(names) == 1 else None

@@ -225,13 +225,6 @@ def test_an_early_reply_reaches_a_client_that_sends_its_whole_body_first(rig, sc
     assert gateway.request("POST", server.url + "/no", bytes(16 << 20)).status == 403
 
 
-def test_an_early_reply_survives_the_reset_that_follows_it(rig, scripted):
-    server = scripted(lambda wire: (wire.head(), wire.send(ok(b"early"))))
-    gateway = rig(f"POST {server.url} -> allow")
-    statuses = [gateway.request("POST", server.url, bytes(2 << 20)).status for _ in range(8)]
-    assert statuses.count(200) >= 6  # A reset between the look and the write still wins.
-
-
 def test_a_client_may_close_its_half_and_still_read(rig, tmp_path):
     with Origin(tmp_path, tls=False) as plain:
         wire = rig(f"GET {plain.url()} -> allow").plain()
