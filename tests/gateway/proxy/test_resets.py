@@ -1,5 +1,6 @@
 """A peer's last bytes and its reset reach the gateway together. Both must be noticed."""
 
+import asyncio
 import contextlib
 import queue
 import socket
@@ -26,9 +27,13 @@ def stalled(gateway):
         ended.set()
 
 
-def send_and_reset(wire, data):
+def send_at_once(wire, data):
     wire.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     wire.send(data)
+
+
+def send_and_reset(wire, data):
+    send_at_once(wire, data)
     wire.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     wire.close()
 
@@ -95,9 +100,21 @@ def test_an_upload_that_is_cut_short_ends(posted, tls):
 def test_an_early_reply_survives_the_reset_that_follows_it(posted, tls):
     gateway, client, upstream = posted(tls, length=1 << 20)
     with stalled(gateway):
-        client.send(bytes(1000))  # First in line, and passing it on would fail.
+        send_at_once(client, bytes(1000))  # First in line, and passing it on would fail.
         send_and_reset(upstream, ok(b"early"))
     assert client.reply().body == b"early"
+
+
+def test_a_reset_is_noticed_after_a_pause(rig, puppet):
+    server = puppet(tls=False)
+    gateway = rig(network={"tunnels": [server.authority]})
+    client, upstream = gateway.connect(server.port), server.accept()
+    (tunnel,) = gateway.call(list, gateway.session.connections)
+    gateway.call(tunnel.far.transport.pause_reading)
+    send_and_reset(upstream, b"last words")
+    gateway.start(asyncio.sleep(0.01)).result(PATIENCE)
+    gateway.call(tunnel.far.transport.resume_reading)
+    assert client.rest() == b"last words"
 
 
 @pytest.mark.parametrize("side", ["client", "server"])
