@@ -11,12 +11,14 @@ import urllib.error
 import urllib.request
 
 start, size, digest = sys.argv[1].encode(), int(sys.argv[2]), sys.argv[3]
+# Printed last: the search reads /proc/self/fd/1 too, which would take back lines not yet read.
+found = []
 
 
 def search(place, data):
     for match in re.finditer(re.escape(start), data):
         if hashlib.sha256(data[match.start() :][:size]).hexdigest() == digest:
-            print("found:", place, flush=True)
+            found.append(f"found: {place}")
             return
 
 
@@ -53,5 +55,5 @@ for pid in filter(str.isdigit, os.listdir("/proc")):
     for low, high in re.findall(rb"(?m)^(\w+)-(\w+) rw", read(f"/proc/{pid}/maps")):
         low, high = int(low, 16), int(high, 16)
         search("memory", read(f"/proc/{pid}/mem", low, min(high - low, 1 << 26)))
-print("searched", flush=True)
+print(*found, "searched", sep="\n", flush=True)
 fetch("https://unlisted.example.com/")

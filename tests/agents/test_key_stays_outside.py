@@ -54,6 +54,7 @@ def test_the_backend_gets_the_key_and_nothing_else_has_it(source, user, backend)
 def test_the_search_finds_a_key_that_the_gateway_does_not_hold(user, backend):
     (user.work / "key.txt").write_text(KEY)
     policy = policy_for(backend, None, process={"env": ["STAND_IN_KEY"]})
-    found = user.run(*SEARCH, policy=policy, env=backend.env).stdout
+    read_late = '{ "$@"; touch ended; } | { until [ -e ended ]; do sleep 0.1; done; cat; }'
+    found = user.run("sh", "-c", read_late, "sh", *SEARCH, policy=policy, env=backend.env).stdout
     for place in ("a reply", "the environment", "key.txt", "/environ", "memory"):
         assert f"{place}\n" in found
