@@ -9,6 +9,14 @@ from sandbox_policy.loader import load_policy
 from support.gateway import Gateway, request_through
 
 
+def write_identity(signer, folder, name, **options):
+    """The files of a sandbox's client certificate and key."""
+    files = folder / f"{name}.crt", folder / f"{name}.key"
+    for file, pem in zip(files, signer.issue([name], client=True, **options), strict=True):
+        file.write_bytes(pem)
+    return files
+
+
 class Cluster(contextlib.ExitStack):
     def __init__(self, folder, origin):
         super().__init__()
@@ -23,11 +31,7 @@ class Cluster(contextlib.ExitStack):
         self.digest = load_policy(self.gateway.policy, workdir=str(self.folder)).digest
 
     def identity(self, name, signer=None, days=1):
-        files = self.folder / f"{name}.crt", self.folder / f"{name}.key"
-        pems = (signer or self.clients).issue([name], client=True, life=timedelta(days))
-        for file, pem in zip(files, pems, strict=True):
-            file.write_bytes(pem)
-        return files
+        return write_identity(signer or self.clients, self.folder, name, life=timedelta(days))
 
     def attach(self, name, digest=None, **options):
         cert, key = self.identity(name, **options)

@@ -22,6 +22,7 @@ from sandbox_policy.errors import PolicyError
 from sandbox_policy.loader import load_policy
 from sandbox_policy.sealed import Budget
 from support.backends import INPUT, JSON, TOKENS
+from support.cluster import write_identity
 from support.gateway import Gateway, policy, request_through, until
 
 PROMPT = {"user": "word " * (INPUT * 4 // 5 - 12)}
@@ -66,10 +67,8 @@ class Replica(contextlib.ExitStack):
         super().__init__()
         folder.mkdir()
         clients = Authority.ephemeral()
-        cert, key = folder / "box.crt", folder / "box.key"
-        pems = clients.ca_pem, *clients.issue(["box"], client=True)
-        for file, pem in zip((folder / "clients.pem", cert, key), pems, strict=True):
-            file.write_bytes(pem)
+        (folder / "clients.pem").write_bytes(clients.ca_pem)
+        cert, key = write_identity(clients, folder, "box")
         inference = {"backends": [backend.entry("anthropic")], "budget": {"tokens": CALLS * TOKENS}}
         flags = {"remote": "127.0.0.1:0", "client_ca": "clients.pem", "valkey": url, "listen": None}
         gateway = Gateway(folder, policy(inference=inference), env=backend.env, **flags)

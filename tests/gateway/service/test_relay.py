@@ -12,6 +12,7 @@ from sandbox_certs.authority import Authority
 from sandbox_gateway import wire
 from sandbox_gateway.link import LINK_PROTOCOL, PROXY_PROTOCOL, REMOTE_NAME, SERVED
 from sandbox_gateway.service.relay import Relay
+from support.cluster import write_identity
 from support.gateway import PATIENCE, until
 
 
@@ -19,16 +20,15 @@ from support.gateway import PATIENCE, until
 def ends(tmp_path):
     """A relay, a pool to call it from, and a function that accepts its next connection."""
     authority = Authority.ephemeral()
-    files = {name: tmp_path / name for name in ("ca", "cert", "key")}
-    pems = authority.ca_pem, *authority.issue(["box"], client=True)
-    for file, pem in zip(files.values(), pems, strict=True):
-        file.write_bytes(pem)
+    ca = tmp_path / "ca.pem"
+    ca.write_bytes(authority.ca_pem)
+    cert, key = write_identity(authority, tmp_path, "box")
     context = authority.new_context([REMOTE_NAME], (LINK_PROTOCOL, PROXY_PROTOCOL))
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.settimeout(PATIENCE)
         pool = stack.enter_context(ThreadPoolExecutor(1))
-        relay = Relay(f"127.0.0.1:{listener.getsockname()[1]}", **files)
+        relay = Relay(f"127.0.0.1:{listener.getsockname()[1]}", ca=ca, cert=cert, key=key)
         stack.callback(relay.close)
 
         def accept():
