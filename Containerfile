@@ -8,6 +8,7 @@ COPY certs /src/certs
 COPY config /src/config
 COPY gateway /src/gateway
 COPY runner /src/runner
+COPY tools /src/tools
 RUN python3 -m venv /opt/sandbox-gateway \
     && HATCH_BUILD_HOOK_ENABLE_CUSTOM=true /opt/sandbox-gateway/bin/pip install "/src[valkey]"
 

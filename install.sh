@@ -45,7 +45,7 @@ fi
 
 if [ "$(cat /proc/sys/kernel/apparmor_restrict_unprivileged_userns 2>/dev/null)" = 1 ]; then
   echo "Letting $venv/bin/sandbox-run, and no other program, make user namespaces."
-  "$venv/bin/python" -I -m sandbox_runner.doctor.apparmor "$venv/bin/sandbox-run" |
+  "$venv/bin/python" -I -m sandbox_runner.run.diagnosis.apparmor "$venv/bin/sandbox-run" |
     as_root tee /etc/apparmor.d/sandbox-run >/dev/null
   as_root apparmor_parser -r /etc/apparmor.d/sandbox-run
 fi

@@ -19,5 +19,5 @@ if [ "${1:-}" = --long ]; then
   shift
 fi
 # Each sandbox starts several interpreters, which would otherwise compile the source every time.
-.venv/bin/python -m compileall -q certs config gateway runner
+.venv/bin/python -m compileall -q certs config gateway runner tools
 exec .venv/bin/pytest "${which[@]}" "$@"

@@ -13,12 +13,12 @@ IN_CI = os.environ.get("CI") == "true"
 # What .ci/tools can install only on Debian or with micromamba, and the tests that use it.
 NEEDS = {
     "actionlint": r"action/.*actionlint",
-    "chromium-headless-shell": r"clients/test_browsers|report/test_page_in_a_browser",
+    "chromium-headless-shell": r"clients/test_browsers|reports/test_page_in_a_browser",
     "kube-apiserver": r"kube/test_api_server",
     "node24": r"clients/.*node",
     "python313": r"(clients|core)/.*3_13",
     "runsc": r"runtimes/.*gvisor",
-    "valkey-server": r"hold/test_replicas|service/test_budgets",
+    "valkey-server": r"inspect/test_replicas|serve/test_budgets",
 }
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from sandbox_policy.decider import Decider
     from sandbox_policy.errors import PolicyError
-    from sandbox_policy.loader import load_policy, parse_policy, policy_from_dict
+    from sandbox_policy.load.loader import load_policy, parse_policy, policy_from_dict
     from sandbox_policy.sealed import Policy
 
 __all__ = ["Decider", "Policy", "PolicyError", "load_policy", "parse_policy", "policy_from_dict"]
@@ -23,4 +23,4 @@ _MODULES = {"Decider": "decider", "Policy": "sealed", "PolicyError": "errors"}
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'loader')}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'load.loader')}"), name)

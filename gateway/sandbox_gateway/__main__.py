@@ -1,5 +1,5 @@
 import sys
 
-from sandbox_gateway.cli import main
+from sandbox_tools.cli import main
 
 sys.exit(main())

@@ -6,20 +6,20 @@ with Sandbox("policy.yaml") as box:
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from sandbox_runner.aio import AsyncSandbox
-    from sandbox_runner.api import Result, Sandbox
+    from sandbox_runner.api.aio import AsyncSandbox
+    from sandbox_runner.api.sandbox import Result, Sandbox
     from sandbox_runner.errors import SandboxEnded, SandboxError
-    from sandbox_runner.filesystem.snapshot import Snapshot
+    from sandbox_runner.workspace.snapshot import Snapshot
 
 __all__ = ["AsyncSandbox", "Result", "Sandbox", "SandboxEnded", "SandboxError", "Snapshot"]
 
 _MODULES = {
-    "AsyncSandbox": "aio",
-    "Result": "api",
-    "Sandbox": "api",
+    "AsyncSandbox": "api.aio",
+    "Result": "api.sandbox",
+    "Sandbox": "api.sandbox",
     "SandboxEnded": "errors",
     "SandboxError": "errors",
-    "Snapshot": "filesystem.snapshot",
+    "Snapshot": "workspace.snapshot",
 }
 
 

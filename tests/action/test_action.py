@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from sandbox_gateway.audit.verify import verify
+from sandbox_gateway.link.audit.verify import verify
 from support.backends import JSON, KEY, StandIn, in_place_of_providers
 from support.sandbox import BIN, CHECKOUT, SYSTEM_PATH, account
 

@@ -15,13 +15,14 @@ from h2.config import H2Configuration
 from h2.connection import H2Connection
 
 from fuzz.wired import Wired, read_with_h11
-from sandbox_gateway import wire
-from sandbox_gateway.hold import git, graphql, mcp
-from sandbox_gateway.hold.usage import Meter
-from sandbox_gateway.proxy import hello, intake, parent
-from sandbox_gateway.proxy.exchange import Refusal, Request
-from sandbox_gateway.proxy.framing import parse_fields, read_fields, read_reply, usual_reply
-from sandbox_gateway.service.stray import StrayWatcher
+from sandbox_gateway.http import hello
+from sandbox_gateway.http.framing import parse_fields, read_fields, read_reply, usual_reply
+from sandbox_gateway.http.messages import Refusal, Request
+from sandbox_gateway.inspect import git, graphql, mcp
+from sandbox_gateway.inspect.usage import Meter
+from sandbox_gateway.link import wire
+from sandbox_gateway.proxy import intake, parent
+from sandbox_gateway.sandbox.stray import StrayWatcher
 from sandbox_policy.canonical import join_authority, parse_url, split_authority
 from sandbox_policy.errors import PolicyError, UrlError
 from sandbox_policy.rules import parse_rule

@@ -11,7 +11,7 @@ from sandbox_gateway.proxy.client_h2 import ClientH2
 from sandbox_gateway.proxy.session import Session
 from sandbox_gateway.proxy.sides import Target
 from sandbox_gateway.proxy.upstream_h1 import UpstreamH1
-from sandbox_policy.loader import parse_policy
+from sandbox_policy.load.loader import parse_policy
 from support.gateway import policy
 
 _LIMITS = {"limits": {"header-size": "2KiB", "url-length": "1KiB"}}

@@ -17,7 +17,7 @@ MODULES = {
     for package, names in _LISTED.items()
     for name in names
 }
-SUITES = [f"tests/gateway/{name}" for name in ("audit", "hold", "proxy", "service")]
+SUITES = [f"tests/gateway/{name}" for name in ("link", "inspect", "proxy", "serve")]
 SUITES += ["tests/config", "tests/fuzz"]
 
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from sandbox_certs.memfd import memfd_create
-from sandbox_gateway.spawn import spawn_in_session
+from sandbox_gateway.link.spawn import spawn_in_session
 
 
 @pytest.fixture(autouse=True, params=["whole", "lacking"])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_runner.doctor import apparmor
+from sandbox_runner.run.diagnosis import apparmor
 from support.hogs import FORKS, MEMORY, SPIN, limited
 from support.origin import Origin
 from support.sandbox import UNPRIVILEGED, USERS, account, wait_for

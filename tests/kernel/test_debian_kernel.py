@@ -16,9 +16,9 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_runner.filesystem.paths import outermost
-from sandbox_runner.microvm.initramfs import write_initramfs
-from sandbox_runner.microvm.kernel import Kernel, modules
+from sandbox_runner.host.paths import outermost
+from sandbox_runner.runtimes.microvm.initramfs import write_initramfs
+from sandbox_runner.runtimes.microvm.kernel import Kernel, modules
 from support.kernel import debian_kernel
 from support.sandbox import CHECKOUT, UNPRIVILEGED
 
@@ -97,7 +97,13 @@ def test_the_checklist_and_the_caps_hold_on_debian_s_kernel(tmp_path):
     kernel = Kernel(str(image), f"{image.parents[1]}/lib/modules/{version}")
     needed = map(os.path.realpath, ("/usr", CHECKOUT, sys.prefix, sys.base_prefix))
     shares = {f"share{n}": path for n, path in enumerate(outermost(needed))}
-    for package in ("runner", "gateway", "certs", "config"):  # The guest cannot cache bytecode.
+    for package in (
+        "tools",
+        "runner",
+        "gateway",
+        "certs",
+        "config",
+    ):  # The guest cannot cache bytecode.
         compileall.compile_dir(CHECKOUT / package, quiet=1)
 
     line = "console=ttyS0 loglevel=1 panic=-1 cryptomgr.notests systemd.show_status=no"

@@ -5,10 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sandbox_gateway.audit.writer import AuditWriter, open_log
+from sandbox_gateway.link.audit.writer import AuditWriter, open_log
 from sandbox_policy.canonical import parse_url
 from sandbox_policy.decider import Decider
-from sandbox_policy.loader import policy_from_dict
+from sandbox_policy.load.loader import policy_from_dict
 
 COMMAND = str(Path(sys.executable).with_name("sandbox-gateway"))
 EMPTY = {"version": 1, "filesystem": {}, "network": {}, "process": {}, "inference": {}}

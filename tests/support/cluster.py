@@ -4,8 +4,8 @@ import contextlib
 from datetime import timedelta
 
 from sandbox_certs.authority import Authority
-from sandbox_gateway.service.relay import Relay
-from sandbox_policy.loader import load_policy
+from sandbox_gateway.link.remote import Relay
+from sandbox_policy.load.loader import load_policy
 from support.gateway import Gateway, request_through
 
 

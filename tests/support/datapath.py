@@ -14,7 +14,7 @@ from sandbox_certs.authority import Authority
 from sandbox_gateway.proxy.dialer import Dialer
 from sandbox_gateway.proxy.session import Session
 from sandbox_policy.decider import Decider
-from sandbox_policy.loader import parse_policy
+from sandbox_policy.load.loader import parse_policy
 from support.gateway import PATIENCE, policy, request_through, until
 
 HOST = "api.example.com"

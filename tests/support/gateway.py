@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from sandbox_gateway.audit.reader import read_events
+from sandbox_gateway.link.audit.reader import read_events
 
 COMMAND = str(Path(sys.executable).with_name("sandbox-gateway"))
 PATIENCE = 60

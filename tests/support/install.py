@@ -8,7 +8,16 @@ import sysconfig
 
 from support.sandbox import CHECKOUT
 
-_PARTS = ("runner", "gateway", "certs", "config", "hatch_build.py", "pyproject.toml", "README.md")
+_PARTS = (
+    "tools",
+    "runner",
+    "gateway",
+    "certs",
+    "config",
+    "hatch_build.py",
+    "pyproject.toml",
+    "README.md",
+)
 
 
 def call(*argv, **options):

@@ -8,12 +8,12 @@ import threading
 import uvloop
 
 from sandbox_certs.authority import Authority
-from sandbox_gateway.hold.keys import Keys
-from sandbox_gateway.hold.stage import Holds
+from sandbox_gateway.inspect.keys import Keys
+from sandbox_gateway.inspect.stage import Holds
 from sandbox_gateway.proxy.dialer import Dialer
 from sandbox_gateway.proxy.session import Session
 from sandbox_policy.decider import Decider
-from sandbox_policy.loader import parse_policy
+from sandbox_policy.load.loader import parse_policy
 from support.gateway import request_through, until
 
 

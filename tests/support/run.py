@@ -6,10 +6,10 @@ import socket
 
 from dnslib import DNSRecord
 
-from sandbox_gateway import link
-from sandbox_gateway.audit.writer import open_log
-from sandbox_gateway.link import LinkError, Listener
-from sandbox_policy.loader import parse_policy
+from sandbox_gateway.link import client as link
+from sandbox_gateway.link.audit.writer import open_log
+from sandbox_gateway.link.client import LinkError, Listener
+from sandbox_policy.load.loader import parse_policy
 from support.gateway import PATIENCE, request_through
 
 

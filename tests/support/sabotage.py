@@ -12,7 +12,7 @@ import textwrap
 import venv
 from pathlib import Path
 
-PACKAGES = ("sandbox_runner", "sandbox_gateway", "sandbox_policy")
+PACKAGES = ("sandbox_tools", "sandbox_runner", "sandbox_gateway", "sandbox_policy")
 
 
 def sabotaged(folder, edits):

@@ -18,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from sandbox_runner.rundir import remove_tree
+from sandbox_runner.host.rundir import remove_tree
 
 BIN = Path(sys.executable).parent
 CHECKOUT = Path(__file__).resolve().parents[2]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING
 
-from sandbox_gateway.proxy.framing import Reply
+from sandbox_gateway.http.framing import Reply
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.pipeline import Exchange

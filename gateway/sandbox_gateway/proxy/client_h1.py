@@ -6,11 +6,11 @@ import asyncio
 import re
 from typing import TYPE_CHECKING, cast
 
-from sandbox_gateway.proxy.answers import answer
-from sandbox_gateway.proxy.exchange import Event, Headers, Refusal
-from sandbox_gateway.proxy.framing import END, Chunked, Reply, chunk, lines, malformed, read_fields
+from sandbox_gateway.http.answers import answer
+from sandbox_gateway.http.framing import END, Chunked, Reply, chunk, lines, malformed, read_fields
+from sandbox_gateway.http.messages import Event, Headers, Refusal
+from sandbox_gateway.http.screen import METHOD, URL
 from sandbox_gateway.proxy.pipeline import Exchange
-from sandbox_gateway.proxy.screen import METHOD, URL
 from sandbox_gateway.proxy.tls import FULL_READ, read_on
 from sandbox_policy.canonical import join_authority
 

@@ -10,12 +10,12 @@ from h2 import events
 from h2.errors import ErrorCodes
 from hyperframe.frame import GoAwayFrame
 
-from sandbox_gateway.proxy.answers import answer
-from sandbox_gateway.proxy.exchange import Event, Headers, Refusal, origin
-from sandbox_gateway.proxy.framing import Fields, Reply, malformed, sort_fields, well_formed
+from sandbox_gateway.http.answers import answer
+from sandbox_gateway.http.framing import Fields, Reply, malformed, sort_fields, well_formed
+from sandbox_gateway.http.messages import Event, Headers, Refusal, origin
+from sandbox_gateway.http.screen import METHOD, URL
 from sandbox_gateway.proxy.h2_connection import Multiplexer, Stream, pairs
 from sandbox_gateway.proxy.pipeline import Exchange
-from sandbox_gateway.proxy.screen import METHOD, URL
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.session import Session

@@ -9,7 +9,7 @@ import ssl
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from sandbox_gateway.proxy.exchange import Failure, Refusal
+from sandbox_gateway.http.messages import Failure, Refusal
 from sandbox_gateway.proxy.parent import open_tunnel, parent_for
 from sandbox_gateway.proxy.resolver import Resolver, family_of, is_own, plain_address
 

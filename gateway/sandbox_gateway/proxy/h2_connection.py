@@ -16,7 +16,7 @@ from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes, Settings
 
-from sandbox_gateway.proxy.exchange import Headers
+from sandbox_gateway.http.messages import Headers
 from sandbox_gateway.proxy.tls import FULL_READ, read_on
 
 if TYPE_CHECKING:

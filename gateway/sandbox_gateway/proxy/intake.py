@@ -11,12 +11,12 @@ import socket
 import ssl
 from typing import TYPE_CHECKING, cast
 
-from sandbox_gateway.proxy import hello
-from sandbox_gateway.proxy.answers import answer
+from sandbox_gateway.http import hello
+from sandbox_gateway.http.answers import answer
+from sandbox_gateway.http.framing import END, malformed
+from sandbox_gateway.http.messages import Event, Refusal
+from sandbox_gateway.http.screen import LOOPBACK_HOSTS
 from sandbox_gateway.proxy.client_h1 import ClientH1, not_http
-from sandbox_gateway.proxy.exchange import Event, Refusal
-from sandbox_gateway.proxy.framing import END, malformed
-from sandbox_gateway.proxy.screen import LOOPBACK_HOSTS
 from sandbox_gateway.proxy.sides import Target
 from sandbox_gateway.proxy.tls import ration_buffers, tls_options
 from sandbox_gateway.proxy.tunnel import ESTABLISHED, Bridge, Tunnel, say

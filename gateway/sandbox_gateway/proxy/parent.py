@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from sandbox_gateway.proxy.exchange import Failure
-from sandbox_gateway.proxy.framing import END
+from sandbox_gateway.http.framing import END
+from sandbox_gateway.http.messages import Failure
 from sandbox_policy.canonical import join_authority
 
 _STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})").match

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING
 
-from sandbox_gateway.proxy.answers import answer, would_allow
+from sandbox_gateway.http.answers import answer, would_allow
+from sandbox_gateway.http.framing import Fields, Reply, safe_trailers, well_formed
+from sandbox_gateway.http.messages import Event, Failure, Headers, Refusal, Request, origin
+from sandbox_gateway.http.screen import canonical_request, decide
 from sandbox_gateway.proxy.backlog import Backlog
-from sandbox_gateway.proxy.exchange import Event, Failure, Headers, Refusal, Request, origin
-from sandbox_gateway.proxy.framing import Fields, Reply, safe_trailers, well_formed
-from sandbox_gateway.proxy.holding import Hold
-from sandbox_gateway.proxy.screen import canonical_request, decide
+from sandbox_gateway.proxy.inspection import Hold
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.session import Session

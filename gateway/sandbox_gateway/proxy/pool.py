@@ -10,7 +10,7 @@ import asyncio
 import ssl
 from typing import TYPE_CHECKING, cast
 
-from sandbox_gateway.proxy.exchange import Failure, Request
+from sandbox_gateway.http.messages import Failure, Request
 from sandbox_gateway.proxy.tls import tls_options
 from sandbox_gateway.proxy.upstream_h1 import UpstreamH1
 

@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import suppress
 
-from sandbox_gateway.proxy.exchange import Failure
+from sandbox_gateway.http.messages import Failure
 
 _KEPT = 30.0  # Seconds. The address guard runs on every dial, whatever is cached.
 _KEPT_MISSING = 2.0

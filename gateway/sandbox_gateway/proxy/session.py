@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
+from sandbox_gateway.http.messages import Event, Refusal
 from sandbox_gateway.proxy.client_h1 import ClientH1
-from sandbox_gateway.proxy.exchange import Event, Refusal
-from sandbox_gateway.proxy.holding import Claims
+from sandbox_gateway.proxy.inspection import Claims
 from sandbox_gateway.proxy.intake import Intake
 from sandbox_gateway.proxy.names import Names
 from sandbox_gateway.proxy.pool import Pool
@@ -22,8 +22,8 @@ from sandbox_policy.decider import Decider, policy_ports
 if TYPE_CHECKING:
     from ssl import SSLContext
 
+    from sandbox_gateway.http.framing import Fields
     from sandbox_gateway.proxy.dialer import Dialer
-    from sandbox_gateway.proxy.framing import Fields
     from sandbox_gateway.proxy.pipeline import Exchange
     from sandbox_policy.sealed import Policy
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from sandbox_gateway.proxy.exchange import Headers, Refusal
-    from sandbox_gateway.proxy.framing import Reply
+    from sandbox_gateway.http.framing import Reply
+    from sandbox_gateway.http.messages import Headers, Refusal
     from sandbox_gateway.proxy.pipeline import Exchange
 
 

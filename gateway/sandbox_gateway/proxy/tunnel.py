@@ -7,10 +7,10 @@ import socket
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from sandbox_gateway.proxy.answers import answer
-from sandbox_gateway.proxy.exchange import Event, Failure, Refusal
-from sandbox_gateway.proxy.framing import Reply, lines
-from sandbox_gateway.proxy.relay import End
+from sandbox_gateway.http.answers import answer
+from sandbox_gateway.http.framing import Reply, lines
+from sandbox_gateway.http.messages import Event, Failure, Refusal
+from sandbox_gateway.proxy.splice import End
 from sandbox_policy.canonical import join_authority
 
 if TYPE_CHECKING:

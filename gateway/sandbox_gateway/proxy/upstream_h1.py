@@ -9,8 +9,7 @@ from base64 import b64encode
 from hashlib import sha1
 from typing import TYPE_CHECKING
 
-from sandbox_gateway.proxy.exchange import Failure, Headers
-from sandbox_gateway.proxy.framing import (
+from sandbox_gateway.http.framing import (
     END,
     HAS_BODY,
     Chunked,
@@ -21,6 +20,7 @@ from sandbox_gateway.proxy.framing import (
     rest_of_head,
     usual_reply,
 )
+from sandbox_gateway.http.messages import Failure, Headers
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.pipeline import Exchange

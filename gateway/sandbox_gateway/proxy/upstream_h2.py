@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from h2 import events
 from h2.errors import ErrorCodes
 
-from sandbox_gateway.proxy.exchange import Failure, Headers
-from sandbox_gateway.proxy.framing import HAS_BODY, NOT_REPLIED, Reply, well_formed
+from sandbox_gateway.http.framing import HAS_BODY, NOT_REPLIED, Reply, well_formed
+from sandbox_gateway.http.messages import Failure, Headers
 from sandbox_gateway.proxy.h2_connection import Multiplexer, Stream, pairs
 from sandbox_gateway.proxy.pool import IDLE, Key, Pool
 

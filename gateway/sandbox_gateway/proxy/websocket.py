@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFailed
 
-from sandbox_gateway.proxy.exchange import Failure, Refusal
-from sandbox_gateway.proxy.holding import Hold
+from sandbox_gateway.http.messages import Failure, Refusal
+from sandbox_gateway.proxy.inspection import Hold
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.session import Session

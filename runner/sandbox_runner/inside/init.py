@@ -23,10 +23,9 @@ import warnings  # noqa: F401  (C code imports it on demand, when nothing can be
 from collections.abc import Iterable
 from functools import partial
 
-from sandbox_runner.inside import spawn, transfer, wire
-from sandbox_runner.probes.inside import run_checklist
-from sandbox_runner.process import daemons, oom
-from sandbox_runner.process.rlimits import scratch_is_full
+from sandbox_runner.inside import daemons, oom, spawn, transfer, wire
+from sandbox_runner.inside.probes import run_checklist
+from sandbox_runner.inside.rlimits import scratch_is_full
 
 _JOBS = {"read": transfer.read, "write": transfer.write}
 

@@ -8,7 +8,7 @@ import termios
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
-from sandbox_gateway.spawn import spawn_in_session
+from sandbox_gateway.link.spawn import spawn_in_session
 
 _CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _KILL_ROUNDS = 20

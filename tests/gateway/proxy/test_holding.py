@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandbox_gateway.proxy.exchange import Refusal
-from sandbox_gateway.proxy.holding import Hold
+from sandbox_gateway.http.messages import Refusal
+from sandbox_gateway.proxy.inspection import Hold
 from support.gateway import until
 
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from fuzz.targets import read_both_ways
-from sandbox_gateway.proxy import framing
+from sandbox_gateway.http import framing
 
 ACTED_ON = sorted(framing.NOT_REPLIED | framing._SPECIAL)
 # What may follow a name and its colon.

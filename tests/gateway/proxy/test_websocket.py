@@ -12,8 +12,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
-from sandbox_gateway.proxy.exchange import Refusal
-from sandbox_gateway.proxy.holding import Hold
+from sandbox_gateway.http.messages import Refusal
+from sandbox_gateway.proxy.inspection import Hold
 from support.datapath import HOST, ok
 
 KEY = b64encode(b"sixteen bytes...")

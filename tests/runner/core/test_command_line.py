@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sandbox_policy.loader import load_policy
+from sandbox_policy.load.loader import load_policy
 from support.sandbox import SANDBOX_GATEWAY, SANDBOX_RUN
 
 REFUSED = "curl -s https://unlisted.example.com/a >/dev/null"

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from sandbox_runner import rundir
 from sandbox_runner.errors import SandboxError
+from sandbox_runner.host import rundir
 
 
 def test_a_tree_of_any_depth_is_removed_and_no_link_is_followed(tmp_path):

@@ -46,7 +46,7 @@ def test_an_image_brings_its_settings_and_forgets_each_run(user, form):
 
 
 def test_before_linux_6_6_the_images_layer_is_on_disk_and_that_is_said(user):
-    older = "from sandbox_runner import cli; from sandbox_runner.filesystem import tree\n"
+    older = "from sandbox_runner import cli; from sandbox_runner.workspace import tree\n"
     older += "tree._kernel = lambda: (6, 1); raise SystemExit(cli.main())"
     policy = filesystem(read=[], image=f"{make_image(user.base)}:v1")
     argv = user.command("sh", "-c", "rm -r data && mkdir data && ls data", policy=policy)

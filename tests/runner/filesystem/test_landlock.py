@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
-from sandbox_runner.filesystem import landlock
+from sandbox_runner.inside import landlock
 from support.files import lay, with_landlock
 
 # No mounts here, so Landlock alone decides.
 ALONE = """
 import json, os, sys
 from sandbox_runner import linux
-from sandbox_runner.filesystem import landlock
+from sandbox_runner.workspace import landlock
 linux.prctl(38, 1)  # PR_SET_NO_NEW_PRIVS
 landlock.restrict({"landlock": int(sys.argv[1]), "writable": [os.getcwd()]})
 steps = {

@@ -5,7 +5,7 @@ import glob
 import os
 import random
 
-from sandbox_runner.filesystem import paths
+from sandbox_runner.host import paths
 
 
 def random_path(chance, names, most=4):

@@ -92,7 +92,7 @@ def test_our_own_installation_is_read_only(user):
         return
     steps = [
         f"test -w {CHECKOUT}/tests",
-        f"test -w {code}/sandbox_runner/cli.py",
+        f"test -w {code}/sandbox_runner/cli/__init__.py",
         f"test -w {code}",
     ]
     assert succeeded(user, *steps, policy=filesystem(write=[".", str(CHECKOUT)])) == steps[:1]

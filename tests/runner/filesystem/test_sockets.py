@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandbox_runner import Sandbox
-from sandbox_runner.filesystem import landlock
+from sandbox_runner.inside import landlock
 from support.files import attempts, filesystem, lay, paused, succeeded
 from support.sandbox import policy_of, wait_for
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_runner.heal import MAX_REBUILDS, evidence
+from sandbox_runner.host import evidence
+from sandbox_runner.plan.heal import MAX_REBUILDS
 from support.origin import Origin
 from support.sandbox import SANDBOX_GATEWAY, account
 

@@ -3,23 +3,24 @@ import os
 
 import pytest
 
-from sandbox_policy.loader import policy_from_dict
-from sandbox_runner.probes import inside, report
-from sandbox_runner.probes.targets import targets
+from sandbox_policy.load.loader import policy_from_dict
+from sandbox_runner.host.checklist import report
+from sandbox_runner.host.checklist.targets import targets
+from sandbox_runner.inside import probes as inside
 from support.origin import Origin
 from support.sabotage import sabotaged
 from support.sandbox import policy_of
 
-LANDLOCK = ("sandbox_runner.filesystem.landlock", "def restrict(message): pass")
+LANDLOCK = ("sandbox_runner.inside.landlock", "def restrict(message): pass")
 READ_ONLY_MOUNTS = (
-    "sandbox_runner.filesystem.mounts",
+    "sandbox_runner.inside.mounts",
     """
     def _setattr(tree, flags, add, *rest, real=_setattr):
         real(tree, flags, add & ~RDONLY, *rest)
     """,
 )
 HOME_MOUNTED = (
-    "sandbox_runner.filesystem.layout",
+    "sandbox_runner.plan.layout",
     """
     def granted(*arguments, real=granted, **options):
         yield from real(*arguments, **options)
@@ -27,24 +28,24 @@ HOME_MOUNTED = (
     """,
 )
 POLICY_UNGUARDED = (
-    "sandbox_runner.filesystem.guards",
+    "sandbox_runner.host.guards",
     "Guards.mounts = lambda self: []",
 )
 CAPABILITIES = (
-    "sandbox_runner.process.privileges",
+    "sandbox_runner.inside.privileges",
     "def drop_privileges(): prctl.set_no_new_privs(1); prctl.set_dumpable(0)",
 )
-NO_NEW_PRIVS = ("sandbox_runner.process.privileges", "def drop_privileges(): pass")
+NO_NEW_PRIVS = ("sandbox_runner.inside.privileges", "def drop_privileges(): pass")
 FILTER = (
-    "sandbox_runner.process.seccomp",
+    "sandbox_runner.inside.seccomp",
     "def compile_filter(process): return bytes.fromhex('06000000 0000ff7f')",
 )
 SYSCALLS = (
     "sandbox_policy.syscalls",
     "ALLOWED |= {'ptrace', 'mount'}",
 )
-DAEMON_WATCH = ("sandbox_runner.process.daemons", "Watch.scan = lambda self, grace=0: []")
-MODEL_CHECK = ("sandbox_gateway.hold.stage", "Holds.claim = lambda *_: None")
+DAEMON_WATCH = ("sandbox_runner.inside.daemons", "Watch.scan = lambda self, grace=0: []")
+MODEL_CHECK = ("sandbox_gateway.inspect.stage", "Holds.claim = lambda *_: None")
 
 
 def allowing(condition):

@@ -6,7 +6,7 @@ import pytest
 
 from sandbox_policy.sealed import Limits
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.process.limits import Caps
+from sandbox_runner.host.limits import Caps
 from support.hogs import FORKS, MEMORY, SPIN, limited
 from support.sandbox import account, wait_for
 
@@ -94,7 +94,7 @@ def test_what_is_weaker_is_said_at_the_start_and_by_the_doctor(user):
 @pytest.mark.parametrize("cgroups", [True, False], ids=["as the host allows", "by signals"])
 def test_a_frozen_tree_does_nothing_until_it_is_thawed(tmp_path, monkeypatch, cgroups):
     if not cgroups:
-        monkeypatch.setattr("sandbox_runner.process.cgroups.create", lambda *_: None)
+        monkeypatch.setattr("sandbox_runner.host.cgroups.create", lambda *_: None)
     ticks = tmp_path / "ticks"
     script = f"read go; (for i in $(seq 3000); do echo >> {ticks}; sleep 0.01; done) & wait"
     options = {"stdin": subprocess.PIPE, "start_new_session": True}
@@ -117,8 +117,8 @@ def test_a_frozen_tree_does_nothing_until_it_is_thawed(tmp_path, monkeypatch, cg
 
 
 def test_a_tree_whose_sampling_fails_is_ended(tmp_path, monkeypatch):
-    monkeypatch.setattr("sandbox_runner.process.cgroups.create", lambda *_: None)
-    monkeypatch.setattr("sandbox_runner.process.supervision.Sampler.sample", lambda _: 1 / 0)
+    monkeypatch.setattr("sandbox_runner.host.cgroups.create", lambda *_: None)
+    monkeypatch.setattr("sandbox_runner.host.sampling.Sampler.sample", lambda _: 1 / 0)
     caps = Caps(Limits(), os.urandom(6).hex(), str(tmp_path))
     with subprocess.Popen(["sh", "-c", "cat; true"], stdin=subprocess.PIPE) as shell:
         caps.add(shell.pid)

@@ -8,7 +8,8 @@ import pytest
 from sandbox_policy import syscalls
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.sealed import Process
-from sandbox_runner.process import names, seccomp
+from sandbox_runner.host import syscall_names as names
+from sandbox_runner.inside import seccomp
 
 CALLS = Path(__file__).with_name("calls.py").read_text()
 NUMBERS = {

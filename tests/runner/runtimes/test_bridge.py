@@ -9,8 +9,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from sandbox_runner.guest.bridge import Bridge
 from sandbox_runner.inside import wire
+from sandbox_runner.runtimes.guest.bridge import Bridge
 
 MESSAGE, DATA, CREDIT, END, REFUSE, DIAL = range(6)
 

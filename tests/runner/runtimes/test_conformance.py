@@ -17,8 +17,8 @@ from types import SimpleNamespace
 import pytest
 
 from sandbox_runner import Sandbox
-from sandbox_runner.probes.report import PROBES
-from sandbox_runner.process.tree import all_tasks, read, read_task, with_descendants
+from sandbox_runner.host.checklist.report import PROBES
+from sandbox_runner.inside.processes import all_tasks, read, read_task, with_descendants
 from support.origin import Origin
 from support.sandbox import SANDBOX_GATEWAY, account, wait_for
 

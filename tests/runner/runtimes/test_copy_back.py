@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from sandbox_runner.microvm.copyback import Changes, apply
+from sandbox_runner.runtimes.microvm.copyback import Changes, apply
 
 
 class Copies:

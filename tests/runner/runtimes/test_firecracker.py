@@ -3,7 +3,7 @@ import os
 import pytest
 import yaml
 
-from sandbox_runner.microvm.machine import Machine, firecracker_configuration
+from sandbox_runner.runtimes.microvm.machine import Machine, firecracker_configuration
 
 TYPES = {"string": str, "integer": int, "boolean": bool, "array": list, "object": dict}
 

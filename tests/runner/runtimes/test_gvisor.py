@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_runner.process.tree import all_tasks, read_task, with_descendants
+from sandbox_runner.inside.processes import all_tasks, read_task, with_descendants
 from support.sandbox import account, wait_for
 
 GVISOR = {"runtime": "gvisor"}

@@ -1,0 +1,1 @@
+"""From YAML to a sealed policy. Only this package imports YAML and pydantic."""

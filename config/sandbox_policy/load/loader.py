@@ -1,0 +1,118 @@
+"""Reading a policy: every fault becomes one `PolicyError` with its file, line and fix."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from sandbox_policy.builtin import working_directory
+from sandbox_policy.collector import paused_collector
+from sandbox_policy.errors import PolicyError
+from sandbox_policy.load import model
+from sandbox_policy.load.document import Document, decode
+from sandbox_policy.load.resolve import Place, PlacedError, did_you_mean, resolve
+from sandbox_policy.sealed import Policy
+
+StrPath = str | os.PathLike[str]
+_DOMAINS = ("filesystem", "network", "process", "inference")
+_SHAPES = {
+    "list_type": ("must be a list", "put the items in [brackets], or one on a line after `- `"),
+    "model_type": ("must be a mapping", "write `key: value` pairs under it, or {} for none"),
+    "string_type": ("must be text", "put quotes around it if it holds `: ` or starts with [ or {"),
+    "string_too_short": ("is empty", "fill it in, or remove it"),
+    "too_short": ("is empty", "list at least one"),
+}
+
+
+def load_policy(path: StrPath, *, workdir: StrPath | None = None) -> Policy:
+    """Read and seal a policy file. Its relative paths start at `workdir`, by default this one."""
+    name = os.fspath(path)
+    try:
+        with open(name, "rb") as file:
+            data = file.read()
+    except OSError as error:
+        raise PolicyError(
+            f"the policy cannot be read: {error.strerror}",
+            "check the path; `sandbox-gateway init` writes a first policy",
+            name,
+        ) from None
+    policy = parse_policy(decode(data, name), name=name, workdir=workdir)
+    return policy._replace(source=os.path.abspath(name))
+
+
+def parse_policy(text: str, *, name: str = "policy", workdir: StrPath | None = None) -> Policy:
+    """Seal a policy given as YAML or JSON text. `name` stands for its file in errors."""
+    with paused_collector():
+        document = Document(text, name)
+        try:
+            return _seal(document.data, workdir)
+        except PlacedError as error:
+            raise document.error_at(error.place, _describe(error), error.fix) from None
+
+
+def policy_from_dict(data: Mapping[str, Any], *, workdir: StrPath | None = None) -> Policy:
+    """Seal a policy given as the data that its file would hold."""
+    try:
+        with paused_collector():
+            return _seal(dict(data), workdir)
+    except PlacedError as error:
+        raise PolicyError(_describe(error), error.fix) from None
+
+
+def _seal(data: Any, workdir: StrPath | None) -> Policy:
+    if not isinstance(data, dict):
+        raise PlacedError((), "this is not a policy", f"give it the keys {', '.join(_DOMAINS)}")
+    data = {key: {} if key in _DOMAINS and value is None else value for key, value in data.items()}
+    try:
+        file = model.PolicyFile.model_validate(data)
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the spelling is the cause.
+        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        raise _translate(first) from None
+    return resolve(file, working_directory(workdir))
+
+
+def _describe(error: PlacedError) -> str:
+    keys = ".".join(step for step in error.place if isinstance(step, str))
+    return f"{keys}: {error.cause}" if keys else error.cause
+
+
+def _translate(error: ErrorDetails) -> PlacedError:
+    place, kind = error["loc"], error["type"]
+    own = error.get("ctx", {}).get("error")
+    if isinstance(own, PolicyError):
+        return PlacedError(place, own.cause, own.fix)
+    if kind == "extra_forbidden":
+        return PlacedError(place, "unknown key", did_you_mean(str(place[-1]), _keys(place[:-1])))
+    if kind == "missing" and len(place) == 1:
+        fix = f"add `{place[0]}: {{}}`, which allows nothing"
+        return PlacedError(place, "this domain is missing, and a policy must state all four", fix)
+    if kind == "missing":
+        return PlacedError(place, "this key is missing", f"add `{place[-1]}:` to this entry")
+    if kind == "model_type" and place[-1] == "key":
+        return PlacedError(place, "a policy never holds a key itself", "write {env: NAME}")
+    if kind in _SHAPES:
+        return PlacedError(place, f"the value {_SHAPES[kind][0]}", _SHAPES[kind][1])
+    wanted = error["msg"].partition(",")[0] if "parsing" in kind else error["msg"]
+    wanted = wanted.replace("Input should be", "give").replace(
+        "give greater", "give a value greater"
+    )
+    return PlacedError(place, f"{error['input']!r} is not accepted", wanted)
+
+
+def _keys(place: Place) -> list[str]:
+    """The keys that the section at `place` takes."""
+    fields = _fields(model.PolicyFile)
+    for step in place:
+        if isinstance(step, str):
+            fields = _fields(fields[step])
+    return list(fields)
+
+
+def _fields(annotation: Any) -> dict[str, Any]:
+    if isinstance(annotation, type) and issubclass(annotation, model.Section):
+        annotation.model_rebuild()
+        return {str(field.alias): field.annotation for field in annotation.model_fields.values()}
+    return next(filter(None, map(_fields, get_args(annotation))), {})

@@ -1,0 +1,1 @@
+"""Framing, and the request and reply types. No I/O."""

@@ -1,0 +1,354 @@
+"""Every check on header fields and HTTP/1 framing, with no I/O. llhttp, in strict mode, parses.
+
+Nothing that frames a request is passed on as it came: the gateway writes the length and the
+chunks again, so an upstream cannot find a message boundary where the gateway saw none.
+"""
+
+import re
+from collections.abc import Iterator
+from http import HTTPStatus
+from itertools import groupby
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, HttpResponseParser
+
+from sandbox_gateway.http.messages import Failure, Headers, Refusal
+
+END = b"\r\n\r\n"
+HAS_BODY = ("POST", "PUT", "PATCH")  # Servers want a length for these, even one of 0.
+
+# RFC 9110 section 7.6.1, and what is addressed to a proxy.
+HOP_BY_HOP = frozenset(
+    b"connection http2-settings keep-alive proxy-authenticate proxy-authorization "
+    b"proxy-connection te transfer-encoding upgrade".split()
+)
+METHOD_OVERRIDES = frozenset(b"x-http-method x-http-method-override x-method-override".split())
+# Some servers route by these in place of the URL that was decided.
+URL_OVERRIDES = frozenset(
+    b"forwarded proxy x-envoy-original-path x-forwarded-host x-forwarded-method x-forwarded-path "
+    b"x-forwarded-prefix x-forwarded-server x-forwarded-uri x-forwarded-url x-host "
+    b"x-http-destinationurl x-http-host-override x-middleware-subrequest x-original-host "
+    b"x-original-method x-original-uri x-original-url x-override-url x-rewrite-url".split()
+)
+# Behind CGI and PHP, these spellings of a name are all one.
+_AS_CGI = bytes(range(256)).lower().replace(b"_", b"-").replace(b".", b"-")
+_OURS = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
+_SPECIAL = _OURS | METHOD_OVERRIDES | URL_OVERRIDES
+_NOT_TRAILERS = _SPECIAL | {b"authorization", b"cookie", b"content-encoding", b"content-type"}
+# An upstream may neither speak as the gateway nor send the client to another port.
+NOT_REPLIED = HOP_BY_HOP | {b"alt-svc", b"sandbox-gateway"}
+
+_REPLY_FIELDS = re.compile(
+    rb"\n(content-length|%b):([^\r]*)" % b"|".join(sorted(NOT_REPLIED))
+).findall
+_STATUS_LINE = re.compile(rb"HTTP/1\.([01]) ([1-9]\d\d)(?: [\t -~\x80-\xff]*)?\r\n").match
+
+
+def _plain_line(acted_on: frozenset[bytes]) -> bytes:
+    """A pattern for one field line that is plainly spelled, and is none of `acted_on`."""
+    # A branch that starts with one letter is passed over at almost no cost.
+    branches = [
+        b"[%c%c](?i:%b)" % (initial, initial ^ 32, b"|".join([name[1:] for name in names]))
+        for initial, names in groupby(sorted(acted_on), lambda name: name[0])
+    ]
+    return rb"(?!(?:%b):)[-0-9A-Za-z]++: [!-~][ -~]*+(?<! )\r\n" % b"|".join(branches)
+
+
+# The usual heads, each in one match: a strict part of what llhttp takes, with at most one length
+# and no field that must be acted on. The general way takes everything else, at twice the cost.
+# No group is possessive, since before Python 3.11.5 such a group can match too much.
+_REPLY_LINES = rb"(?:%b|Connection: keep-alive\r\n)*" % _plain_line(
+    NOT_REPLIED | {b"content-length"}
+)
+usual_reply = re.compile(
+    rb"HTTP/1\.1 (20[0-36]|4\d\d) [ -~]*+\r\n%b[Cc]ontent-[Ll]ength: (\d{1,9})\r\n%b\r\n"
+    % (_REPLY_LINES, _REPLY_LINES)
+).match
+_REQUEST_LINES = rb"((?:%b)*)" % _plain_line(_SPECIAL)
+_USUAL_FIELDS = re.compile(
+    rb"\r\n[Hh]ost: ([!-~]++)\r\n%b(?:[Cc]ontent-[Ll]ength: (\d{1,18})\r\n%b)?\r\n"
+    % (_REQUEST_LINES, _REQUEST_LINES)
+).fullmatch
+_TOKEN = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]").search
+
+
+def malformed(what: object) -> Refusal:
+    return Refusal(f"malformed request: {what}", 400)
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self.headers: Headers = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name, value.rstrip(b" \t")))
+
+
+class Fields:
+    """What a request's header fields say. It never changes, so equal requests may share one.
+
+    `text` has the lines of the end-to-end fields. It keeps the client's letter case, on which some
+    servers depend; iterating gives the same fields with lower-case names.
+    """
+
+    __slots__ = (
+        "closes",
+        "declared",
+        "expects",
+        "host",
+        "length",
+        "overrides",
+        "text",
+        "websocket",
+    )
+
+    def __init__(self, host: bytes | None, text: bytes, length: bytes | None) -> None:
+        self.host, self.text = host, text
+        self.declared = length is not None
+        self.length: int | None = int(length) if length else 0
+        self.closes = self.expects = self.websocket = False
+        self.overrides: tuple[bytes, ...] = ()
+
+    def __iter__(self) -> Iterator[tuple[bytes, bytes]]:
+        fields = [line.partition(b": ") for line in self.text.split(b"\r\n")[:-1]]
+        return iter([(name.lower(), value) for name, _, value in fields])
+
+
+def sort_fields(received: Headers) -> Fields:
+    """Act on the fields that are meant for the gateway, and keep the rest. All are well formed."""
+    kept: Headers = []
+    single: dict[bytes, bytes] = {}
+    overrides: list[bytes] = []
+    dropped: list[bytes] = []
+    expects = websocket = False
+    for spelling, value in received:
+        usual = spelling.translate(_AS_CGI)
+        if usual not in _SPECIAL:
+            kept.append((spelling, value))
+            continue
+        name = spelling.lower()
+        if usual in METHOD_OVERRIDES:
+            overrides.append(value)
+            kept.append((spelling, value))
+        elif name == b"connection":
+            if value != b"keep-alive":
+                dropped += _tokens(value)
+        elif name == b"upgrade":
+            websocket |= b"websocket" in _tokens(value)
+        elif name == b"te":
+            if b"trailers" in _tokens(value):  # gRPC servers insist on it.
+                kept.append((spelling, b"trailers"))
+        elif name == b"expect":
+            if value.lower() != b"100-continue":
+                raise Refusal("only Expect: 100-continue is supported", 417, violation=False)
+            expects = True
+        elif name in (b"host", b"content-length", b"transfer-encoding"):
+            if name in single or (name != b"host" and single.keys() - {b"host"}):
+                raise malformed(f"{name.decode()} repeats or contradicts another field")
+            if name == b"transfer-encoding" and value.lower() != b"chunked":
+                raise malformed("the only transfer coding allowed is chunked")
+            if name == b"content-length" and not (value.isdigit() and len(value) < 19):
+                raise malformed("content-length is not a number")
+            single[name] = value
+    if dropped:
+        named = set(dropped) - {b"te"}
+        kept = [field for field in kept if field[0].lower() not in named]
+    fields = Fields(single.get(b"host"), lines(kept), single.get(b"content-length"))
+    if b"transfer-encoding" in single:
+        fields.length = None
+    fields.closes, fields.expects, fields.websocket = b"close" in dropped, expects, websocket
+    fields.overrides = tuple(overrides)
+    return fields
+
+
+def rest_of_head(
+    host: bytes, fields: bytes, length: int | None, declared: bool, expects: bool, websocket: bool
+) -> bytes:
+    if length is None:
+        fields += b"Transfer-Encoding: chunked\r\n"
+    elif length or declared:
+        fields += b"Content-Length: %d\r\n" % length
+    if expects:
+        fields += b"Expect: 100-continue\r\n"
+    if websocket:
+        fields += b"Upgrade: websocket\r\nConnection: Upgrade\r\n"
+    return b" HTTP/1.1\r\nHost: %b\r\n%b\r\n" % (host, fields)
+
+
+def _tokens(value: bytes) -> list[bytes]:
+    return [token.strip(b" \t") for token in value.lower().split(b",")]
+
+
+def read_fields(block: bytes) -> Fields:
+    """Parse an HTTP/1 request's head from the end of its first line to its blank line."""
+    usual = _USUAL_FIELDS(block.replace(b"\r\nConnection: keep-alive\r\n", b"\r\n"))
+    if usual is None:
+        return parse_fields(block)
+    host, before, length, after = usual.groups()
+    return Fields(host, before + after if after else before, length)
+
+
+def parse_fields(block: bytes) -> Fields:
+    """The general way of `read_fields`."""
+    collector = _Collector()
+    try:
+        HttpRequestParser(collector).feed_data(b"POST / HTTP/1.1" + block)
+    except HttpParserUpgrade:
+        pass
+    except HttpParserError as error:
+        raise malformed(error) from None
+    return sort_fields(collector.headers)
+
+
+def well_formed(headers: Headers) -> bool:
+    """Whether fields that did not come through llhttp can be written as HTTP/1."""
+    return all(_TOKEN(name) and not _CONTROL(value) for name, value in headers)
+
+
+def safe_trailers(trailers: Headers, of_request: bool) -> Headers:
+    """Without the fields that a recipient might merge into the head (RFC 9110 section 6.5.1)."""
+    banned = _NOT_TRAILERS if of_request else NOT_REPLIED | {b"content-length"}
+    return [
+        (name.lower(), value) for name, value in trailers if name.translate(_AS_CGI) not in banned
+    ]
+
+
+def lines(headers: Headers) -> bytes:
+    return b"\r\n".join(map(b": ".join, headers)) + b"\r\n" if headers else b""
+
+
+class Reply:
+    """A reply's head. `length` is that of the body that follows, or None if it is not known.
+
+    `head` is the HTTP/1 text that it came from, and `verbatim` says that it may go on as it is.
+    """
+
+    __slots__ = ("_headers", "chunked", "closes", "head", "length", "phrase", "status", "verbatim")
+
+    def __init__(
+        self, status: int, headers: Headers | None, length: int | None, head: bytes = b""
+    ) -> None:
+        self.status, self._headers = status, headers
+        self.length, self.head = length, head
+        self.chunked = self.closes = self.verbatim = False
+        self.phrase = b""
+
+    @property
+    def headers(self) -> Headers:
+        """The end-to-end fields, Content-Length among them."""
+        if self._headers is None:
+            fields = [line.partition(b":") for line in self.head[:-4].split(b"\r\n")[1:]]
+            named = {
+                token
+                for name, _, value in fields
+                if name.lower() == b"connection"
+                for token in _tokens(value)
+            }
+            dropped = NOT_REPLIED | (named - {b"content-length"})
+            self._headers = [
+                (name, value.strip(b" \t"))
+                for name, _, value in fields
+                if name.lower() not in dropped
+            ]
+        return self._headers
+
+    def status_line(self) -> bytes:
+        phrase = self.phrase or self.head[13 : self.head.find(b"\r")] or standard(self.status)
+        return b"HTTP/1.1 %d %b\r\n" % (self.status, phrase)
+
+
+def standard(status: int) -> bytes:
+    try:
+        return HTTPStatus(status).phrase.encode()
+    except ValueError:
+        return b"Unknown"
+
+
+def read_reply(head: bytes, to_head: bool) -> Reply:
+    """Parse an HTTP/1 reply's head, blank line included. `to_head`: it answers a HEAD."""
+    line = _STATUS_LINE(head)
+    if line is None:
+        raise Failure("the upstream's reply is not valid HTTP/1")
+    try:
+        HttpResponseParser(None).feed_data(head)
+    except HttpParserUpgrade:
+        pass
+    except HttpParserError as error:
+        raise Failure(f"the upstream's reply is malformed: {error}") from None
+    status = int(line[2])
+    reply = Reply(status, None, None, head)
+    if line[1] == b"1":
+        reply.verbatim = True
+    else:
+        reply.closes = True
+    for name, value in _REPLY_FIELDS(head.lower()):
+        if name == b"content-length":
+            try:
+                reply.length = int(value)
+            except ValueError:
+                raise Failure("the upstream's reply has a malformed length") from None
+        elif name == b"transfer-encoding":
+            if reply.chunked or value.strip() != b"chunked":
+                raise Failure("the upstream used a transfer coding other than chunked")
+            reply.chunked = True
+        elif name != b"connection":
+            reply.verbatim = False
+        elif value != b" keep-alive":
+            reply.verbatim = False
+            reply.closes |= b"close" in _tokens(value)
+    if to_head or status < 200 or status == 204 or status == 304:
+        reply.length, reply.chunked = 0, False
+    elif reply.length is None and not reply.chunked:
+        reply.closes, reply.verbatim = True, False
+    return reply
+
+
+class Chunked:
+    """Decodes one chunked body. Raises ValueError if it is malformed."""
+
+    def __init__(self, limit: int) -> None:
+        self.done = False
+        self.trailers: Headers = []
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append
+        self._limit, self._overhead = limit, 0
+        self._parser: HttpRequestParser | None = HttpRequestParser(self)
+        self._parser.feed_data(b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
+        self.trailers.clear()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.trailers.append((name, value.rstrip(b" \t")))
+
+    def on_message_complete(self) -> None:
+        self.done = True
+
+    def feed(self, data: bytes) -> tuple[bytes, bytes]:
+        """The body's bytes in `data`, and whatever follows the body's end."""
+        assert self._parser is not None
+        # llhttp does not say where a message ended. It can only be after a blank line, which may
+        # have begun in the last read, so it is fed no further than that at a time.
+        start, view = 0, memoryview(data)
+        while start < len(data) and not self.done:
+            if start < 3:
+                stop = start + 1
+            else:
+                stop = data.find(END, start - 3) + 4
+                stop = stop if stop > 3 else len(data)
+            try:
+                self._parser.feed_data(view[start:stop])
+            except (HttpParserError, HttpParserUpgrade) as error:
+                raise ValueError(f"bad chunked body: {error}") from None
+            start = min(stop, len(data))
+        body = b"".join(self._pieces)
+        self._pieces.clear()
+        self._overhead = 0 if body else self._overhead + start
+        if self._overhead > self._limit or len(lines(self.trailers)) > self._limit:
+            raise ValueError("chunk extensions or trailers exceed network.limits.header-size")
+        if self.done:
+            self._parser = None  # It refers back to this object.
+        return body, data[start:]
+
+
+def chunk(data: bytes, end: bool, trailers: Headers | None) -> bytes:
+    text = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+    return b"%b0\r\n%b\r\n" % (text, lines(trailers or [])) if end else text

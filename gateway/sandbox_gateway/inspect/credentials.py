@@ -1,0 +1,78 @@
+"""`network.credentials`: within a scope, the agent's own credentials go and the real one comes."""
+
+import base64
+import re
+from collections.abc import Iterable
+from urllib.parse import unquote_plus
+
+from sandbox_gateway.http.messages import Refusal, Request
+from sandbox_gateway.inspect.environment import placeholder
+from sandbox_policy.canonical import is_loopback
+from sandbox_policy.sealed import Credential
+
+_HEADERS = frozenset(
+    {b"authorization", b"cookie", b"x-api-key", b"api-key", b"apikey", b"x-goog-api-key"}
+    | {b"private-token", b"job-token", b"deploy-token", b"x-auth-token", b"x-access-token"}
+)
+_PARAMETERS = frozenset(
+    {"access_token", "oauth_token", "private_token", "job_token", "api_key", "apikey"}
+)
+# What the real key is sent beside, where the placeholder came as the user's name.
+_NO_PASSWORD = (b"", b"x-oauth-basic", b"X")
+
+
+def require_private_channel(request: Request) -> None:
+    if request.scheme != "https" and not is_loopback(request.host):
+        raise Refusal("a key is sent only over TLS or to loopback; use https", violation=False)
+
+
+def drop_own(request: Request, credentials: Iterable[Credential]) -> None:
+    """Otherwise the agent could send data to an account of its own on the same service."""
+    names = _HEADERS | {credential.header.lower().encode() for credential in credentials}
+    # Servers that pass headers as variables read `_` as `-`.
+    names = frozenset(name.replace(b"_", b"-") for name in names)
+    request.headers[:] = [f for f in request.headers if f[0].replace(b"_", b"-") not in names]
+    request.query = "&".join(
+        pair
+        for pair in request.query.split("&")
+        if not _PARAMETERS.intersection(
+            unquote_plus(part.partition("=")[0]).lower() for part in pair.split(";")
+        )
+    )
+
+
+def carries(sent: bytes, variable: str) -> bool:
+    """Whether a header's value holds this variable's placeholder."""
+    stand_in = placeholder(variable).encode()
+    return stand_in in (sent.rpartition(b" ")[2], *_basic(sent))
+
+
+def header_value(credential: Credential, sent: bytes, secret: bytes) -> bytes:
+    """The real header, in the style in which the client `sent` the placeholder, if it did."""
+    stand_in = placeholder(credential.env).encode()
+    if credential.user is not None:
+        return _encode(credential.user.encode(), secret)
+    if pair := _basic(sent):
+        user, password = pair
+        if password == stand_in:
+            return _encode(user, secret)
+        if user == stand_in and password in _NO_PASSWORD:
+            return _encode(secret, password)
+    if match := re.fullmatch(rb"([A-Za-z-]{1,20} )?" + re.escape(stand_in), sent):
+        return (match[1] or b"") + secret
+    return b"Bearer " + secret if credential.header.lower() == "authorization" else secret
+
+
+def _basic(value: bytes) -> tuple[bytes, ...]:
+    scheme, _, text = value.partition(b" ")
+    if scheme.lower() != b"basic":
+        return ()
+    try:
+        user, _, password = base64.b64decode(text.strip(), validate=True).partition(b":")
+    except ValueError:
+        return ()
+    return user, password
+
+
+def _encode(user: bytes, password: bytes) -> bytes:
+    return b"Basic " + base64.b64encode(user + b":" + password)

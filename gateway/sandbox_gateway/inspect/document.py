@@ -1,0 +1,92 @@
+"""Reads a JSON request so that no server can read it another way."""
+
+import json
+import re
+import unicodedata
+from functools import lru_cache
+from typing import Any
+
+from sandbox_gateway.http.messages import Refusal, Request
+from sandbox_gateway.inspect.coding import CodingError, take_decoder
+from sandbox_gateway.inspect.threads import aside
+from sandbox_gateway.proxy.inspection import Body
+
+_JSON_TYPE = re.compile(rb'application/(?:[\w.-]+\+)?json(?:\s*;\s*charset="?utf-8"?)?', re.I)
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_MAX_VALUES = 500_000  # Three bytes of JSON can take a hundred once parsed.
+
+
+async def read_plain(request: Request, body: Body, limit: int) -> bytes:
+    """The whole body, decoded. It goes upstream decoded too, so both sides read the same bytes."""
+    data = await body.whole()
+    try:
+        if decoder := take_decoder(request.headers, limit):
+            data = await aside(decoder.feed, data)
+            decoder.end()
+            body.replace(data)
+    except CodingError as error:
+        raise Refusal(f"the body {error}, so it cannot be checked") from None
+    return data
+
+
+def require_json_type(request: Request) -> None:
+    """Under another type or charset, the same bytes could be a form or a different text."""
+    if not _JSON_TYPE.fullmatch((request.header(b"content-type") or b"").strip()):
+        raise Refusal("the body can only be checked as Content-Type: application/json, in UTF-8")
+
+
+def parse(data: bytes) -> Any:
+    """RFC 8259 and nothing more: UTF-8, no NaN, and no key twice."""
+    if (
+        _values(data) > _MAX_VALUES
+        and _values(_STRING.sub(b"", data, 2 * _MAX_VALUES)) > _MAX_VALUES
+    ):
+        reason = f"the body's JSON has over {_MAX_VALUES} values, too many to be checked"
+        raise Refusal(reason, 413, violation=False)
+    try:
+        return json.loads(data.decode(), object_pairs_hook=_unique, parse_constant=_no_constant)
+    except RecursionError:
+        raise Refusal("the body's JSON is nested too deeply to be checked") from None
+    except ValueError as error:
+        # A decoding error's own text would quote the body.
+        place = f" at character {error.pos}" if isinstance(error, json.JSONDecodeError) else ""
+        raise Refusal(f"the body is not valid UTF-8 JSON{place}, so it cannot be checked") from None
+
+
+def fields(value: dict[str, Any]) -> dict[str, Any]:
+    """An object by folded key. Two keys that fold alike are as ambiguous as a duplicate."""
+    folded = {fold(key): item for key, item in value.items()}
+    if len(folded) != len(value):
+        raise Refusal("the body spells one key in two ways, and servers differ on which counts")
+    return folded
+
+
+def fold(key: str) -> str:
+    """One spelling for a key: Go servers ignore case, and Google's take snake_case or camelCase."""
+    return _fold(key) if len(key) <= 64 else _fold.__wrapped__(key)
+
+
+def quote(text: object) -> str:
+    """Text from the sandbox, made fit to stand in a reason."""
+    return ascii(text[:80]) if isinstance(text, str) else f"a JSON {type(text).__name__}"
+
+
+def _values(data: bytes) -> int:
+    return sum(map(data.count, (b",", b"[", b"{")))
+
+
+@lru_cache(4096)
+def _fold(key: str) -> str:
+    key = key.partition("\0")[0]  # Where a C string ends.
+    return unicodedata.normalize("NFKC", key).upper().lower().replace("_", "").replace("-", "")
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) != len(pairs):
+        raise Refusal("the body has a duplicate JSON key, and servers differ on which counts")
+    return value
+
+
+def _no_constant(name: str) -> None:
+    raise ValueError(name)

@@ -1,0 +1,175 @@
+"""One held request, from its checks to the end of its reply."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from sandbox_gateway.http.messages import Event, Headers, Refusal, Request
+from sandbox_gateway.inspect import credentials, threads
+from sandbox_gateway.inspect.coding import CodingError, Decoder, take_decoder
+from sandbox_gateway.inspect.inference import Call, in_api_shape
+from sandbox_gateway.inspect.scrub import Patterns, Scrubber, patterns_for
+from sandbox_gateway.proxy.inspection import Body, Hold
+from sandbox_policy.errors import PolicyError
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from sandbox_gateway.inspect.keys import Key
+    from sandbox_gateway.inspect.stage import Ask
+    from sandbox_policy.decider import Decision
+    from sandbox_policy.rules import Rule
+    from sandbox_policy.sealed import Credential
+
+
+class Held(Hold):
+    def __init__(
+        self,
+        decisions: tuple[Decision, ...],
+        ask: Ask | None,
+        call: Call | None,
+        backend_key: Key | None,
+        in_scope: list[tuple[Credential, Credential, Key | None]],
+        echoes: list[Key],
+        limit: int,
+        thread: Executor,
+    ) -> None:
+        self._thread = thread
+        self._decisions, self._ask, self._call, self._limit = decisions, ask, call, limit
+        self._backend_key, self._in_scope, self._echoes = backend_key, in_scope, echoes
+        self._used: list[Key] = []
+        self._sent = self._head_only = False
+        self._decoder: Decoder | None = None
+        self._patterns: Patterns | None = None
+        self._scrubber: Scrubber | None = None
+
+    async def admit(self, request: Request, body: Body) -> None:
+        threads.thread.set(self._thread)
+        try:
+            await self._admit(request, body)
+        except Refusal as refusal:
+            raise self._shaped(refusal) from None
+
+    async def _admit(self, request: Request, body: Body) -> None:
+        for decision in self._decisions:
+            if decision.rule:
+                await self._check_option(decision.rule, request, body)
+        chosen = self._choose_credentials(request)
+        if self._call:
+            await self._call.check(request, body)
+        if asking := [decision for decision in self._decisions if decision.action == "ask"]:
+            if self._ask is None:
+                raise Refusal("its rule needs an approval, and nobody can be asked here")
+            await self._ask(request, asking[-1], await body.whole())
+        if self._call:
+            await self._call.reserve(body)
+            if self._backend_key:
+                self._call.add_key(request, await self._secret(request, self._backend_key))
+        for credential, key, sent in chosen:
+            value = credentials.header_value(credential, sent, await self._secret(request, key))
+            request.headers.append((credential.header.encode(), value))
+        if self._call or self._echoes:
+            unwanted = (b"accept-encoding", b"grpc-accept-encoding")
+            request.headers[:] = [field for field in request.headers if field[0] not in unwanted]
+            request.headers.append((b"accept-encoding", b"identity"))
+        self.checks_messages = bool(self._echoes)
+        self._head_only = request.method == "HEAD"
+
+    async def _check_option(self, rule: Rule, request: Request, body: Body) -> None:
+        name = "mcp" if rule.tools else "git" if rule.refs else "graphql" if rule.graphql else None
+        if name is None:
+            return
+        module = importlib.import_module(f"sandbox_gateway.inspect.{name}")
+        try:
+            await module.check(rule, request, body, self._limit)
+        except Refusal as refusal:
+            refusal.event.setdefault("rule", str(rule))
+            raise
+
+    def _choose_credentials(self, request: Request) -> list[tuple[Credential, Key, bytes]]:
+        """One for each header: that whose placeholder the client sent, or else the first."""
+        if not self._in_scope:
+            return []
+        chosen: dict[str, tuple[Credential, Key, bytes]] = {}
+        for wanted, credential, key in self._in_scope:
+            sent = request.header(wanted.header.encode()) or b""
+            if key and (credential.header not in chosen or credentials.carries(sent, wanted.env)):
+                chosen[credential.header] = credential, key, sent
+        credentials.drop_own(request, [item for entry in self._in_scope for item in entry[:2]])
+        return list(chosen.values())
+
+    async def _secret(self, request: Request, key: Key) -> bytes:
+        credentials.require_private_channel(request)
+        try:
+            secret = await key.value()
+        except PolicyError as error:
+            # The cause names host paths and commands, so it goes to the log and not to the agent.
+            raise Refusal(
+                "the gateway could not read the key again; the audit log says why",
+                503,
+                violation=False,
+                event={"error": error.cause},
+            ) from None
+        self._used.append(key)
+        return secret
+
+    def sending(self) -> None:
+        self._sent = True
+
+    def reply_head(self, status: int, headers: Headers) -> None:
+        if status == 401:
+            for key in self._used:
+                key.rejected()
+        if secrets := tuple(value for key in self._echoes for value in key.values):
+            self._patterns = patterns_for(secrets)
+            self._patterns.mask_headers(headers)
+            kind = dict(headers).get(b"content-type", b"")
+            self._scrubber = Scrubber(self._patterns, kind.startswith(b"application/grpc"))
+        try:
+            if self._call:
+                self._call.reply_head(status)
+            if (self._call or secrets) and not self._head_only and status not in (101, 204, 304):
+                self._decoder = take_decoder(headers, self._limit)
+        except CodingError as error:
+            raise self._unreadable(error) from None
+        except Refusal as refusal:
+            raise self._shaped(refusal) from None
+        self.changes_length = self._decoder is not None
+
+    def reply_data(self, data: bytes) -> bytes:
+        try:
+            data = self._decoder.feed(data) if self._decoder else data
+        except CodingError as error:
+            raise self._unreadable(error) from None
+        if self._call:
+            self._call.reply_data(data)
+        return self._scrubber.feed(data) if self._scrubber else data
+
+    def reply_end(self, trailers: Headers) -> bytes:
+        try:
+            if self._decoder:
+                self._decoder.end()
+        except CodingError as error:
+            raise self._unreadable(error) from None
+        if self._call:
+            self._call.reply_end()
+        if self._patterns:
+            self._patterns.mask_headers(trailers)
+        return self._scrubber.end() if self._scrubber else b""
+
+    def server_message(self, message: bytes) -> bytes:
+        return self._patterns.mask(message) if self._patterns else message
+
+    def close(self) -> Event:
+        event = self._call.close(self._sent) if self._call else {}
+        if self._used:
+            event["key_added"] = True
+        return event
+
+    def _unreadable(self, error: CodingError) -> Refusal:
+        reason = f"the upstream's reply {error}, so it cannot be checked"
+        return self._shaped(Refusal(reason, 502, violation=False))
+
+    def _shaped(self, refusal: Refusal) -> Refusal:
+        return in_api_shape(refusal) if self._call else refusal

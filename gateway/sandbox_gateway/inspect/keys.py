@@ -1,0 +1,141 @@
+"""The real keys: read from the host's environment, a file or a command, and again on expiry."""
+
+import asyncio
+import os
+import stat
+import time
+from collections.abc import Mapping, Sequence
+
+from sandbox_policy.errors import PolicyError
+from sandbox_policy.sealed import KeySource, Policy
+
+MIN_LENGTH = 8  # Masking anything shorter would damage honest replies.
+_MAX_LENGTH = 16 * 1024
+_RETRY_SECONDS = 2.0  # Bounds how often a sandbox can make the host run a key's command.
+_REMEMBERED = 4
+
+
+class Key:
+    def __init__(
+        self, source: KeySource, environ: Mapping[str, str], writable: Sequence[str] = ()
+    ) -> None:
+        self.values: tuple[bytes, ...] = ()  # Newest first; an older one may still be valid.
+        self._source, self._environ, self._writable = source, environ, writable
+        self._path = environ.get("PATH", os.defpath)
+        self._read_at = self._expires = float("-inf")
+        self._reading: asyncio.Task[PolicyError | None] | None = None
+
+    async def value(self) -> bytes:
+        """The current value, or a PolicyError. Concurrent callers share one reading."""
+        if self._reading is None or (self._reading.done() and time.monotonic() >= self._expires):
+            self._reading = asyncio.create_task(self._refresh())
+        if error := await asyncio.shield(self._reading):
+            raise PolicyError(error.cause, error.fix)
+        return self.values[0]
+
+    def rejected(self) -> None:
+        """The service answered 401, so the key may have expired before its `ttl`."""
+        self._expires = min(self._expires, self._read_at + _RETRY_SECONDS)
+
+    def keep_from(self, writable: Sequence[str]) -> None:
+        """Raise if one more sandbox could change the command. Its folders stay out of PATH."""
+        if self._source.command:
+            from sandbox_gateway.inspect.key_command import check, without
+
+            path = without(self._path, self._writable)
+            check(self._source.command, {**self._environ, "PATH": path}, writable)
+            self._path = without(self._path, writable)
+
+    async def _refresh(self) -> PolicyError | None:
+        try:
+            value = self._checked(await self._read())
+        except PolicyError as error:
+            self._expires = time.monotonic() + _RETRY_SECONDS
+            return error
+        if value not in self.values[:1]:
+            self.values = (value, *self.values[: _REMEMBERED - 1])
+        self._read_at = time.monotonic()
+        self._expires = self._read_at + self._source.ttl
+        return None
+
+    async def _read(self) -> bytes:
+        source = self._source
+        if source.env is not None:
+            if not self._environ.get(source.env):
+                raise PolicyError(
+                    f"the policy takes a key from ${source.env}, which is not set",
+                    f"export {source.env} where the gateway starts, or change the policy's `key`",
+                )
+            return os.fsencode(self._environ[source.env])
+        if source.file is not None:
+            return _read_file(source.file)
+        from sandbox_gateway.inspect.key_command import run
+
+        environ = {**self._environ, "PATH": self._path}
+        return await asyncio.to_thread(run, source.command, environ, self._writable)
+
+    def _checked(self, value: bytes) -> bytes:
+        source, value = self._source, value.strip()
+        name = f"${source.env}" if source.env else source.file or f"`{source.command[0]}`"
+        if len(value) > _MAX_LENGTH or not (value.isascii() and value.decode().isprintable()):
+            raise PolicyError(
+                f"the key from {name} is not one line of printable ASCII",
+                "give the key alone; a `command` such as jq can pick it out of a larger file",
+            )
+        if len(value) < MIN_LENGTH:
+            raise PolicyError(
+                f"the key from {name} is under {MIN_LENGTH} characters, too short to be"
+                " scrubbed from replies",
+                "use a longer key, or leave `key` out if the server needs none",
+            )
+        return value
+
+
+class Keys:
+    """Every key that one policy names. A gateway has one of these, from its own policy."""
+
+    def __init__(self, policy: Policy, environ: Mapping[str, str] = os.environ) -> None:
+        writable = policy.filesystem.write
+        self._keys = {source: Key(source, environ, writable) for source in policy.keys}
+
+    def __getitem__(self, source: KeySource) -> Key:
+        return self._keys[source]
+
+    def keep_from(self, sandbox: Policy) -> None:
+        """Raise if a sandbox with a policy of its own could get at one of these keys."""
+        from sandbox_gateway.inspect.key_command import within
+
+        files = sandbox.filesystem
+        hidden = {*files.absent, *(source.file for source in sandbox.keys)}
+        for source, key in self._keys.items():
+            # Hidden by its own policy, the file's links are pinned, and its renewal ends the run.
+            if source.file and source.file not in hidden:
+                if within(source.file, files.read + files.write):
+                    raise PolicyError(
+                        f"the policy grants {source.file}, a key file of the shared gateway's",
+                        "add it to `filesystem.absent`, or move it out of the granted folder",
+                    )
+            if source.env in sandbox.process.env:
+                raise PolicyError(
+                    f"{source.env} holds a real key of the shared gateway's",
+                    "remove it from `process.env`",
+                )
+            key.keep_from(sandbox.filesystem.write)
+
+    async def load(self) -> None:
+        """Read them all, so that a missing one stops the run at its start."""
+        for key in self._keys.values():
+            await key.value()
+
+
+def _read_file(path: str) -> bytes:
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise OSError(0, "not a regular file")
+            return file.read(2 * _MAX_LENGTH)
+    except OSError as error:
+        raise PolicyError(
+            f"the key file {path} cannot be read ({error.strerror})",
+            "put the key in that file, or change the policy's `key`",
+        ) from None

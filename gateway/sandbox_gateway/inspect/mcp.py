@@ -1,0 +1,67 @@
+"""`tools=`: which tools of an MCP server may be called, over its Streamable HTTP transport."""
+
+import json
+import re
+from fnmatch import fnmatchcase
+from typing import Any
+
+from sandbox_gateway.http.messages import Refusal, Request
+from sandbox_gateway.inspect.document import fields, parse, quote, read_plain, require_json_type
+from sandbox_gateway.inspect.threads import SMALL, aside
+from sandbox_gateway.proxy.inspection import Body
+from sandbox_policy.rules import Rule
+
+# What a session needs besides its calls. Reading a resource or a prompt is not a listed tool.
+_HOUSEKEEPING = re.compile(
+    r"initialize|ping|server/discover|logging/setLevel|subscriptions/listen|notifications/[\w/]+"
+    r"|(tools|prompts|resources|resources/templates)/list|tasks/(get|list|result|cancel)"
+)
+
+
+async def check(rule: Rule, request: Request, body: Body, limit: int) -> None:
+    data = await read_plain(request, body, limit)
+    if not data and request.method in ("GET", "HEAD", "DELETE"):  # Listens, or ends the session.
+        return
+    require_json_type(request)
+    await aside(_check_body, rule, request, data, quick=len(data) <= SMALL)
+
+
+def _check_body(rule: Rule, request: Request, data: bytes) -> None:
+    document = parse(data)
+    for message in document if isinstance(document, list) else [document]:
+        if not isinstance(message, dict):
+            raise Refusal("the body is not a JSON-RPC message")
+        _check_message(rule, request, fields(message))
+
+
+def _check_message(rule: Rule, request: Request, message: dict[str, Any]) -> None:
+    method = message.get("method")
+    _agree(request, b"mcp-method", method)
+    if "method" not in message and ("result" in message or "error" in message):
+        return  # An answer to the server's own request.
+    if method != "tools/call":
+        if not (isinstance(method, str) and _HOUSEKEEPING.fullmatch(method)):
+            raise _refusal(message, f"the MCP method {quote(method)} is not open under tools=")
+        return
+    params = message.get("params")
+    name = fields(params).get("name") if isinstance(params, dict) else None
+    _agree(request, b"mcp-name", name)
+    if not isinstance(name, str) or not re.fullmatch(r"[\w./:-]+", name, re.ASCII) or ".." in name:
+        raise _refusal(message, f"{quote(name)} is not the name of an MCP tool")
+    if not any(fnmatchcase(name, pattern) for pattern in rule.tools):
+        allowed = ",".join(rule.tools)
+        raise _refusal(message, f"the MCP tool {quote(name)} is not in tools={allowed}")
+
+
+def _agree(request: Request, header: bytes, value: object) -> None:
+    """A server may route by these headers and never compare them with the body."""
+    sent = request.header(header)
+    if sent is not None and sent.decode("latin-1") != value:
+        raise Refusal(f"the {header.decode()} header differs from the body")
+
+
+def _refusal(message: dict[str, Any], reason: str) -> Refusal:
+    call = message.get("id")
+    error = {"code": -32001, "message": f"sandbox-gateway: {reason}. Retrying cannot help."}
+    reply = {"jsonrpc": "2.0", "id": call if isinstance(call, int | str) else None, "error": error}
+    return Refusal(reason, body=json.dumps(reply).encode())

@@ -1,0 +1,117 @@
+"""Decides which requests of a sandbox are held. Each check is imported when first needed."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from sandbox_gateway.http.messages import Refusal, Request
+from sandbox_gateway.proxy.inspection import Hold
+from sandbox_policy.rules import covers_host
+from sandbox_policy.sealed import Budget, Credential, Policy
+from sandbox_policy.trie import Trie
+
+if TYPE_CHECKING:
+    from sandbox_gateway.inspect.budget import Store
+    from sandbox_gateway.inspect.inference import Account, Call
+    from sandbox_gateway.inspect.keys import Key, Keys
+    from sandbox_policy.decider import Decision
+
+# Given the request, the decision that asks and the whole body. Returns, or raises Refusal.
+Ask = Callable[[Request, "Decision", bytes], Awaitable[None]]
+
+
+class Holds:
+    """One sandbox's hold stage.
+
+    `keys` are those of `ceiling` if there is one, else of `policy`; a client that has not
+    authenticated is not `keyed`, so they are only scrubbed for it. Without a `store`, the
+    budget is counted in this object.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        sandbox_id: str,
+        keys: Keys | None,
+        keyed: bool = True,
+        ceiling: Policy | None = None,
+        ask: Ask | None = None,
+        store: Store | None = None,
+    ) -> None:
+        self._policies = (policy, ceiling) if ceiling else (policy,)
+        self._sandbox_id, self._ask, self._store = sandbox_id, ask, store
+        self._keys, self._masked = keys if keyed else None, keys
+        self._limit = min(each.network.limits.body for each in self._policies)
+        self._account: Account | None = None
+        self._thread = ThreadPoolExecutor(1)  # It starts when first needed, and ends with us.
+        self._scopes = [
+            [(credential, Trie(credential.scopes)) for credential in each.network.credentials]
+            for each in self._policies
+        ]
+        owner = self._policies[-1]
+        self._key_hosts = {(b.host, b.key) for b in owner.inference.backends if b.key}
+        self._key_hosts |= {(s.host, c.key) for c in owner.network.credentials for s in c.scopes}
+
+    def claim(self, request: Request, decision: Decision, above: Decision | None) -> Hold | None:
+        decisions = (decision, above) if above else (decision,)
+        is_call = any(each.backend for each in decisions)
+        credentials = [] if is_call else self._credentials(request)
+        # A host may echo a key outside the scope that it was sent in.
+        echoes = self._echoes(request.host)
+        guarded = any(each.rule and each.rule.guarded for each in decisions)
+        if not (is_call or credentials or echoes or guarded):
+            return None
+        from sandbox_gateway.inspect.inspected import Held
+
+        call = self._call(decisions) if is_call else None
+        backend = decisions[-1].backend
+        key = self._keys[backend.key] if self._keys and backend and backend.key else None
+        return Held(decisions, self._ask, call, key, credentials, echoes, self._limit, self._thread)
+
+    def _echoes(self, host: str) -> list[Key]:
+        if (keys := self._masked) is None:
+            return []
+        return [keys[key] for pattern, key in self._key_hosts if covers_host(pattern, host)]
+
+    def _credentials(self, request: Request) -> list[tuple[Credential, Credential, Key | None]]:
+        """Each credential in scope as the sandbox names it, as the keys' owner does, its key."""
+        place = request.scheme, request.host, request.port, request.path, request.query
+        named = [
+            [item for item, scopes in policy if scopes.decide("GET", *place).action == "allow"]
+            for policy in self._scopes
+        ]
+        found = []
+        for wanted in named[0]:
+            offered = [item for item in named[-1] if item.env == wanted.env]
+            if not offered:
+                raise Refusal(
+                    f"the shared gateway's policy has no credential {wanted.env} for this URL,"
+                    " and keys come from that policy alone",
+                    violation=False,
+                )
+            held = wanted if len(named) == 1 else offered[0]
+            found.append((wanted, held, self._keys[held.key] if self._keys else None))
+        # Where only the ceiling names one, the agent still may not bring its own.
+        return found + [(item, item, None) for item in named[-1] if len(named) > 1]
+
+    def _call(self, decisions: tuple[Decision, ...]) -> Call:
+        from sandbox_gateway.inspect.budget import MemoryLedger
+        from sandbox_gateway.inspect.inference import Account, Call, in_api_shape
+
+        backends = [each.backend for each in decisions if each.backend]
+        if len(backends) != len(decisions) or backends[0].api != backends[-1].api:
+            reason = "the sandbox's policy and the shared gateway's must both name this backend"
+            raise in_api_shape(Refusal(reason, violation=False))
+        if self._account is None:
+            budgets = [policy.inference.budget for policy in self._policies]
+            self._account = Account(
+                self._store(self._sandbox_id) if self._store else MemoryLedger(),
+                Budget(min(b.tokens for b in budgets), min(b.requests for b in budgets)),
+                min(policy.network.limits.reply for policy in self._policies),
+            )
+        # If the two policies differ on the route, its stricter reading is the built-in one.
+        endpoint = decisions[-1].endpoint or decisions[0].endpoint
+        return Call(backends, endpoint, self._account, self._limit)

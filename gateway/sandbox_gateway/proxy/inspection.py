@@ -1,0 +1,76 @@
+"""The seam at which a request is held: what the data path asks of the `hold` package."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from sandbox_gateway.http.messages import Event, Headers, Request
+    from sandbox_policy.decider import Decision
+
+
+class Body(Protocol):
+    """A held request's body. Whatever is read is kept, and sent on once the hold admits it."""
+
+    async def more(self) -> bytes:
+        """The next piece, or b"" at the end. Past `limits.body`, raises a Refusal (413)."""
+
+    async def whole(self) -> bytes:
+        """All of it, the pieces that `more` gave included, within the same limit."""
+
+    def replace(self, body: bytes) -> None:
+        """Send this instead. Only after `whole`; the gateway corrects the length."""
+
+
+class Hold:
+    """What one request must still pass after its rule. The defaults let everything through.
+
+    Any method but `close` may raise Refusal. Once the reply's head has gone to the client, a
+    refusal can only break the stream; it is audited all the same.
+    """
+
+    changes_length = False  # Read after `reply_head`. If true, Content-Length is dropped.
+    checks_messages = False  # Read after `admit`. If true, a WebSocket is read, uncompressed.
+
+    async def admit(self, request: Request, body: Body) -> None:
+        """Runs before anything is resolved or dialled; is cancelled if the client leaves.
+
+        May edit `request.headers` and `request.query`, and nothing else of the request.
+        """
+
+    def sending(self) -> None:
+        """The request is about to leave on an open connection. A retry calls this again."""
+
+    def reply_head(self, status: int, headers: Headers) -> None:
+        """The final reply, or a 101. May edit `headers`, which are in the form of a request's.
+
+        The upstream's reason phrase and its other 1xx replies never reach a held request's client.
+        """
+
+    def reply_data(self, data: bytes) -> bytes:
+        """A piece of the reply's body, unchunked. Returns what to pass on now."""
+        return data
+
+    def reply_end(self, trailers: Headers) -> bytes:
+        """The reply is complete. May edit `trailers`; returns whatever was kept back."""
+        return b""
+
+    def client_message(self, message: bytes) -> None:
+        """A whole WebSocket message, text or binary, on its way out."""
+
+    def server_message(self, message: bytes) -> bytes:
+        """A whole WebSocket message, or a control frame's payload, on its way in."""
+        return message
+
+    def close(self) -> Event:
+        """Called exactly once, however the exchange ends. Returns fields for its audit event."""
+        return {}
+
+
+class Claims(Protocol):
+    def claim(self, request: Request, decision: Decision, above: Decision | None) -> Hold | None:
+        """The hold for a request whose decisions are "allow" or "ask". May raise Refusal.
+
+        `above` is the decision of the gateway's own policy, where that is a ceiling. An "ask"
+        that gets no hold is refused.
+        """

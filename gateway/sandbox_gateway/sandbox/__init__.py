@@ -1,0 +1,1 @@
+"""One attached sandbox: its log, budget, approvals and resolver."""

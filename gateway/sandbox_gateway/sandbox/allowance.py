@@ -1,0 +1,50 @@
+"""How much one sandbox may add to the logs. Past that it is made to wait; no event is dropped."""
+
+import asyncio
+import json
+from collections.abc import Callable
+
+from sandbox_gateway.link.audit.writer import Event
+
+_PERIOD = 3600.0
+_CHAIN, _REQUEST = 250, 200  # Bytes, about: what a writer adds, and an allow without its URL.
+_NOTICE = 60.0
+
+
+class Allowance:
+    """A bucket of `size` bytes that fills in an hour. `rest` takes the seconds to wait."""
+
+    def __init__(self, size: int, rest: Callable[[float, bool], None]) -> None:
+        self._size, self._rest = size, rest
+        self._loop = asyncio.get_running_loop()
+        self._left, self._filled = float(size), self._loop.time()
+        self._quiet_until = 0.0
+        self._due = False
+
+    def spend(self, event: Event) -> None:
+        if "probe" in event:  # Ours, not the command's.
+            return
+        if event["decision"] == "allow":
+            self._left -= _CHAIN + _REQUEST + len(event.get("url", ""))
+        else:
+            self._left -= _CHAIN + len(json.dumps(event, default=str))
+        if self._left < 0 and not self._due:
+            self._due = True
+            self._loop.call_soon(self._overdrawn)  # The event's own request is answered first.
+
+    def wait(self) -> float:
+        """Seconds until the sandbox may go on; 0 if it may now."""
+        if self._left >= 0:
+            return 0.0
+        now, rate = self._loop.time(), self._size / _PERIOD
+        self._left = min(self._size, self._left + (now - self._filled) * rate)
+        self._filled = now
+        return max(0.0, -self._left / rate)
+
+    def _overdrawn(self) -> None:
+        if seconds := self.wait():
+            news = self._filled >= self._quiet_until
+            if news:
+                self._quiet_until = self._filled + max(_NOTICE, seconds)
+            self._rest(seconds, news)
+        self._due = False

@@ -1,0 +1,126 @@
+"""Requests that wait for a person, and the socket on which that person answers.
+
+The socket has an abstract name. Such names belong to a network namespace, so no sandbox can
+reach it, whatever paths its policy grants, and nothing is left on disk when a gateway is killed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+import time
+from typing import TYPE_CHECKING, NamedTuple
+
+from sandbox_gateway.http.messages import Refusal, Request
+from sandbox_gateway.link import wire
+from sandbox_gateway.link.channel import Acceptor, UnixChannel
+from sandbox_gateway.link.client import peer_of
+from sandbox_gateway.link.wire import LinkError, Message
+
+if TYPE_CHECKING:
+    from sandbox_gateway.sandbox.attachment import Attachment
+    from sandbox_policy.decider import Decision
+
+_PREFIX = "sandbox-gateway/approvals/"
+_MOST_WAITING = 16  # For one sandbox: each holds a body, and a person's attention.
+_PREVIEW = 2048
+
+
+class _Waiting(NamedTuple):
+    attachment: Attachment
+    summary: Message
+    body: bytes
+    answer: asyncio.Future[tuple[bool, int]]
+
+
+class Desk:
+    """One for each gateway process, opened by the first request that needs it."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, _Waiting] = {}
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(f"\0{_PREFIX}{os.geteuid()}/{os.urandom(8).hex()}")
+        listener.listen()
+        self._acceptor = Acceptor(listener, self._serve)
+
+    async def ask(
+        self, attachment: Attachment, request: Request, decision: Decision, body: bytes
+    ) -> None:
+        """Return if a person approves this one request. Anything else raises Refusal."""
+        if sum(other.attachment is attachment for other in self._waiting.values()) >= _MOST_WAITING:
+            reason = f"{_MOST_WAITING} requests already wait for approval"
+            raise Refusal(reason, 429, violation=False)
+        key, patience = os.urandom(4).hex(), attachment.policy.network.limits.ask
+        fields = {"approval": key, "method": request.method, "url": request.url}
+        summary = {
+            **fields,
+            "sandbox": attachment.id,
+            "query": request.query,
+            "rule": str(decision.rule),
+            "headers": [[text.decode("latin-1") for text in pair] for pair in request.headers],
+            "size": len(body),
+            "expires": time.time() + patience,
+        }
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting[key] = _Waiting(attachment, summary, body, answer)
+        if attachment.tell:
+            attachment.tell("waiting", fields)
+        try:
+            approved, uid = await asyncio.wait_for(answer, patience)
+        except TimeoutError:
+            reason = f"nobody approved this request within {patience:g} s"
+            raise Refusal(reason, violation=False, event={"approval": key}) from None
+        finally:
+            del self._waiting[key]
+        if not approved:
+            event = {"approval": key, "uid": uid}
+            raise Refusal("a person refused this request", violation=False, event=event)
+        approval = {"kind": "approval", "domain": decision.domain, "decision": "allow"}
+        attachment.record({**approval, "reason": "a person approved it", **fields, "uid": uid})
+
+    async def _serve(self, sock: socket.socket) -> None:
+        channel, uid = UnixChannel(sock), peer_of(sock)[1]
+        with channel:
+            if uid not in (0, os.geteuid()):
+                raise LinkError("this gateway belongs to another user", "run as that user")
+            message = await channel.expect("list", "answer")
+            wanted = message.get("approval")
+            found = [
+                waiting
+                for key, waiting in self._waiting.items()
+                if not waiting.answer.done()
+                and (key == wanted or (wanted is None and message["type"] == "list"))
+            ]
+            if message["type"] == "answer" and found:
+                found[0].answer.set_result((message["approve"] is True, uid))
+            shown = wire.MAX_MESSAGE // 8 if wanted else _PREVIEW
+            for waiting in found:
+                text = waiting.body[:shown].decode(errors="backslashreplace")
+                cut = len(waiting.body) > shown
+                channel.send("request", request={**waiting.summary, "body": text, "cut": cut})
+            channel.send("end")
+            await channel.expect()
+
+
+def query(kind: str, **fields: object) -> list[Message]:
+    """Send one message to each of this user's gateways; gather the requests that they name."""
+    with open("/proc/net/unix", errors="replace") as table:
+        names = {line.split()[-1] for line in table if f" @{_PREFIX}{os.geteuid()}/" in line}
+    found = []
+    for name in names:
+        # A gateway can end at any moment, and its requests with it.
+        with socket.socket(socket.AF_UNIX) as sock, contextlib.suppress(OSError):
+            sock.settimeout(10)
+            sock.connect("\0" + name[1:])
+            if peer_of(sock)[1] != os.geteuid():  # Anyone can take such a name.
+                continue
+            sock.sendall(wire.encode(kind, **fields))
+            inbox = wire.Inbox()
+            while (message := inbox.next()) or inbox.receive(sock):
+                if message and message["type"] != "request":
+                    break
+                if message:
+                    found.append(message["request"])
+    return sorted(found, key=lambda request: request["expires"])

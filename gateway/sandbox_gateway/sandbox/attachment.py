@@ -1,0 +1,134 @@
+"""One sandbox, as a gateway serves it."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from sandbox_gateway.link.audit.writer import Event, label
+from sandbox_gateway.proxy.session import Session
+from sandbox_gateway.sandbox.allowance import Allowance
+from sandbox_gateway.sandbox.datagrams import Datagrams
+from sandbox_gateway.sandbox.log import Trail, note
+from sandbox_gateway.sandbox.resolver import Resolver
+from sandbox_gateway.sandbox.stray import StrayWatcher
+from sandbox_policy.decider import Decider
+from sandbox_policy.sealed import Policy
+
+if TYPE_CHECKING:
+    from sandbox_gateway.inspect.budget import Store
+    from sandbox_gateway.serve.gateway import Gateway
+
+
+class Attachment:
+    """Its events go to the gateway's log, to the run's own, and, if refusals, to the run."""
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        sandbox: str,
+        policy: Policy,
+        decider: Decider,
+        *,
+        tell: Callable[[str, Event], None] | None = None,
+        audit_fd: int | None = None,
+        store: Store | None = None,
+    ) -> None:
+        """Without `tell` there is no run behind it: no probe phase, and no key is ever added."""
+        self.id, self.policy, self.decider = sandbox, policy, decider
+        self.tell = tell
+        self._gateway = gateway
+        self._label = label(sandbox, policy.digest)
+        self._own = None if audit_fd is None else Trail(audit_fd, sandbox, policy.digest)
+        self._trails = [trail for trail in (gateway.trail, self._own) if trail]
+        self._count = gateway.count
+        # --listen clients cannot be told apart, so slowing one would slow them all.
+        self._allowance = Allowance(policy.network.limits.log, self._rest) if tell else None
+        self._watchers: list[Datagrams] = []
+        self._cut_before_close: bool | None = None
+        self.session = Session(
+            sandbox,
+            policy,
+            authority=gateway.authority,
+            dialer=gateway.dialer,
+            record=self.record,
+            decider=decider,
+            ceiling=None if decider is gateway.decider else gateway.decider,
+            holds=gateway.holds_for(self, tell is not None, store or gateway.store),
+            probing=tell is not None,
+            audit_error=self._trails[0].fault if len(self._trails) == 1 else self.fault,
+        )
+        gateway.attachments.add(self)
+        if tell:
+            ceiling = {"ceiling": gateway.policy.digest} if gateway.policy else {}
+            self.record(note("attach", "the gateway serves this sandbox", **ceiling))
+            self.flush()
+
+    @property
+    def was_cut(self) -> bool:
+        """By a violation or by its run, and not merely by closing."""
+        return self.session.is_cut if self._cut_before_close is None else self._cut_before_close
+
+    def listen(self, listeners: list[tuple[str, socket.socket]]) -> None:
+        ports = [sock.getsockname()[1] for kind, sock in listeners if kind in ("proxy", "direct")]
+        for kind, sock in listeners:
+            if kind == "dns":
+                self._watchers.append(Resolver(sock, self.session, self.wait, self.decider))
+            elif kind == "stray":
+                self._watchers.append(StrayWatcher(sock, self.session, self.wait, ports))
+            else:
+                self.session.serve(sock, kind)
+
+    def record(self, event: Event) -> None:
+        for trail in self._trails:
+            trail.record(event, self._label)
+        if self._allowance:
+            self._allowance.spend(event)
+        if self._count:
+            self._count(event)
+        if self.tell and event["decision"] == "deny":
+            self.tell("refusal", event)
+
+    def wait(self) -> float:
+        """Seconds until it may add to the logs again."""
+        return self._allowance.wait() if self._allowance else 0.0
+
+    def fault(self) -> str | None:
+        for trail in self._trails:
+            if fault := trail.fault():
+                return fault
+        return None
+
+    def hand_over(self) -> None:
+        self._catch_up()
+        self.session.hand_over()
+
+    def flush(self) -> None:
+        self._catch_up()
+        for trail in self._trails:
+            trail.flush()
+
+    def close(self) -> str:
+        """The closing hash of the chain in the run's log. Raises OSError if that is incomplete."""
+        if self not in self._gateway.attachments:
+            return ""
+        self._gateway.attachments.remove(self)
+        for watcher in self._watchers:
+            watcher.close()
+        self._cut_before_close = self.session.is_cut
+        self.session.close()
+        return self._own.close() if self._own else ""
+
+    def _rest(self, seconds: float, news: bool) -> None:
+        if self not in self._gateway.attachments:
+            return
+        self.session.rest(seconds)
+        if news:
+            over = self.session.over("log", "what this sandbox logs in an hour", 429).reason
+            self.session.refuse("limit", f"{over}, so its requests are slowed", violation=False)
+
+    def _catch_up(self) -> None:
+        """The kernel answers a stray packet by itself, so its sender can be ahead of us."""
+        for watcher in self._watchers:
+            watcher.catch_up()

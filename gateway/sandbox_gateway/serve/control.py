@@ -1,0 +1,133 @@
+"""The gateway's side of a run's link."""
+
+import contextlib
+import functools
+import os
+import socket
+import stat
+from collections.abc import Callable
+
+from sandbox_certs.authority import Authority
+from sandbox_certs.trust import trust_env, trust_files
+from sandbox_gateway.link.audit.writer import Event
+from sandbox_gateway.link.channel import Channel, UnixChannel
+from sandbox_gateway.link.client import EDGE_ADDRESS, PROXY_PORT
+from sandbox_gateway.link.wire import LinkError
+from sandbox_gateway.sandbox.attachment import Attachment
+from sandbox_gateway.serve.gateway import Gateway
+from sandbox_policy.sealed import Policy
+
+_LISTENER_KINDS = {"proxy", "direct", "loopback", "dns", "stray"}
+_MAX_UNREAD = 1 << 20
+LOG_FIX = "free space for the log, or give --audit-log another file"
+
+
+async def serve_run(gateway: Gateway, sock: socket.socket) -> None:
+    """Serve the run at the other end of a Unix socket until it detaches or dies."""
+    channel = UnixChannel(sock)
+    with channel, contextlib.ExitStack() as owned:
+        channel.send("hello", private=gateway.private_paths)
+        message = await channel.expect("attach")
+        fds = channel.inbox.take_fds()
+        owned.callback(_close_all, fds)
+        kinds = message["listeners"]
+        if len(fds) != len(kinds) + bool(message["audit"]) or not _LISTENER_KINDS.issuperset(kinds):
+            raise LinkError(
+                "the gateway did not receive the run's listeners",
+                "raise the gateway's limit on open files",
+            )
+        policy, decider = await gateway.admit(message["policy"])
+        audit_fd = fds[-1] if message["audit"] else None
+        if gateway.policy and audit_fd is not None and _can_block(audit_fd):
+            raise LinkError(
+                "a shared gateway writes no run's log to a pipe or terminal, which could stall it",
+                "give --audit-log a file",
+            )
+        attachment = Attachment(
+            gateway, message["sandbox"], policy, decider, tell=teller(channel), audit_fd=audit_fd
+        )
+        owned.callback(abandon, attachment)
+        attachment.listen([(kind, socket.socket(fileno=fds.pop(0))) for kind in kinds])
+        await converse(gateway, channel, attachment, f"{EDGE_ADDRESS}:{PROXY_PORT}")
+
+
+async def converse(
+    gateway: Gateway,
+    channel: Channel,
+    attachment: Attachment,
+    proxy: str,
+    etc: str = "/etc",
+    resolves: bool = True,
+) -> None:
+    """Tell a run how to set up its sandbox, then do as it says."""
+    if fault := attachment.fault():
+        raise LinkError(fault, LOG_FIX)
+    policy = attachment.policy
+    files = files_for(gateway.authority, etc, bool(policy.network.tunnels))
+    channel.send("attached", env=_environment(policy, proxy, etc, resolves), files=files)
+    actions = {
+        "hand_over": attachment.hand_over,
+        "cut": attachment.session.cut,
+        "flush": attachment.flush,
+    }
+    while (kind := (await channel.expect(*actions, "detach"))["type"]) != "detach":
+        actions[kind]()
+        channel.send(kind)
+    try:
+        channel.send("detach", hash=attachment.close())
+    except OSError as error:
+        raise LinkError(f"the audit log is incomplete ({error.strerror})", LOG_FIX) from None
+    await channel.expect()  # The run closes first, once it has read all that we sent.
+
+
+@functools.lru_cache(maxsize=4)
+def files_for(authority: Authority, etc: str, public: bool) -> dict[str, str]:
+    files = trust_files(authority.certificate, etc, public)
+    return {path: data.hex() for path, data in files.items()}
+
+
+def teller(channel: Channel) -> Callable[[str, Event], None]:
+    told: set[str] = set()
+
+    def tell(kind: str, event: Event) -> None:
+        # A run that reads slowly misses events, but never the first violation in a domain.
+        first = event.get("violation") and event["domain"] not in told
+        if first:
+            told.add(event["domain"])
+        if first or channel.unsent() < _MAX_UNREAD:
+            channel.send(kind, event=event)
+
+    return tell
+
+
+def abandon(attachment: Attachment) -> None:
+    with contextlib.suppress(OSError):  # Nobody is left to tell; the missing closing record shows.
+        attachment.close()
+
+
+def _can_block(fd: int) -> bool:
+    mode = os.fstat(fd).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or os.isatty(fd)
+
+
+def _close_all(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def _environment(policy: Policy, proxy: str, etc: str, resolves: bool) -> dict[str, str]:
+    """`resolves` says that the sandbox has a stub resolver, for clients that ignore a proxy."""
+    host, _, port = proxy.rpartition(":")
+    java = " ".join(f"-D{s}.proxyHost={host} -D{s}.proxyPort={port}" for s in ("http", "https"))
+    env = trust_env(etc) if resolves else {**trust_env(etc, java), "NODE_USE_ENV_PROXY": "1"}
+    for name, value in (
+        ("http_proxy", f"http://{proxy}"),
+        ("https_proxy", f"http://{proxy}"),
+        ("no_proxy", "localhost,127.0.0.1,::1,0.0.0.0"),  # The command's own servers.
+    ):
+        env[name] = env[name.upper()] = value
+    if policy.inference.backends or policy.network.credentials:
+        from sandbox_gateway.inspect.environment import sandbox_env
+
+        env |= sandbox_env(policy)
+    return env

@@ -1,0 +1,95 @@
+"""What the sessions of one process share."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from sandbox_certs.authority import Authority
+from sandbox_gateway.link.audit.writer import Event
+from sandbox_gateway.proxy.dialer import Dialer
+from sandbox_gateway.sandbox.log import Trail
+from sandbox_policy.decider import Decider
+from sandbox_policy.sealed import NetworkLimits, Policy, from_json
+
+if TYPE_CHECKING:
+    from sandbox_gateway.inspect.budget import Store
+    from sandbox_gateway.inspect.keys import Keys
+    from sandbox_gateway.inspect.stage import Holds
+    from sandbox_gateway.sandbox.approvals import Desk
+    from sandbox_gateway.sandbox.attachment import Attachment
+
+
+class Gateway:
+    """An embedded gateway has no `policy` of its own; `serve` sets that and the fields below it."""
+
+    def __init__(self, authority: Authority) -> None:
+        self.authority = authority
+        self.dialer = Dialer(os.environ)
+        self.attachments: set[Attachment] = set()
+        self.policy: Policy | None = None
+        self.decider: Decider | None = None
+        self.keys: Keys | None = None
+        self.store: Store | None = None
+        self.trail: Trail | None = None
+        self.count: Callable[[Event], None] | None = None
+        self.private_paths: list[str] = []
+        self._desk: Desk | None = None
+
+    async def admit(self, sealed: str) -> tuple[Policy, Decider]:
+        """Compile a run's policy. Raises PolicyError if it cannot be served."""
+        policy, decider = _compile(sealed)
+        if self.policy:
+            if self.keys:
+                self.keys.keep_from(policy)
+            limits = NetworkLimits._make(
+                map(min, policy.network.limits, self.policy.network.limits)
+            )
+            return policy._replace(network=policy.network._replace(limits=limits)), decider
+        await self.load_keys(policy)
+        return policy, decider
+
+    async def load_keys(self, policy: Policy) -> None:
+        if policy.keys:
+            from sandbox_gateway.inspect.keys import Keys
+
+            self.keys = Keys(policy)
+            await self.keys.load()
+
+    def holds_for(self, attachment: Attachment, keyed: bool, store: Store | None) -> Holds | None:
+        policies = [attachment.policy, *([self.policy] if self.policy else [])]
+        if not any(map(_may_hold, policies)):
+            return None  # Most runs never pay for the import.
+        from sandbox_gateway.inspect.stage import Holds
+
+        return Holds(
+            attachment.policy,
+            sandbox_id=attachment.id,
+            ceiling=None if attachment.decider is self.decider else self.policy,
+            keys=self.keys,
+            keyed=keyed,
+            ask=lambda *request: self._open_desk().ask(attachment, *request),
+            store=store,
+        )
+
+    def _open_desk(self) -> Desk:
+        if self._desk is None:
+            from sandbox_gateway.sandbox.approvals import Desk
+
+            self._desk = Desk()
+        return self._desk
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(sealed: str) -> tuple[Policy, Decider]:
+    """An evaluation attaches thousands of runs with the same few policies."""
+    policy = from_json(sealed)
+    return policy, Decider(policy)
+
+
+def _may_hold(policy: Policy) -> bool:
+    return bool(policy.inference.backends or policy.network.credentials) or any(
+        rule.guarded for rule in policy.network.rules
+    )

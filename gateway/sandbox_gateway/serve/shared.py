@@ -1,0 +1,209 @@
+"""`sandbox-gateway serve`, in the order that it happens.
+
+All that can fail is done once, before the first fork, so the workers share one policy, one CA
+and one set of listeners, and a replacement differs in nothing from the worker that died.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import functools
+import gc
+import ipaddress
+import os
+import re
+import resource
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+from sandbox_certs.authority import CERT_FILE, KEY_FILE, Authority
+from sandbox_gateway.inspect.budget import Store
+from sandbox_gateway.link.audit.writer import AuditWriter, open_log
+from sandbox_gateway.sandbox.log import note
+from sandbox_gateway.serve.control import LOG_FIX
+from sandbox_gateway.serve.counters import Row
+from sandbox_gateway.serve.gateway import Gateway
+from sandbox_gateway.serve.listeners import show, tcp_listeners, unix_listener
+from sandbox_gateway.serve.processes import Job, Supervisor, say
+from sandbox_gateway.serve.worker import OWN_ID, Post, work
+from sandbox_policy.decider import Decider
+from sandbox_policy.errors import PolicyError
+from sandbox_policy.load.loader import load_policy
+from sandbox_policy.sealed import OnViolation, Policy
+
+_ADMIN = "admin listener"
+_NEVER_SHOWN = re.compile("/proc/|/dev/(?!shm/)")
+_PARENT = 69  # Bytes. With the rest of its path, a Unix socket's name has 107 at most.
+_GRACE = 5.0  # After the drain, for closing logs.
+
+
+def serve(args: argparse.Namespace) -> int:
+    _check_flags(args)
+    policy = load_policy(args.policy)
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    sys.setswitchinterval(0.0005)  # A thread that reads one sandbox's body must yield to the rest.
+    gateway = Gateway(Authority.create(args.ca_dir) if args.ca_dir else Authority.ephemeral())
+    gateway.policy, gateway.decider = policy, Decider(policy)
+    asyncio.run(gateway.load_keys(policy))
+    if args.valkey:
+        from sandbox_gateway.sandbox.valkey import ValkeyStore
+
+        gateway.store = ValkeyStore(args.valkey)
+
+    supervisor = Supervisor()  # From here on a signal waits, so that we always clean up.
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def private_folder() -> str:
+            places = os.environ.get("XDG_RUNTIME_DIR", ""), tempfile.gettempdir()
+            fits = (p for p in places if os.access(p, os.W_OK) and len(os.fsencode(p)) <= _PARENT)
+            parent = next(fits, "/tmp")
+            return stack.enter_context(tempfile.TemporaryDirectory("", "sandbox-gateway-", parent))
+
+        address = os.path.abspath(args.socket or os.path.join(private_folder(), "gateway.sock"))
+        control = stack.enter_context(unix_listener(address))
+        ca_file = Path(args.ca_dir or private_folder(), CERT_FILE)
+        if not args.ca_dir:
+            ca_file.write_bytes(gateway.authority.ca_pem)
+        gateway.private_paths = _private_paths(args, policy, address)
+
+        posts, admin = _posts(args, gateway, control)
+        book = _Book(posts[0].audit_fd, policy)
+        gc.freeze()  # So that a collection in a worker does not copy the shared pages.
+        for number, post in enumerate(posts, 1):
+            name = f"worker {number}"
+            ended = functools.partial(book.ended, name, post.row)
+            unused = [*_sockets(posts) - _sockets([post]), *([admin] if admin else [])]
+            supervisor.start(Job(name, functools.partial(work, gateway, post), ended, unused))
+        if admin:
+            supervisor.start(_admin_job(admin, posts, book))
+        _announce(args, policy, posts[0], admin, ca_file)
+        print(f"{address}\n", end="", flush=True)  # One write: the log may share stdout.
+
+        supervisor.run()
+        say("draining")
+        for sock in _sockets(posts):  # Our copies would keep the ports open, unanswered.
+            sock.close()
+        supervisor.stop(lambda name: name != _ADMIN, args.drain + _GRACE)
+        supervisor.stop(lambda name: name == _ADMIN, _GRACE)
+        return book.close()
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    if bool(args.remote) != bool(args.client_ca):
+        raise PolicyError("--remote and --client-ca go together", "give both, or neither")
+    if args.remote and not args.ca_dir:
+        raise PolicyError("remote sandboxes must know the gateway's CA", "add --ca-dir D")
+    if args.remote and args.workers > 1:
+        raise PolicyError(
+            "a remote sandbox's connections must all reach one worker",
+            "drop --workers, and run more replicas instead",
+        )
+
+
+def _private_paths(args: argparse.Namespace, policy: Policy, address: str) -> list[str]:
+    paths = [address, args.policy, args.audit_log, *(key.file for key in policy.keys)]
+    paths.append(args.ca_dir and os.path.join(args.ca_dir, KEY_FILE))
+    real = [os.path.realpath(path) for path in paths if path]
+    return [path for path in real if not _NEVER_SHOWN.match(path)]
+
+
+def _posts(
+    args: argparse.Namespace, gateway: Gateway, control: socket.socket
+) -> tuple[list[Post], socket.socket | None]:
+    listen = tcp_listeners("--listen", args.listen, args.workers) if args.listen else []
+    admin = tcp_listeners("--admin", args.admin) if args.admin else []
+    remote = None
+    if args.remote:
+        from sandbox_gateway.serve.remote import remote_context
+
+        context = remote_context(gateway.authority, args.client_ca)
+        remote = tcp_listeners("--remote", args.remote)[0], context
+    for sock in [*listen, *admin, *(remote[:1] if remote else ())]:
+        gateway.dialer.own_ports.add(sock.getsockname()[1])
+    audit_fd = open_log(args.audit_log) if args.audit_log else None
+    store = _listen_store(gateway) if listen else None
+    each: list[socket.socket | None] = [*listen] or [None] * args.workers
+    posts = [
+        Post(Row(), control, sock, remote, audit_fd, store, args.drain, bool(admin))
+        for sock in each
+    ]
+    return posts, admin[0] if admin else None
+
+
+def _listen_store(gateway: Gateway) -> Store | None:
+    """Every worker's --listen clients draw on one budget, which outlives a worker."""
+    if gateway.store or not (gateway.policy and gateway.policy.inference.backends):
+        return None
+    from sandbox_gateway.sandbox.shared_budget import WorkersLedger
+
+    ledger = WorkersLedger()
+    return lambda sandbox: ledger
+
+
+def _sockets(posts: list[Post]) -> set[socket.socket]:
+    held = [(post.control, post.listen, post.remote[0] if post.remote else None) for post in posts]
+    return {sock for group in held for sock in group if sock}
+
+
+def _admin_job(listener: socket.socket, posts: list[Post], book: "_Book") -> Job:
+    async def main(stop: asyncio.Event, hurry: asyncio.Event) -> None:
+        from sandbox_gateway.serve.admin import serve_admin  # aiohttp, in this process alone.
+
+        await serve_admin(listener, [post.row for post in posts], stop)
+
+    return Job(_ADMIN, main, functools.partial(book.ended, _ADMIN, Row()), _sockets(posts))
+
+
+def _announce(
+    args: argparse.Namespace, policy: Policy, post: Post, admin: socket.socket | None, ca_file: Path
+) -> None:
+    say(f"policy {policy.digest}, {args.workers} worker{'s' * (args.workers > 1)}")
+    say(f"CA certificate in {ca_file}")
+    if post.listen:
+        say(f"proxy on {show(post.listen)}")
+        if not ipaddress.ip_address(post.listen.getsockname()[0]).is_loopback:
+            say("warning: whoever can reach that port can make the requests that the policy allows")
+        if policy.on_violation != OnViolation():
+            say("warning: on-violation does not apply to --listen clients; theirs are only logged")
+    if post.remote:
+        say(f"remote sandboxes on {show(post.remote[0])}")
+    if admin:
+        say(f"admin on {show(admin)}")
+    for tunnel in policy.network.tunnels:
+        say(f"tunnel to {tunnel.host}:{tunnel.port}: its traffic is not inspected")
+    if not args.audit_log:
+        say("no --audit-log: only the logs of the runs themselves are kept")
+
+
+class _Book:
+    """The supervisor's own chain. Its closing record vouches for every worker's."""
+
+    def __init__(self, fd: int | None, policy: Policy) -> None:
+        self._writer = None if fd is None else AuditWriter(fd, OWN_ID, policy.digest)
+        self._closed: list[str] = []
+        if self._writer:
+            self._writer.must_stay = True
+            self._writer.record(note("start", "the gateway started"))
+            if error := self._writer.error:
+                raise PolicyError(f"the audit log cannot be written ({error.strerror})", LOG_FIX)
+
+    def ended(self, name: str, row: Row, cause: str | None) -> None:
+        self._closed.append(row.take_hash())
+        row["heartbeat"] = row["sandboxes"] = row["connections"] = 0
+        if cause:
+            row["restarts"] += 1
+            say(f"{name} {cause}")
+            if self._writer:
+                self._writer.record(note("worker", f"{name} {cause}"))
+
+    def close(self) -> int:
+        try:
+            if self._writer:
+                say(f"audit log closed with hash {self._writer.close(*self._closed)}")
+        except OSError as error:
+            say(f"the audit log is incomplete ({error.strerror})")
+            return 1
+        return 0

@@ -1,0 +1,111 @@
+"""One of `serve`'s workers: accept, serve, and drain when told to stop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+import ssl
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sandbox_gateway.link.channel import Acceptor, UnixChannel
+from sandbox_gateway.link.client import peer_of
+from sandbox_gateway.link.wire import LinkError
+from sandbox_gateway.sandbox.attachment import Attachment
+from sandbox_gateway.sandbox.log import Trail
+from sandbox_gateway.serve.control import serve_run
+from sandbox_gateway.serve.counters import Row
+from sandbox_gateway.serve.gateway import Gateway
+from sandbox_policy.sealed import OnViolation
+
+if TYPE_CHECKING:
+    from sandbox_gateway.inspect.budget import Store
+
+LISTEN_ID = "listen"
+OWN_ID = "gateway"
+_BEAT = 0.5
+
+
+class Post(NamedTuple):
+    """What the supervisor makes before it forks, and keeps for the worker's replacement."""
+
+    row: Row
+    control: socket.socket
+    listen: socket.socket | None
+    remote: tuple[socket.socket, ssl.SSLContext] | None
+    audit_fd: int | None
+    listen_store: Store | None
+    drain: float
+    counted: bool
+
+
+async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio.Event) -> None:
+    assert gateway.policy and gateway.decider
+    if post.audit_fd is not None:
+        gateway.trail = Trail(post.audit_fd, OWN_ID, gateway.policy.digest, must_stay=True)
+    if post.counted:
+        gateway.count = post.row.count
+    acceptors = [Acceptor(post.control, lambda sock: _serve_local(gateway, sock))]
+    if post.remote:
+        from sandbox_gateway.serve.remote import Remotes
+
+        acceptors.append(Acceptor(post.remote[0], Remotes(gateway, post.remote[1]).serve))
+    if post.listen:
+        # These clients cannot be told apart, so one's violation must not cut off the rest.
+        policy = gateway.policy._replace(on_violation=OnViolation())
+        clients = Attachment(gateway, LISTEN_ID, policy, gateway.decider, store=post.listen_store)
+        clients.listen([("proxy", post.listen)])
+
+    while not stop.is_set():
+        _report(gateway, post.row)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stop.wait(), _BEAT)
+    post.row["heartbeat"] = 0
+
+    for acceptor in acceptors:
+        acceptor.stop()
+    drained = asyncio.gather(*(each.session.drain() for each in gateway.attachments))
+    waits: list[asyncio.Future[Any]] = [drained, asyncio.ensure_future(hurry.wait())]
+    await asyncio.wait(waits, timeout=post.drain, return_when=asyncio.FIRST_COMPLETED)
+    links = [task for acceptor in acceptors for task in acceptor.tasks]
+    for task in links:
+        task.cancel()
+    await asyncio.gather(*links, return_exceptions=True)
+    for attachment in list(gateway.attachments):
+        attachment.close()
+    if close_store := getattr(gateway.store, "close", None):
+        await close_store()  # The last refunds must reach Valkey.
+    if gateway.trail:
+        post.row.leave_hash(gateway.trail.close())
+
+
+def _report(gateway: Gateway, row: Row) -> None:
+    row["sandboxes"] = sum(each.tell is not None for each in gateway.attachments)
+    row["connections"] = sum(len(each.session.connections) for each in gateway.attachments)
+    row["audit faults"] = bool(gateway.trail and gateway.trail.fault())
+    row.beat()
+
+
+async def _serve_local(gateway: Gateway, sock: socket.socket) -> None:
+    if _is_outside(*peer_of(sock)):
+        await serve_run(gateway, sock)
+        return
+    with UnixChannel(sock):
+        raise LinkError(
+            "the gateway serves only its own user, in its own user namespace",
+            "run sandbox-run as the user that started the gateway, and beside it",
+        )
+
+
+def _is_outside(pid: int, uid: int) -> bool:
+    """A sandbox that was granted the socket's folder must not attach a policy of its own."""
+    if uid not in (0, os.geteuid()):
+        return False
+    if pid == 0:  # It is outside our pid namespace, so it is in none of our sandboxes.
+        return True
+    try:
+        return Path(f"/proc/{pid}/uid_map").read_text() == Path("/proc/self/uid_map").read_text()
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""The Python API. `sandbox_runner` exports its names."""

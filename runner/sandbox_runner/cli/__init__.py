@@ -1,0 +1,81 @@
+"""The entry point of `sandbox-run`. It imports nothing before it has to: see `launch`."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+# With one of these, an embedded gateway is unlikely to be wanted.
+_NO_HEAD_START = ("--gateway", "--doctor", "--check-evidence", "--help")
+
+
+def main() -> NoReturn:
+    gc.disable()  # Until the sandbox is up: imports make no garbage.
+    _open_standard_streams()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        status = _dispatch()
+        if sys.stdout:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:
+        status = 128 + signal.SIGPIPE
+    os._exit(status)  # All is cleaned up, and unloading modules would only keep the user waiting.
+
+
+def _dispatch() -> int:
+    from sandbox_runner.run.launch import Launch
+
+    likely = sys.argv[1:] and not any(word.startswith(_NO_HEAD_START) for word in sys.argv[1:])
+    launch = Launch() if likely and "_ARGCOMPLETE" not in os.environ else None
+    from sandbox_runner.cli.arguments import parse
+
+    try:
+        args = parse()
+    except SystemExit:
+        if launch:
+            launch.close()
+        raise
+    if args.check_evidence:
+        from sandbox_runner.host import evidence
+
+        return evidence.check(args.check_evidence)
+    _skip_package_init("pyroute2")
+    if args.doctor:
+        from sandbox_tools.doctor import findings
+
+        return findings.report(for_programs=args.json)
+    launch = launch or Launch(args.gateway)
+    from sandbox_runner.cli.loading import start_loading
+
+    wait_for_policy = start_loading(args.policy)
+    from sandbox_runner.cli.invocation import Invocation
+
+    return Invocation(args).run(launch, wait_for_policy)
+
+
+def _open_standard_streams() -> None:
+    """If the caller closed one, the next file that we open would take its place."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+
+
+def _skip_package_init(name: str) -> None:
+    """Let a package's modules be imported without its `__init__`.
+
+    That of pyroute2 imports the whole library, which takes four times as long as the message
+    classes that we use. This is done only here, where the process is ours alone.
+    """
+    import importlib.util
+
+    if name not in sys.modules and (spec := importlib.util.find_spec(name)):
+        sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -1,0 +1,76 @@
+"""The command line of `sandbox-run`."""
+
+import argparse
+import os
+from typing import NoReturn
+
+from sandbox_runner.run.outcome import FAILED
+
+_EXAMPLES = """\
+examples:
+  sandbox-run make test                            this directory writable, no network
+  sandbox-run --policy policy.yaml -- claude       an agent, under your policy
+  sandbox-run --review -- npm run lint:fix         read the changes, then apply or drop them
+  sandbox-run --policy policy.yaml --verify        try nine escapes, and print the results
+
+exit status: the command's own (128+N if signal N ended it), or
+  123 quarantined        124 past the time limit   125 the sandbox failed
+  126 cannot be run      127 not found
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # Not 2, which would read as the command's own status.
+        self.exit(FAILED, f"sandbox-run: {message}\n  fix: see `sandbox-run --help`\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="sandbox-run",
+        usage="%(prog)s [options] [--] COMMAND [ARG...]",
+        description="Run a command in a sealed sandbox whose only way out is the gateway.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    for flag, value, text in (
+        ("--policy", "F", "the policy (default: /usr readable, this directory writable)"),
+        ("--gateway", "ADDR", "a running `sandbox-gateway serve` (default: an embedded one)"),
+        ("--audit-log", "F", "append every decision to F (default: keep a log only on a refusal)"),
+        ("--result-json", "F", "write how the run ended to F"),
+        ("--patch-out", "F", "work on a copy of the workspace, and write the changes to F"),
+    ):
+        parser.add_argument(flag, metavar=value, help=text)
+    parser.add_argument(
+        "--review", action="store_true", help="work on a copy, then apply or drop the changes"
+    )
+    instead = parser.add_argument_group("in place of a command").add_mutually_exclusive_group()
+    instead.add_argument("--verify", action="store_true", help="run only the escape checklist")
+    instead.add_argument("--doctor", action="store_true", help="say what this host can enforce")
+    instead.add_argument("--check-evidence", metavar="D", help="check a quarantine's evidence")
+    parser.add_argument("--json", action="store_true", help="print --verify or --doctor as JSON")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def parse(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = build_parser()
+    if "_ARGCOMPLETE" in os.environ:
+        import argcomplete
+
+        argcomplete.autocomplete(parser)
+    args = parser.parse_args(argv)
+    if args.command[:1] == ["--"]:
+        del args.command[0]
+    for name in ("policy", "gateway", "audit_log", "result_json", "patch_out", "check_evidence"):
+        if getattr(args, name) == "":  # An unset shell variable must not select the default.
+            parser.error(f"--{name.replace('_', '-')} is empty")
+    if args.verify or args.doctor or args.check_evidence:
+        if args.command or args.review or args.patch_out:
+            parser.error("--verify, --doctor and --check-evidence run no command")
+    elif not args.command:
+        parser.error("name a command to run")
+    if args.json and not (args.verify or args.doctor):
+        parser.error("--json goes with --verify or --doctor; for a run, use --result-json F")
+    return args

@@ -1,0 +1,137 @@
+"""Run one command as if it were `sandbox-run` itself: its streams, terminal and signals."""
+
+import os
+import select
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from sandbox_runner.cli.messages import Console
+from sandbox_runner.host import streams
+from sandbox_runner.inside.wire import Message
+from sandbox_runner.run.commands import Request, Stream, Whom
+from sandbox_runner.run.supervisor import Supervisor
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sandbox_runner.cli.terminal import Terminal
+
+# A terminal sends the first three to a whole job, and `kill` the others to one process.
+_FORWARDED: dict[int, Whom] = {
+    signal.SIGINT: "group",
+    signal.SIGQUIT: "group",
+    signal.SIGHUP: "group",
+    signal.SIGTERM: "process",
+    signal.SIGUSR1: "process",
+    signal.SIGUSR2: "process",
+    signal.SIGALRM: "process",
+}
+_HANDLED = (signal.SIGWINCH, signal.SIGCONT, signal.SIGTSTP)
+
+
+class Foreground:
+    def __init__(self, supervisor: Supervisor, console: Console) -> None:
+        self._supervisor, self._console = supervisor, console
+        self._terminal: Terminal | None = None
+        self._input: streams.Input | None = None
+        self._outputs: list[streams.Output] = []
+        self.output_failure: OSError | None = None
+
+    def run(self, argv: Sequence[str]) -> Message | None:
+        """Run the command, then stop the sandbox. Return init's answer, if it came to one."""
+        try:
+            with _signals() as caught, self._start(argv) as command:
+                self._attend(command, caught)
+        finally:
+            self._supervisor.monitor.stop()
+            self._drain()
+        return command.answer
+
+    def _start(self, argv: Sequence[str]) -> Request:
+        terminals = [fd for fd in range(3) if os.isatty(fd)]
+        stdio: list[Stream] = ["pty"] * 3
+        if 0 not in terminals and os.path.samestat(os.fstat(0), os.stat(os.devnull)):
+            stdio[0] = "null"  # Tools such as ripgrep would take a pipe for input to search.
+        elif 0 not in terminals:
+            self._input = streams.Input(0)
+            stdio[0] = self._input.inner
+        for fd in (1, 2):
+            if fd in terminals:
+                continue
+            # After `2>&1`, one pipe keeps the two streams in order.
+            if not (fd == 2 and self._outputs and os.path.sameopenfile(1, 2)):
+                self._outputs.append(streams.Output(fd))
+            stdio[fd] = self._outputs[-1].inner
+        if terminals:
+            from sandbox_runner.cli.terminal import Terminal
+
+            terminal = self._terminal = Terminal(terminals)
+            self._console.is_raw = lambda: terminal.raw
+        try:
+            described = self._terminal.describe() if self._terminal else None
+            return self._supervisor.spawn(stdio, argv=list(argv), terminal=described)
+        finally:
+            for fd in {each for each in stdio if isinstance(each, int)}:
+                os.close(fd)
+
+    def _attend(self, command: Request, caught: int) -> None:
+        terminal = self._terminal
+        while True:
+            found = streams.ready({caught: select.POLLIN, command.fileno(): select.POLLIN})
+            for number in os.read(caught, 64) if caught in found else b"":
+                if number in _FORWARDED:
+                    command.signal(number, _FORWARDED[number])
+                elif number == signal.SIGTSTP:
+                    self._suspend()
+                elif terminal:
+                    terminal.take()
+                    command.init.tell({"op": "resize", "size": terminal.size()})
+            if command.fileno() not in found:
+                continue
+            news = command.poll()
+            if news == "done":
+                return
+            if terminal and news == "started" and command.fd is not None:
+                terminal.attach(command.fd)
+            elif terminal and news == "stopped":
+                if terminal.suspend_was_typed():
+                    self._suspend()
+                command.signal(signal.SIGCONT, "group")
+
+    def _suspend(self) -> None:
+        """Stop as a job of the user's shell. Nothing runs inside while nobody is watching it."""
+        with self._supervisor.monitor.frozen():
+            if self._terminal:
+                self._terminal.give_back()
+            handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTSTP)
+            signal.signal(signal.SIGTSTP, handler)
+            if self._terminal:
+                self._terminal.take()
+
+    def _drain(self) -> None:
+        if self._terminal:
+            self._terminal.finish()
+        if self._input:
+            self._input.finish()
+        for output in self._outputs:
+            output.finish()
+            self.output_failure = self.output_failure or output.failure
+
+
+@contextmanager
+def _signals() -> Iterator[int]:
+    """Yield a descriptor from which each signal is read as a byte, whichever thread got it."""
+    reader, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    # What the caller ignores, as nohup does, stays ignored.
+    numbers = [n for n in (*_FORWARDED, *_HANDLED) if signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    try:
+        yield reader
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(-1)
+        os.close(reader)
+        os.close(writer)

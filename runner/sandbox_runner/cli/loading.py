@@ -1,0 +1,70 @@
+"""Read the policy for `sandbox-run`, in a child, while the parent imports the supervisor.
+
+YAML and pydantic take longer to import than all that the supervisor needs. This way they use
+another core, and their memory is given back before the command starts.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sandbox_policy.sealed import Policy
+
+_SMALL = 1 << 17  # Past this size, parsing the rules a second time costs more than is saved.
+
+
+def start_loading(path: str | None) -> Callable[[], Policy]:
+    """Return a function that waits for the policy. Call this while there is only one thread."""
+    try:
+        # Only a regular file can be read again to report an error.
+        if not path or not stat.S_ISREG((status := os.stat(path)).st_mode):
+            return lambda: _load(path)
+        if status.st_size > _SMALL:
+            return lambda: _load(path)
+        reader, writer = os.pipe()
+        pid = os.fork()
+    except OSError:
+        return lambda: _load(path)
+    if pid == 0:
+        _send(path, reader, writer)
+    os.close(writer)
+    return lambda: _receive(path, reader, pid)
+
+
+def _send(path: str, reader: int, writer: int) -> None:
+    code = 1
+    try:
+        from sandbox_policy.sealed import to_json
+
+        os.close(reader)
+        with open(writer, "wb", closefd=False) as pipe:
+            pipe.write(to_json(_load(path)).encode())
+        code = 0
+    finally:
+        os._exit(code)
+
+
+def _receive(path: str, reader: int, pid: int) -> Policy:
+    # Needed next, and there is nothing else to do yet.
+    import sandbox_runner.runtimes.namespaces.network  # noqa: F401
+    from sandbox_policy.sealed import from_json
+
+    with open(reader, "rb") as pipe:
+        text = pipe.read()
+    if os.waitpid(pid, 0)[1]:
+        return _load(path)  # To raise the same error here.
+    return from_json(text)._replace(source=os.path.abspath(path))
+
+
+def _load(path: str | None) -> Policy:
+    if path is None:
+        from sandbox_policy.builtin import builtin_policy
+
+        return builtin_policy()
+    from sandbox_policy.load.loader import load_policy
+
+    return load_policy(path)

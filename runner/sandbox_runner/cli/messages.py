@@ -1,0 +1,89 @@
+"""What `sandbox-run` itself says. All of it goes to stderr, and all of it is made printable."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from sandbox_policy.errors import printable
+from sandbox_runner.host.streams import write_all
+from sandbox_runner.runtimes.interface import Event
+
+if TYPE_CHECKING:
+    from sandbox_runner.cli.refused.summary import Summary
+
+_LINES_PER_KIND = 5
+_WIDTH = 300
+_BACKLOG = 1000
+
+
+class Console:
+    """It writes on a thread: a command that fills stderr must not stall its own supervisor."""
+
+    def __init__(self) -> None:
+        self.is_raw: Callable[[], bool] = bool  # Whether the terminal needs a carriage return.
+        self.refused = 0
+        self._lock = threading.Lock()
+        self._queue: list[bytes] = []
+        self._writer: threading.Thread | None = None
+        self._said: dict[tuple[object, object], set[str]] = {}
+        self._summary: Summary | None = None
+
+    def say(self, text: str) -> None:
+        self.show(f"sandbox-run: {text}".splitlines())
+
+    def note(self, sentence: str) -> None:
+        """One line, even if a name from the sandbox holds a line break."""
+        self.show([f"sandbox-run: {sentence}"])
+
+    def show(self, lines: list[str]) -> None:
+        end = "\r\n" if self.is_raw() and os.isatty(2) else "\n"
+        text = "".join(printable(line) + end for line in lines)
+        with self._lock:
+            if len(self._queue) < _BACKLOG:
+                self._queue.append(text.encode(errors="backslashreplace"))
+            if not self._writer:
+                self._writer = threading.Thread(target=self._write, daemon=True)
+                self._writer.start()
+
+    def flush(self) -> None:
+        with self._lock:
+            writer = self._writer
+        if writer:
+            writer.join()
+
+    def refusal(self, event: Event) -> None:
+        """Give the first few refusals of each kind a line at once. The summary has the rest."""
+        from sandbox_runner.cli.refused import summary
+
+        if event.get("probe") or event.get("quiet"):
+            return
+        if event.get("violation"):
+            self.refused += 1
+            self._summary = self._summary or summary.Summary()
+            self._summary.add(event)
+        elif event.get("domain") == "process" and event.get("kind") == "syscall":
+            return  # A call that programs try, and do without.
+        what = summary.subject(event).partition("?")[0][:_WIDTH]
+        said = self._said.setdefault((event.get("domain"), event.get("kind")), set())
+        if what not in said and len(said) < _LINES_PER_KIND:
+            said.add(what)
+            verb = "refused" if event.get("violation") else "failed"
+            reason = str(event.get("reason"))[:_WIDTH]
+            self.show([f"sandbox-run: {verb}: {what}: {reason}"])
+
+    def sum_up(self, audit_log: str | None, policy_file: str | None) -> None:
+        if self._summary:
+            self.show(self._summary.lines(audit_log, policy_file))
+            self._summary = None
+
+    def _write(self) -> None:
+        while True:
+            with self._lock:
+                data, self._queue = b"".join(self._queue), []
+                if not data:
+                    self._writer = None
+                    return
+            with suppress(OSError):  # Nobody is listening.
+                write_all(2, data)

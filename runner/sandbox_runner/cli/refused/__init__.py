@@ -1,0 +1,1 @@
+"""What a run refused, summed up for a person. It enforces nothing."""

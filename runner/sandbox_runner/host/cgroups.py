@@ -1,0 +1,276 @@
+"""A cgroup for one run, made beneath the caller's own or in a scope that systemd delegates."""
+
+import contextlib
+import errno
+import json
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable
+
+from sandbox_policy.sealed import Limits
+from sandbox_runner import linux
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.inside.processes import read_task
+
+CONTROLLERS = ("cpu", "memory", "pids")
+_PREFIX = "sandbox-run-"
+_SUPERVISOR = "sandbox-supervisor"
+_RECORD, _RECORD_VERSION = "cgroups.json", 1
+_PERIOD = 100_000  # Microseconds.
+_UNIFIED = ""  # cgroup v2's name in /proc/PID/cgroup.
+
+
+class Cgroup:
+    def __init__(self, kind: str, paths: dict[str, str]) -> None:
+        self.kind = kind
+        self.paths = paths  # By controller. Under v2 they are one directory, which also freezes.
+        self.v1 = kind == "cgroup v1"
+
+    def add(self, pid: int) -> None:
+        for path in set(self.paths.values()):
+            _write(path, "cgroup.procs", pid)
+
+    def limit(self, limits: Limits) -> None:
+        if path := self.paths.get("pids"):
+            _write(path, "pids.max", min(limits.pids, 1 << 22))
+        if path := self.paths.get("memory"):
+            _write(path, "memory.limit_in_bytes" if self.v1 else "memory.max", limits.memory)
+            swap = ("memory.memsw.limit_in_bytes", limits.memory)
+            try:
+                _write(path, *(swap if self.v1 else ("memory.swap.max", 0)))
+            except FileNotFoundError:  # This kernel does not account for swap.
+                if self.v1:
+                    _write(path, "memory.swappiness", 0)
+        if path := self.paths.get("cpu"):
+            quota = max(1000, round(limits.cpu * _PERIOD))
+            try:
+                _write(path, "cpu.cfs_quota_us" if self.v1 else "cpu.max", quota)
+            except OSError as error:
+                # v1 refuses a quota above its parent's, which then is the tighter cap.
+                if error.errno != errno.EINVAL or not self.v1:
+                    raise
+
+    def hit(self) -> list[str]:
+        """The controllers whose cap has refused, killed or slowed something."""
+        counters = {
+            "memory": ("memory.oom_control" if self.v1 else "memory.events", "oom_kill"),
+            "pids": ("pids.events", "max"),
+            "cpu": ("cpu.stat", "nr_throttled"),
+        }
+        return [
+            name
+            for name, (file, key) in counters.items()
+            if name in self.paths and _counter(self.paths[name], file, key)
+        ]
+
+    def pids(self) -> list[int]:
+        return _members(next(iter(self.paths.values())))
+
+    def freeze(self) -> None:
+        path = self.paths["freezer"]
+
+        def frozen() -> bool:
+            if not self.v1:
+                return bool(_counter(path, "cgroup.events", "frozen"))
+            _write(path, "freezer.state", "FROZEN")  # v1 tries once for each write.
+            return _read(path, "freezer.state") == "FROZEN"
+
+        if not self.v1:
+            _write(path, "cgroup.freeze", 1)
+        if not wait_until(frozen):
+            raise SandboxError("the sandbox's processes did not freeze")
+
+    def thaw(self) -> None:
+        _thaw(self.paths["freezer"])
+
+
+def create(run_id: str, run_dir: str, pid: int, controllers: Iterable[str]) -> Cgroup | None:
+    """An empty cgroup with as many of `controllers` as the host lends, or None if it lends none."""
+    own, name = _locations("self"), _PREFIX + run_id
+    if "memory" in own or "pids" in own:
+        wanted = (c for c in (*controllers, "freezer") if os.access(own.get(c, ""), os.W_OK))
+        paths = {controller: f"{own[controller]}/{name}" for controller in wanted}
+        return Cgroup("cgroup v1", _make(run_dir, paths)) if paths else None
+    if _UNIFIED not in own:
+        return None
+    home = own[_UNIFIED].removesuffix(f"/{_SUPERVISOR}")
+    mine = os.access(f"{home}/cgroup.procs", os.W_OK) and os.access(home, os.W_OK)
+    if mine and "memory" in _read(home, "cgroup.subtree_control").split():
+        # systemd turns a controller off again in a cgroup that it has not delegated.
+        if home != own[_UNIFIED] or not _has_systemd():
+            return _make_unified("cgroup v2", run_dir, home, name, controllers)
+    if scope := _delegated_scope(name, pid):
+        # Only a cgroup with no process of its own can hand controllers down.
+        leaf = _make(run_dir, {"freezer": f"{scope}/{name}"})["freezer"]
+        _write(leaf, "cgroup.procs", pid)
+        _hand_down(scope)
+        return _make_unified("cgroup v2, in a systemd scope", run_dir, scope, name, controllers)
+    if mine and _vacate(home):
+        return _make_unified("cgroup v2", run_dir, home, name, controllers)
+    return None
+
+
+def release(run_dir: str) -> None:
+    """Kill whatever is in the cgroups that a run recorded, and remove them."""
+    try:
+        record = json.loads(_read(run_dir, _RECORD))
+    except ValueError:  # The run made none: the record is whole before the first one exists.
+        return
+    if record["v"] != _RECORD_VERSION:
+        raise OSError(errno.ENOTSUP, "another release made this run's cgroups")
+    paths = [path for path in record["paths"] if os.path.basename(path).startswith(_PREFIX)]
+
+    def gone() -> bool:
+        for path in paths:
+            _kill(path)
+        for path in paths:
+            _thaw(path)  # Under v1 a frozen process does not die.
+            with contextlib.suppress(OSError):
+                os.rmdir(path)
+        return not any(map(os.path.exists, paths))
+
+    if not wait_until(gone):
+        raise OSError(errno.EBUSY, "a process would not leave the sandbox's cgroup", paths[0])
+
+
+def wait_until(done: Callable[[], object], seconds: float = 20) -> bool:
+    deadline, pause = time.monotonic() + seconds, 0.0005
+    while not done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 2, 0.05)
+    return True
+
+
+def _locations(pid: int | str) -> dict[str, str]:
+    """The directory of a process's cgroup in each mounted hierarchy, by controller."""
+    mounts = {}
+    for line in _read("/proc/self", "mountinfo").splitlines():
+        head, _, tail = line.partition(" - ")
+        if tail.startswith(("cgroup ", "cgroup2 ")):
+            names = [_UNIFIED] if tail.startswith("cgroup2") else tail.split()[-1].split(",")
+            mounts.update(dict.fromkeys(names, head.split()[3:5]))
+    found = {}
+    for line in _read(f"/proc/{pid}", "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        for name in mounts.keys() & controllers.split(","):
+            root, point = mounts[name]
+            if f"{path}/".startswith(root.rstrip("/") + "/") and "/.." not in path:
+                found[name] = (point + path[len(root.rstrip("/")) :]).rstrip("/")
+    return found
+
+
+def _make(run_dir: str, paths: dict[str, str]) -> dict[str, str]:
+    with open(f"{run_dir}/{_RECORD}.new", "w") as file:
+        json.dump({"v": _RECORD_VERSION, "paths": sorted(set(paths.values()))}, file)
+    os.rename(file.name, f"{run_dir}/{_RECORD}")
+    for path in set(paths.values()):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path)
+    return paths
+
+
+def _make_unified(kind: str, run_dir: str, parent: str, name: str, wanted: Iterable[str]) -> Cgroup:
+    lent = set(wanted).intersection(_read(parent, "cgroup.subtree_control").split())
+    return Cgroup(kind, _make(run_dir, dict.fromkeys([*lent, "freezer"], f"{parent}/{name}")))
+
+
+def _hand_down(path: str) -> None:
+    for controller in set(CONTROLLERS).intersection(_read(path, "cgroup.controllers").split()):
+        # One by one: cpu alone is refused while a real-time task runs.
+        with contextlib.suppress(OSError):
+            _write(path, "cgroup.subtree_control", f"+{controller}")
+
+
+def _vacate(home: str) -> bool:
+    """Make `home` able to hand controllers down, if that means moving no process but our own."""
+    if os.path.exists(f"{home}/cgroup.type"):  # The root cgroup has none, and needs no vacating.
+        members = _members(home)
+        if not _read(home, "cgroup.controllers") or not all(map(_is_ours, members)):
+            return False
+        os.makedirs(f"{home}/{_SUPERVISOR}", exist_ok=True)
+        for pid in members:
+            with contextlib.suppress(ProcessLookupError):
+                _write(f"{home}/{_SUPERVISOR}", "cgroup.procs", pid)
+    _hand_down(home)
+    return True
+
+
+def _is_ours(pid: int) -> bool:
+    while pid != os.getpid() and (task := read_task(pid)):
+        pid = task.parent
+    return pid == os.getpid()
+
+
+def _has_systemd() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def _delegated_scope(name: str, pid: int) -> str | None:
+    """Have systemd move `pid` to a new scope whose cgroup is ours. It ends when it is empty."""
+    if not _has_systemd():
+        return None
+    import subprocess
+
+    unit, user = f"{name}.scope", os.geteuid()
+    # A cron job or `sudo -u` lacks the variable that leads to the user's manager.
+    env = {"XDG_RUNTIME_DIR": f"/run/user/{user}", "PATH": "/usr/bin:/bin"}
+    manager = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1")
+    call = (*manager, "org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))")
+    properties = f"3 PIDs au 1 {pid} Delegate b true CollectMode s inactive-or-failed".split()
+    argv = ["busctl", "--user" if user else "--system", "call", *call, unit, "fail", *properties]
+    try:
+        subprocess.run([*argv, "0"], env=env, capture_output=True, check=True, timeout=20)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    if not wait_until(lambda: _locations(pid).get(_UNIFIED, "").endswith(f"/{unit}")):
+        raise SandboxError(f"systemd did not start {unit}", "see `journalctl --user -e`")
+    return _locations(pid)[_UNIFIED]
+
+
+def _kill(path: str) -> None:
+    try:
+        _write(path, "cgroup.kill", 1)
+    except OSError:  # v1, or a kernel before 5.14.
+        for pid in _members(path):
+            with contextlib.suppress(OSError):
+                handle = linux.pidfd_open(pid)
+                try:
+                    if pid in _members(path):  # The number has not passed to a stranger.
+                        linux.pidfd_send_signal(handle, signal.SIGKILL)
+                finally:
+                    os.close(handle)
+
+
+def _thaw(path: str) -> None:
+    for file, value in (("cgroup.freeze", "0"), ("freezer.state", "THAWED")):
+        with contextlib.suppress(OSError):  # Each version has one of the two.
+            _write(path, file, value)
+
+
+def _members(path: str) -> list[int]:
+    return [int(pid) for pid in _read(path, "cgroup.procs").split()]
+
+
+def _counter(path: str, file: str, key: str) -> int:
+    return int(dict(line.split() for line in _read(path, file).splitlines()).get(key, 0))
+
+
+def _read(path: str, file: str) -> str:
+    try:
+        with open(f"{path}/{file}", errors="surrogateescape") as stream:
+            return stream.read().strip()
+    except OSError:
+        return ""
+
+
+def _write(path: str, file: str, value: object) -> None:
+    fd = os.open(f"{path}/{file}", os.O_WRONLY)
+    try:
+        os.write(fd, str(value).encode())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, f"{path}/{file}") from None
+    finally:
+        os.close(fd)

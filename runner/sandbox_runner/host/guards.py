@@ -1,0 +1,238 @@
+"""Decide what to take back from the grants: what is hidden, and what is read-only."""
+
+import os
+import stat
+from collections.abc import Iterable, Sequence
+
+from sandbox_policy.sealed import Policy
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.host import git, idmap, paths, reserved, sockets, trusted
+from sandbox_runner.host.grants import Grants
+from sandbox_runner.host.paths import Pattern, ancestors, nearest, within
+from sandbox_runner.inside.mounts import Mount
+
+
+class Guards:
+    """Read-only paths go into `grants.rights`, where the deepest entry wins. The rest is here."""
+
+    def __init__(
+        self, policy: Policy, grants: Grants, private: Iterable[str], roots: Sequence[str]
+    ) -> None:
+        """`private` are the runner's own files. `roots` are further trees that appear at /."""
+        self._grants = grants
+        self.hidden: set[str] = set()
+        self.secret: set[str] = set()  # If one of these is uncovered, the run ends.
+        self.replaced: dict[str, str] = {}
+        self.configs: set[str] = set()  # git's.
+        self.trusted: set[str] = set()  # Protected, or would be if they existed.
+        self.ours: list[str] = []  # Parts of our installation that a write grant covers.
+        self.notices: list[str] = []
+        self._links: set[str] = set()
+        self._work_trees: set[str] = set()
+
+        tops = [path for path, write in grants.rights.items() if write or not idmap.is_system(path)]
+        self.survey = trusted.Survey(filter(paths.is_directory, tops))
+        self._work_trees.update(self.survey.work_trees)
+        self._absent(policy, roots)
+        self._own_files(policy, private)
+        self._git_settings()
+        for path in sorted(self.survey.trusted):
+            self.protect(path)
+        for path in self.survey.closed:
+            self._close(path)
+        self.reserved = {
+            path
+            for path in reserved.names(self.survey)
+            if grants.writable(path) and path not in grants.named and not os.path.lexists(path)
+        }
+        self.table = sockets.Table(grants.covers)
+        if rootfs := policy.filesystem.rootfs and os.path.realpath(policy.filesystem.rootfs):
+            bound = sockets.Table(lambda path: within(path, rootfs)).new()
+            self.hidden.update(path[len(rootfs) :] for path in bound)
+        self.sockets = {*self.table.new(), *sockets.live(self.survey.special)}
+
+    def protect(self, path: str, entries: bool = True) -> None:
+        """Keep `path`, and every link on the way to it, as it is, unless `write` names it."""
+        found = paths.resolve(path)
+        if not self._grants.named.isdisjoint((path, found.path)):
+            return
+        self._links.update(found.links)
+        self.trusted.add(found.path)
+        if found.links and self._grants.rights.get(found.path):
+            return  # A planted link must not make the whole workspace read-only.
+        self._read_only(found.path)
+        if entries and self._grants.covers(found.path):  # A hook is often a link to a script.
+            for prefix, _, inner in paths.walk(found.path, lambda _: None):
+                for link in [prefix + entry.name for entry in inner if entry.is_symlink()]:
+                    self.protect(link, entries=False)
+                break
+
+    def mounts(self) -> list[Mount]:
+        """The guards, in the order in which they are played."""
+        grants, hidden = self._grants, paths.outermost(self.hidden)
+        steps, sealed = [], set[str]()
+        by_tree: dict[str, list[str]] = {}
+        for path in hidden:
+            tree = nearest(os.path.dirname(path), self._work_trees)
+            if tree and grants.covers(path) and not within(path, f"{tree}/.git"):
+                by_tree.setdefault(tree, []).append(path)
+        for tree, masks in by_tree.items():
+            covers, exposed = git.skip_masks(tree, masks)
+            if all(step.kind != "cover" or grants.covers(step.path) for step in covers):
+                steps += covers
+            sealed |= {path for path in exposed if grants.writable(path)}
+        steps += [Mount("file", path, text=text) for path, text in self.replaced.items()]
+        steps = [step for step in steps if not nearest(step.path, self.hidden)]
+
+        fixed = [path for path, writable in grants.rights.items() if not writable]
+        above = {up for path in (*fixed, *hidden, *self._links) for up in ancestors(path)}
+        pins = [p for p in above | self._links if p != "/" and grants.writable(os.path.dirname(p))]
+        steps += [Mount("pin", path) for path in sorted(pins) if not nearest(path, self.hidden)]
+        # git will not add a file that it cannot open.
+        steps += [Mount("seal" if path in sealed else "mask", path) for path in hidden]
+        return steps + [Mount("mask", path) for path in sorted(self.sockets - self.hidden)]
+
+    def _absent(self, policy: Policy, roots: Sequence[str]) -> None:
+        grants = self._grants
+        patterns = [Pattern(entry, policy.workdir) for entry in policy.filesystem.absent]
+        literal = [pattern.base for pattern in patterns if not pattern.parts]
+        wild = [pattern for pattern in patterns if pattern.parts]
+        for path in literal + paths.search(wild, grants.rights, self._close):
+            self._hide(path, secret=True)
+        for root in roots:
+            found = paths.search(wild, ["/"], self.hidden.add, root)
+            for path in literal + found:
+                ends = (_in_real_parent(path, root), paths.resolve(path, root).path)
+                self.hidden.update(end for end in ends if paths.status(root + end) and end != "/")
+
+    def _own_files(self, policy: Policy, private: Iterable[str]) -> None:
+        keys = [backend.key for backend in policy.inference.backends if backend.key]
+        keys += [credential.key for credential in policy.network.credentials]
+        for key in keys:
+            if key.file:
+                self._hide(key.file, secret=True)
+            for word in key.command:
+                if os.path.isfile(path := os.path.join(policy.workdir, word)):
+                    self._fix(path)
+        for path in map(os.path.abspath, private):
+            real = paths.resolve(path).path
+            tree = nearest(real, self._work_trees)
+            # A tracked policy is in git's history anyway, and a mask would break stash and rebase.
+            is_policy = policy.source and real == os.path.realpath(policy.source)
+            if is_policy and tree and git.tracked(tree, [real]):
+                self._fix(path)
+            else:
+                self._links.update(paths.resolve(path).links)
+                self._hide(real, secret=False)
+        installation = trusted.installation()
+        self.ours = paths.outermost(filter(self._grants.writable, installation))
+        base = (policy.filesystem.rootfs, policy.filesystem.image)
+        for path in (*installation, *filter(None, base)):
+            self._fix(path if os.path.lexists(path) else path.partition(":")[0])
+        if trust := os.environ.get("SSL_CERT_FILE"):
+            self._fix(os.path.abspath(trust))
+
+    def _git_settings(self) -> None:
+        grants = self._grants
+        places = {
+            directory: os.path.dirname(directory) for directory in self.survey.git_directories
+        }
+        todo = [
+            (f"{directory}/{name}", tree)
+            for directory, tree in places.items()
+            for name in ("config", "config.worktree")
+        ]
+        todo += [(path, grants.workdir) for path in git.user_configs()]
+        todo.append((git.SYSTEM_CONFIG, grants.workdir))
+        while todo:
+            spelled, tree = todo.pop()
+            path = paths.resolve(spelled).path
+            self.protect(spelled)
+            if path in self.configs or not (grants.covers(path) and paths.status(path)):
+                continue
+            self.configs.add(path)
+            config = git.examine(path)
+            if config.problem:
+                self.notices.append(f"{config.problem}, so it is empty inside")
+            if config.work_tree:  # A submodule, however deep it lies.
+                tree = paths.resolve(os.path.join(os.path.dirname(path), config.work_tree)).path
+                self._work_trees.add(tree)
+                if not paths.is_directory(f"{tree}/.git"):
+                    self.protect(f"{tree}/.git")
+            todo += [(include, tree) for include in config.includes]
+            for value in filter(None, config.runs):
+                self.protect(os.path.join(tree, os.path.expanduser(value)))
+            if config.scrubbed is None or nearest(path, self.hidden):
+                continue
+            if grants.writable(path):
+                raise SandboxError(
+                    f"{path} holds a token or a password, and the policy makes it writable",
+                    "take the secret out of that file, or the file out of filesystem.write",
+                )
+            self.replaced[path] = config.scrubbed
+            self.secret.add(path)
+        stores = [f"{directory}/credentials" for directory in places]
+        stores += map(os.path.expanduser, ("~/.git-credentials", "~/.config/git/credentials"))
+        for path in stores + [f"{tree}/.git-credentials" for tree in self._work_trees]:
+            if os.path.lexists(path):
+                self._hide(os.path.abspath(path), secret=True)
+
+    def _hide(self, path: str, secret: bool) -> None:
+        found = paths.resolve(path)
+        ends = {_in_real_parent(path)}
+        # Its other name must not show it either, but a planted link must not hide a whole grant.
+        if not (self._grants.planted(found) and paths.is_directory(found.path)):
+            ends.add(found.path)
+        self._links.update(found.links)
+        for end in filter(self._exists, ends):
+            if within(end, "/proc") or (within(end, "/dev") and not within(end, "/dev/shm")):
+                continue  # The sandbox has its own, and `--audit-log /dev/null` must leave it one.
+            inner = [grant for grant in self._grants.rights if within(grant, end)]
+            if within(self._grants.workdir, end) and inner:
+                raise SandboxError(
+                    f"the working directory lies in {end}, which is hidden from the sandbox",
+                    "work elsewhere, or narrow filesystem.absent" if secret else "work elsewhere",
+                )
+            for grant in inner:
+                del self._grants.rights[grant]
+            if self._grants.covers(end):
+                self.hidden.add(end)
+                self.secret.update([end] if secret else [])
+
+    def _exists(self, path: str) -> bool:
+        """If a closed directory keeps us from knowing, that is hidden in its place."""
+        if paths.status(path):
+            return True
+        above = next(filter(paths.status, ancestors(path)))
+        if paths.is_directory(above) and not os.access(above, os.X_OK):
+            self._close(above)
+        return False
+
+    def _close(self, path: str) -> None:
+        """A directory that we cannot search may hide anything, and its owner can open it again."""
+        found = paths.status(path)
+        can_open = found and (found.st_uid == os.geteuid() or found.st_mode & stat.S_IXOTH)
+        if can_open and self._grants.writable(path) and path not in self.hidden:
+            self.hidden.add(path)
+            self.notices.append(f"{path} cannot be searched, so it is empty inside")
+
+    def _fix(self, path: str) -> None:
+        """Like `protect`, but no policy lifts it."""
+        found = paths.resolve(path)
+        for grant, writable in self._grants.rights.items():
+            if writable and within(grant, found.path):
+                raise SandboxError(
+                    f"{grant} cannot be writable: the next run trusts {found.path}",
+                    "work elsewhere, or take it out of filesystem.write",
+                )
+        self._links.update(found.links)
+        self._read_only(found.path)
+
+    def _read_only(self, path: str) -> None:
+        if self._grants.writable(path) and self._exists(path):
+            self._grants.rights[path] = False
+
+
+def _in_real_parent(path: str, root: str = "") -> str:
+    parent, name = os.path.split(path)
+    return os.path.join(paths.resolve(parent, root).path, name)

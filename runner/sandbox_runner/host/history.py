@@ -1,0 +1,51 @@
+"""Which directories earlier runs could write, so that a link made there since is not believed.
+
+Each is a link in the state directory, named by the hash of its path and dated by its change time.
+"""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable
+
+from sandbox_policy.sealed import Policy
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.host import rundir, store
+from sandbox_runner.host.paths import Pattern, ancestors
+
+_WRITTEN = "written-v1"
+
+
+def record(directories: Iterable[str]) -> None:
+    """An account with no state directory keeps no history; each policy's own grants still count."""
+    for path in directories:
+        with contextlib.suppress(OSError, SandboxError):
+            if not os.path.lexists(mark := _mark(path)):
+                top = store.directory(_WRITTEN)
+                os.symlink(path, mark)
+                if mark.endswith("00"):  # Now and then, forget the directories that are gone.
+                    for entry in os.scandir(top):
+                        if not os.path.lexists(os.readlink(entry)):
+                            os.unlink(entry)
+
+
+def writable_tops(policy: Policy | None) -> set[str]:
+    """Where `policy` may write, read widely, and the workspace, which an earlier run likely did."""
+    workdir = os.path.realpath(policy.workdir if policy else ".")
+    tops = {workdir} - {"/", os.path.realpath(os.path.expanduser("~"))}
+    for entry in policy.filesystem.write if policy else ():
+        tops.add(os.path.realpath(Pattern(entry, workdir).base))
+    return tops
+
+
+def could_have_made(link: str) -> bool:
+    for directory in ancestors(link):
+        with contextlib.suppress(OSError):
+            if os.lstat(_mark(directory)).st_ctime_ns <= os.lstat(link).st_ctime_ns:
+                return True
+    return False
+
+
+def _mark(path: str) -> str:
+    name = hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+    return os.path.join(rundir.state_directory(), _WRITTEN, name)

@@ -1,0 +1,56 @@
+"""Start the gateway and the sandbox's first process before the policy is read.
+
+Start-up is mostly three interpreters importing, so they should do it side by side. This module
+imports as little as it can.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from sandbox_gateway.link import client as links
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.runtimes.interface import Box, open_box
+
+if TYPE_CHECKING:
+    from sandbox_policy.sealed import Policy
+
+
+class Launch:
+    """Guesses the usual: an embedded gateway, and namespaces. `settle` corrects the guess."""
+
+    def __init__(self, gateway: str | None = None, policy: Policy | None = None) -> None:
+        self._gateway = gateway
+        self._address = gateway or (policy.network.proxy if policy else "embedded")
+        self._runtime: str = policy.runtime if policy else "namespaces"
+        self._link: links.Link | None = None
+        self._box: Box | None = None
+        with suppress(links.LinkError, SandboxError, OSError):  # `settle` tries again, and reports.
+            self._open()
+
+    def settle(self, policy: Policy) -> tuple[links.Link, Box]:
+        address = self._gateway or policy.network.proxy
+        if self._link and address != self._address:
+            self._link.close()
+            self._link = None
+        if self._box and policy.runtime != self._runtime:
+            self._box.destroy()
+            self._box = None
+        self._address, self._runtime = address, policy.runtime
+        return self._open()
+
+    def close(self) -> None:
+        try:
+            if self._box:
+                self._box.destroy()
+        finally:
+            if self._link:
+                self._link.close()
+
+    def _open(self) -> tuple[links.Link, Box]:
+        if not self._link:
+            embedded = self._address == "embedded"
+            self._link = links.start_embedded() if embedded else links.connect(self._address)
+        self._box = self._box or open_box(self._runtime)
+        return self._link, self._box

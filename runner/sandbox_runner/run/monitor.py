@@ -1,0 +1,326 @@
+"""Watch a live sandbox, answer what happens in it, and take it down.
+
+One thread watches init, the gateway, the runtime, the masks and the clock, and the same thread
+ends the sandbox. So a violation or the time limit ends one that no caller is attending to.
+"""
+
+from __future__ import annotations
+
+import collections
+import os
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from sandbox_gateway.link.client import Link, LinkError
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.host.limits import describe
+from sandbox_runner.host.streams import ready
+from sandbox_runner.plan import heal
+
+if TYPE_CHECKING:
+    from sandbox_runner.run.commands import Init
+    from sandbox_runner.run.log import Journal
+    from sandbox_runner.runtimes.interface import Box, Event, Plan
+
+_RECENT = 1000
+
+_Source = Callable[[], Iterable["Event"]]
+
+
+class Ending(NamedTuple):
+    """Why a sandbox was ended before its caller was done with it."""
+
+    reason: Literal["time-limit", "quarantined", "failed"]
+    message: str
+    violation: Event | None = None
+    evidence: str | None = None
+
+
+class Listeners(NamedTuple):
+    """Called on the watching thread, so they must not block."""
+
+    say: Callable[[str], None]
+    refusal: Callable[[Event], None] = lambda event: None
+
+
+class Monitor:
+    def __init__(
+        self, plan: Plan, box: Box, init: Init, link: Link, journal: Journal, tell: Listeners
+    ) -> None:
+        self.ending: Ending | None = None
+        self.caps_hit: list[str] = []
+        self.audit_hash = ""
+        self.gateway_lost = False
+        self.violations = 0
+        self._plan, self._box, self._init, self._link = plan, box, init, link
+        self._journal, self._tell = journal, tell
+        self._recent: collections.deque[Event] = collections.deque(maxlen=_RECENT)
+        self._refusals = 0
+        self._deadline: float | None = None
+        self._handed_over_at = 0.0
+        self._stopping = self._evidence_tried = False
+        self._lock = threading.RLock()  # Over the link, the journal and the box.
+        self._unheard: set[int] = set()
+        self._wake = os.eventfd(0)
+        self._sources: dict[int, _Source] = {
+            self._wake: self._woken,
+            init.fileno(): self._from_init,
+            link.fileno(): self._from_gateway,
+            **box.watch(),
+            **plan.tree.watch(),
+        }
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+
+    @property
+    def violation(self) -> Event | None:
+        """The event for which the sandbox was quarantined."""
+        return self.ending.violation if self.ending else None
+
+    def record(self, event: Event) -> None:
+        with self._live():
+            self._journal.record(event)
+
+    def hand_over(self, seconds: float) -> None:
+        """From now on refusals are the command's, and it has `seconds` to live."""
+        with self._live():
+            self._link.hand_over()
+            self._box.hand_over()
+            self._note("start", "allow", "sandbox handed over", runtime=self._plan.policy.runtime)
+            self._handed_over_at = time.time()
+            self._deadline = time.monotonic() + seconds
+        os.eventfd_write(self._wake, 1)
+
+    def settle(self) -> None:
+        """Return once all that has happened is in the log, and any response to it is complete."""
+        with self._lock:
+            if not (self._stopping or self.ending):
+                self._serve(self._flush_gateway)
+        if self.ending:
+            self.stop()
+
+    def mark(self) -> tuple[int, int]:
+        return self._journal.position(), self._refusals
+
+    def events_since(self, mark: tuple[int, int]) -> list[Event]:
+        """From the log. If that cannot be read back, only the recent refusals."""
+        events = self._journal.since(mark[0])
+        if events is None:
+            with self._lock:
+                count = self._refusals - mark[1]
+                return list(self._recent)[-count:] if count else []
+        return events
+
+    def discard(self, pipe: int) -> None:
+        """Read a pipe to its end and close it, for a writer that nobody is listening to."""
+
+        def drop() -> list[Event]:
+            with suppress(BlockingIOError):
+                if not os.read(pipe, 1 << 16):
+                    self._unheard.remove(pipe)
+                    os.close(pipe)
+                    raise EOFError
+            return []
+
+        with self._lock:
+            self._unheard.add(pipe)
+            self._sources[pipe] = drop
+        os.eventfd_write(self._wake, 1)
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        with self._lock:
+            if self._stopping or self.ending:
+                yield
+                return
+            try:
+                self._box.freeze()
+                yield
+            finally:
+                self._box.thaw()
+
+    def fail(self, message: str) -> None:
+        with self._lock:
+            self._end(Ending("failed", message))
+        self.stop()
+
+    def stop(self) -> None:
+        """End the sandbox, close its log, and wait for both."""
+        with self._lock:
+            if not self._stopping:
+                self._stopping = True
+                os.eventfd_write(self._wake, 1)
+        self._thread.join()
+
+    def close(self) -> None:
+        self.stop()
+        for fd in (self._wake, *self._unheard):
+            os.close(fd)
+
+    @contextmanager
+    def _live(self) -> Iterator[None]:
+        with self._lock:
+            if self.ending:
+                raise SandboxError(self.ending.message)
+            yield
+
+    # The rest runs on the watching thread, or under the lock.
+
+    def _watch(self) -> None:
+        try:
+            while not (self._stopping or self.ending):
+                left = None if self._deadline is None else self._deadline - time.monotonic()
+                self._serve_ready(left)
+                if left is not None and left <= 0:
+                    sentence = describe("time", self._plan.policy.process.limits)
+                    self._end(Ending("time-limit", sentence))
+            self._serve_ready(0)
+        except Exception as error:  # Nothing may run unwatched.
+            self._end(Ending("failed", f"the supervisor failed: {error!r}"))
+        finally:
+            with self._lock:
+                self._stopping = True
+                self._take_down()
+
+    def _serve_ready(self, seconds: float | None) -> None:
+        found = ready(dict.fromkeys(self._sources, select.POLLIN), seconds)
+        with self._lock:
+            for fd in found:
+                if not self.ending and not self._serve(self._sources[fd]):
+                    del self._sources[fd]
+
+    def _serve(self, source: _Source) -> bool:
+        """Record and answer the events of one source. False if it has no more to give."""
+        try:
+            for event in source():
+                self._journal.record(event)
+                self._respond(event)
+        except EOFError:
+            return False
+        except SandboxError as error:
+            self._end(Ending("failed", str(error)))
+        return True
+
+    def _woken(self) -> list[Event]:
+        os.eventfd_read(self._wake)
+        return []
+
+    def _from_init(self) -> list[Event]:
+        try:
+            return self._init.receive()
+        except EOFError:
+            raise SandboxError("the sandbox's init has ended") from None
+
+    def _from_gateway(self) -> list[Event]:
+        """The gateway has logged its events itself, so none is returned."""
+        with self._gateway():
+            for event in self._link.refusals():
+                self._respond(event)
+        for held in self._link.waiting():
+            self._tell.say(
+                f"{held['method']} {held['url'][:200]} waits for your answer: "
+                "run `sandbox-gateway approvals` in another terminal"
+            )
+        if self.gateway_lost:
+            raise EOFError
+        return []
+
+    def _flush_gateway(self) -> list[Event]:
+        if not self.gateway_lost:
+            with self._gateway():
+                self._link.flush()
+        return self._from_gateway()
+
+    @contextmanager
+    def _gateway(self) -> Iterator[None]:
+        try:
+            yield
+        except LinkError as error:
+            if not self.gateway_lost:
+                self.gateway_lost = True
+                self._hang_up()
+                self._tell.say(f"{error.cause}, so the sandbox has lost its network")
+                self._note("gateway", "deny", error.cause, domain="network")
+
+    def _hang_up(self) -> None:
+        """A gateway that is only stuck must not wake up and serve a sandbox that we cannot cut."""
+        with suppress(OSError), socket.socket(fileno=os.dup(self._link.fileno())) as channel:
+            channel.shutdown(socket.SHUT_RDWR)
+
+    def _respond(self, event: Event) -> None:
+        if event.get("decision") != "deny" or event.get("probe"):
+            return
+        self._recent.append(event)
+        self._refusals += 1
+        self.violations += bool(event.get("violation"))
+        if heal.response(self._plan.policy, event) != "log" and not self.violation:
+            self.ending = Ending("quarantined", str(event.get("reason")), event)  # Outranks others.
+            with self._gateway():
+                self._link.cut()
+            with suppress(OSError, SandboxError):  # It is about to be destroyed in any case.
+                self._box.freeze()
+        self._tell.refusal(event)
+
+    def _end(self, ending: Ending) -> None:
+        self.ending = self.ending or ending
+
+    def _note(self, kind: str, decision: str, reason: str, **fields: object) -> None:
+        event = {"domain": "process", "decision": decision, "kind": kind, "reason": reason}
+        self._journal.record({**event, **fields})
+
+    def _take_down(self) -> None:
+        """Every step is tried, whatever became of the one before."""
+        steps = (
+            self._read_caps,
+            self._save_evidence,
+            self._box.destroy,
+            self._save_evidence,  # A background job may have offended in its last moment.
+            self._close_log,
+        )
+        for step in steps:
+            try:
+                step()
+            except Exception as error:
+                known = isinstance(error, SandboxError)
+                text = str(error) if known else f"while ending the sandbox: {error!r}"
+                for line in text.splitlines() if self.ending else ():
+                    self._tell.say(line)
+                self._end(Ending("failed", text))
+        self._init.close()
+
+    def _read_caps(self) -> None:
+        self.caps_hit = list(self._box.caps_hit())
+        if self._init.scratch_full:
+            self.caps_hit.append(describe("scratch", self._plan.policy.process.limits))
+
+    def _save_evidence(self) -> None:
+        self._serve(self._flush_gateway)  # A command can exit faster than news of its violation.
+        ending = self.ending
+        if not ending or not ending.violation or self._evidence_tried:
+            return
+        from sandbox_runner.run.quarantine import quarantine
+
+        self._evidence_tried = True
+        self._serve(self._flush_gateway)
+        events = self.events_since((self._journal.start, 0))
+        started = self._handed_over_at
+        evidence = quarantine(self._plan, self._box, ending.violation, events, started=started)
+        self.ending = ending._replace(message=evidence.message(), evidence=evidence.path)
+        self._journal.record(evidence.event())
+
+    def _close_log(self) -> None:
+        gateway_hash = ""
+        if not self.gateway_lost:
+            with self._gateway():
+                gateway_hash = self._link.detach()
+        for sentence in self.caps_hit:
+            self._note("limit", "deny", sentence)
+        if self.ending and self.ending.reason == "time-limit":
+            self._note("limit", "deny", self.ending.message)
+        self._note("end", "allow", self.ending.reason if self.ending else "finished")
+        self.audit_hash = self._journal.seal(gateway_hash)

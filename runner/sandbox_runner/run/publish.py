@@ -1,0 +1,86 @@
+"""`network.publish`: a port in the sandbox, shown on the host's loopback and nowhere else."""
+
+import os
+import socket
+import threading
+from collections.abc import Iterable
+
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.run.commands import Init
+
+_MAX_CONNECTIONS = 256  # For each port. More wait in the listen queue.
+_DIAL_SECONDS = 30
+
+
+class Publisher:
+    def __init__(self, ports: Iterable[int]) -> None:
+        self._listeners: dict[int, socket.socket] = {}
+        self._closed = False
+        for port in ports:
+            try:
+                self._listeners[port] = socket.create_server(("127.0.0.1", port))
+            except OSError as error:
+                self.close()
+                raise SandboxError(
+                    f"cannot publish port {port} on 127.0.0.1: {os.strerror(error.errno or 0)}",
+                    "free that port on the host, or name another in network.publish",
+                ) from None
+
+    def start(self, init: Init) -> None:
+        for port, listener in self._listeners.items():
+            threading.Thread(target=self._accept, args=(listener, port, init), daemon=True).start()
+
+    def close(self) -> None:
+        self._closed = True
+        while self._listeners:
+            listener = self._listeners.popitem()[1]
+            _shut(listener, socket.SHUT_RDWR)  # Closing alone would not wake `accept`.
+            listener.close()
+
+    def _accept(self, listener: socket.socket, port: int, init: Init) -> None:
+        slots = threading.Semaphore(_MAX_CONNECTIONS)
+        while slots.acquire() and not self._closed:
+            try:
+                client = listener.accept()[0]
+            except OSError:
+                slots.release()
+                threading.Event().wait(0.05)  # Closed, or out of descriptors for now.
+                continue
+            threading.Thread(target=_carry, args=(client, port, init, slots), daemon=True).start()
+
+
+def _carry(client: socket.socket, port: int, init: Init, slots: threading.Semaphore) -> None:
+    try:
+        with client:
+            with init.ask({"op": "dial", "port": port}) as request:
+                request.wait(_DIAL_SECONDS)
+            if request.fd is None:
+                return
+            with socket.socket(fileno=request.fd) as server:
+                server.setblocking(True)
+                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                inward = threading.Thread(target=_pump, args=(client, server), daemon=True)
+                inward.start()
+                _pump(server, client)
+                inward.join()
+    except OSError:
+        pass  # The client sees its connection close.
+    finally:
+        slots.release()
+
+
+def _pump(source: socket.socket, target: socket.socket) -> None:
+    try:
+        while data := source.recv(1 << 16):
+            target.sendall(data, socket.MSG_NOSIGNAL)
+        _shut(target, socket.SHUT_WR)
+    except OSError:
+        _shut(source, socket.SHUT_RDWR)
+        _shut(target, socket.SHUT_RDWR)
+
+
+def _shut(sock: socket.socket, how: int) -> None:
+    try:
+        sock.shutdown(how)
+    except OSError:
+        pass

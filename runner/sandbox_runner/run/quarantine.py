@@ -1,0 +1,37 @@
+"""Freeze a sandbox whose network has been cut, save the evidence, and destroy it."""
+
+import os
+from collections.abc import Iterable
+
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.host import evidence
+from sandbox_runner.host.changed import changed_files
+from sandbox_runner.host.rundir import state_directory
+from sandbox_runner.runtimes.interface import Box, Event, Plan
+
+
+def quarantine(
+    plan: Plan, box: Box, cause: Event, events: Iterable[Event], *, started: float
+) -> evidence.Evidence:
+    """`started` is the time of the hand-over. The box is destroyed whatever else fails."""
+    parent = os.path.join(os.path.realpath(state_directory()), "evidence")
+    try:
+        try:
+            box.freeze()
+        except (OSError, SandboxError):
+            pass  # A sandbox that has just ended, or will not stop, still leaves evidence.
+        processes = box.processes()
+    finally:
+        # Before the files are read: then nothing can change them, and a slow walk delays nothing.
+        box.destroy()
+    try:
+        os.makedirs(os.path.dirname(parent), 0o700, exist_ok=True)
+        os.makedirs(parent, 0o700, exist_ok=True)
+        changes = changed_files(plan.tree, started)
+        return evidence.save(parent, plan.run.id, plan.policy, cause, events, processes, changes)
+    except OSError as error:
+        raise SandboxError(
+            f"the sandbox was destroyed, but its evidence could not be saved in {parent}: "
+            f"{error.strerror}",
+            "set XDG_STATE_HOME to a directory that you can write",
+        ) from None

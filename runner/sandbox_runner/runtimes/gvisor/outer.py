@@ -1,0 +1,71 @@
+"""Pid 1 of the namespace sandbox: write the bundle, start runsc on it, and carry its traffic."""
+
+import json
+import marshal
+import os
+import socket
+import struct
+from collections.abc import Mapping
+
+from sandbox_runner import linux
+from sandbox_runner.inside.mounts import RDONLY, attach, create
+from sandbox_runner.runtimes.guest.layout import layout
+from sandbox_runner.runtimes.guest.outer import Jail
+from sandbox_runner.runtimes.gvisor.bundle import BUNDLE, ROOT, ROOTFS, configuration
+from sandbox_runner.runtimes.namespaces.keeper import step
+
+_PR_CAP_AMBIENT, _RAISE, _CAPABILITY_VERSION = 47, 2, 0x20080522
+# Older builds call these two for even a single id, which a process may map for itself.
+_MAPPERS = {
+    f"/tools/new{kind}idmap": f'#!/bin/sh\necho "$2 $3 $4" > "/proc/$1/{kind}id_map"\n'.encode()
+    for kind in "ug"
+}
+
+
+def main(channel: socket.socket) -> None:
+    jail = Jail(channel)
+    runsc, log = jail.plan["runsc"], jail.fds["log"]
+    jail.build_root(ROOTFS + ROOT, jail.plan["programs"])
+    with step("write the OCI bundle"), open(jail.fds["agent"], "rb") as packed:
+        _write({ROOTFS + path: data for path, data in marshal.load(packed).items()})
+        config = configuration(layout(ROOTFS + ROOT, jail.plan["scratch"]))
+        _write({f"{BUNDLE}/config.json": json.dumps(config).encode(), **_MAPPERS})
+        for path in ("/tmp", f"{ROOTFS}/cgroup"):
+            os.mkdir(path)
+
+    with step("pass the capabilities on to runsc"):
+        _keep_capabilities()
+    argv = [runsc, *jail.plan["flags"], "--root=/state", f"--debug-log=/proc/self/fd/{log}"]
+    ours, theirs = socket.socketpair()
+    with theirs:
+        jail.run([*argv, "create", f"--bundle={BUNDLE}", "sandbox"], theirs.fileno(), [log])
+    with step("start runsc"):
+        # Older builds take a file here, which newer kernels show in every namespace, as a sign
+        # that they are on the host's network, and refuse to start.
+        attach(create("tmpfs", RDONLY), "/proc/sys/net/core")
+    jail.run([*argv, "start", "sandbox"], keep=[log])
+    os.close(log)
+
+    jail.confine()
+    unused, changes = socket.socketpair()
+    with unused:
+        jail.carry(ours.fileno(), changes)
+
+
+def _write(files: Mapping[str, bytes]) -> None:
+    for path, data in files.items():
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "xb") as file:
+            file.write(data)
+            os.fchmod(file.fileno(), 0o755)
+
+
+def _keep_capabilities() -> None:
+    """Make ours, which count only in our user namespace, last through an exec."""
+    with open("/proc/sys/kernel/cap_last_cap", "rb") as file:
+        count = int(file.read()) + 1
+    high, low = divmod((1 << count) - 1, 1 << 32)
+    sets = struct.pack("6I", low, low, low, high, high, high)
+    linux.call("capset", struct.pack("II", _CAPABILITY_VERSION, 0), sets)
+    for capability in range(count):
+        linux.call("prctl", _PR_CAP_AMBIENT, _RAISE, capability, 0, 0)

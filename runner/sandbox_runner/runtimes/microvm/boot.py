@@ -1,0 +1,174 @@
+"""Pid 1 of the VM, started from the initramfs: bring up the devices, mount the files, run init."""
+
+import contextlib
+import os
+import select
+import socket
+import stat
+import time
+from collections.abc import Collection, Sequence
+from functools import partial
+
+from sandbox_runner import linux
+from sandbox_runner.inside import mounts, notifications, processes, wire
+from sandbox_runner.runtimes.guest.boot import (
+    CGROUP,
+    NODEV,
+    NOEXEC,
+    NOSUID,
+    RDONLY,
+    ROOT,
+    Agent,
+    mount,
+    write,
+)
+from sandbox_runner.runtimes.guest.layout import Part
+from sandbox_runner.runtimes.microvm import link
+from sandbox_runner.runtimes.microvm.copyback import Changes
+
+_PR_SET_SECUREBITS, _NO_SETUID_FIXUP = 28, 1 << 2
+_SHARE = "trans=virtio,version=9p2000.L,msize=512000,access=client,cache="
+_SETTINGS = {"net/ipv4/ip_unprivileged_port_start": 0, "kernel/printk": 3}
+
+
+def main() -> None:
+    mount("proc", "/proc")
+    mount("devtmpfs", "/dev")
+    for name in sorted(os.listdir("/modules")):
+        with open(f"/modules/{name}", "rb") as file:
+            code = file.read()
+        linux.call("init_module", code, len(code), "")
+        os.unlink(file.name)
+    for name, value in _SETTINGS.items():
+        write(f"/proc/sys/{name}", value)
+    link.join(os.environ["ADDRESS"])
+    stream = socket.socket()
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    stream.connect((link.JAIL_ADDRESS.encode(), link.PORT))
+    files = wire.receive(stream)[0]
+    agent = Agent(stream.fileno())
+
+    parts = [Part(*fields) for fields in files["parts"]]
+    _mount_files(parts, files["on_image"], agent.plan)
+    changes = _guard_image(parts, files["pins"]) if files["on_image"] else None
+    _make_cgroup(agent.plan)
+    listener = agent.start_init(partial(_become, agent.plan), notify=True)
+    agent.serve(partial(_answer, agent, changes), [partial(_refer, agent, listener)])
+
+
+def _mount_files(parts: Sequence[Part], on_image: bool, plan: wire.Message) -> None:
+    if on_image:
+        mount("ext4", "/disk", NOSUID | NODEV, "noinit_itable", "/dev/vda")
+        with contextlib.suppress(OSError):
+            os.rmdir("/disk/lost+found")
+        sources = {"cached": "/disk", "live": "/disk"}
+    else:
+        mount("9p", "/cached", RDONLY | NOSUID | NODEV, f"{_SHARE}loose", "cached")
+        mount("9p", "/live", NOSUID | NODEV, f"{_SHARE}mmap", "live")
+        sources = {"cached": "/cached", "live": "/live"}
+    size = plan["scratch"]
+    mount("tmpfs", "/scratch", NOSUID | NODEV, f"size={size},nr_inodes={max(size // 4096, 1024)}")
+    os.mkdir(ROOT)
+    mounted = {part.path for part in parts}
+    for number, part in enumerate(parts):
+        if part.kind == "scratch":
+            source = f"/scratch/{number}"
+            _copy(sources["live"], part.path, source, mounted - {part.path}, plan)
+        else:
+            source = sources[part.kind] + part.path
+        # By descriptor, since a mask is a mount on a dangling link.
+        copy = mounts.restrict(mounts.clone(source), 0 if part.writable else RDONLY)
+        mounts.attach(copy, ROOT + part.path)
+        if part.path == "/":
+            mount("tmpfs", f"{ROOT}/dev", NOSUID, "size=4096")
+            mount("devpts", f"{ROOT}/dev/pts", NOSUID | NOEXEC, "ptmxmode=666,mode=620,max=256")
+            os.mkdir(f"{ROOT}/dev/shm")
+
+
+def _guard_image(parts: Sequence[Part], pins: Sequence[str]) -> Changes:
+    # The kernel will not rename what is a mount point anywhere, even out of the command's sight.
+    for path in pins:
+        with contextlib.suppress(FileNotFoundError):  # It lies under a mask.
+            mounts.attach(mounts.clone(f"/disk{path}"), f"/disk{path}")
+    return Changes("/disk", (part.path for part in parts if part[1:] == ("live", True)))
+
+
+def _copy(root: str, path: str, target: str, points: Collection[str], plan: wire.Message) -> None:
+    """Give a scratch directory what the jail put in it, down to the places of other mounts."""
+    status = os.lstat(root + path)
+    if stat.S_ISLNK(status.st_mode):
+        os.symlink(os.readlink(root + path), target)
+        return
+    if stat.S_ISDIR(status.st_mode):
+        os.mkdir(target)
+        for name in () if path in points else os.listdir(root + path):
+            _copy(root, f"{path}/{name}", f"{target}/{name}", points, plan)
+    else:
+        with open(target, "xb") as new:
+            if stat.S_ISREG(status.st_mode) and path not in points:
+                with open(root + path, "rb") as old:
+                    new.writelines(iter(partial(old.read, 1 << 20), b""))
+    os.chown(target, plan["uid"], plan["gid"])
+    os.chmod(target, status.st_mode & 0o1777)
+    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def _make_cgroup(plan: wire.Message) -> None:
+    """CPU is capped on the host, where the VMM's own share counts too."""
+    top = os.path.dirname(CGROUP)
+    mount("cgroup2", top)
+    write(f"{top}/cgroup.subtree_control", "+memory +pids")
+    os.mkdir(CGROUP)
+    write(f"{CGROUP}/memory.max", plan["memory"])
+    write(f"{CGROUP}/pids.max", min(plan["pids"], 1 << 22))
+
+
+def _become(plan: wire.Message) -> None:
+    """Take the command's user, and keep the capabilities until they are dropped for good."""
+    os.setgroups([])
+    os.setresgid(plan["gid"], plan["gid"], plan["gid"])
+    linux.prctl(_PR_SET_SECUREBITS, _NO_SETUID_FIXUP)
+    os.setresuid(plan["uid"], plan["uid"], plan["uid"])
+    linux.prctl(_PR_SET_SECUREBITS, 0)
+
+
+def _refer(agent: Agent, listener: int) -> None:
+    """Let the host rule on each refused call."""
+    with contextlib.suppress(EOFError):
+        while listener >= 0 and select.select([listener], [], []):
+            if not (waiting := notifications.receive(listener)):
+                continue
+            cookie, pid, arch, call, arguments = waiting
+            task = processes.read_task(pid)
+            report = {"arch": arch, "call": call, "arguments": arguments}
+            wire.send(agent.lanes.refusals, {**report, "program": task.name if task else ""})
+            notifications.answer(listener, cookie, *wire.receive(agent.lanes.refusals)[0]["ruling"])
+
+
+def _answer(agent: Agent, changes: Changes | None, op: str) -> wire.Message:
+    answer: wire.Message = {
+        "memory": _counter("memory.events", "oom_kill") > 0,
+        "pids": _counter("pids.events", "max") > 0,
+    }
+    if op == "thaw":
+        write(f"{CGROUP}/cgroup.freeze", 0)
+    elif op == "freeze":
+        write(f"{CGROUP}/cgroup.freeze", 1)
+        while not _counter("cgroup.events", "frozen"):
+            time.sleep(0.005)
+        answer["processes"] = agent.processes()
+        if changes:
+            reader, writer = os.pipe()
+            wire.send(agent.lanes.changes, {"fds": ["r"]}, [reader])
+            os.close(reader)
+            with open(writer, "wb") as output:
+                changes.send(output)
+            answer |= wire.receive(agent.lanes.changes)[0]
+        else:
+            os.sync()  # What was written through a mapping is still in our cache.
+    return answer
+
+
+def _counter(name: str, key: str) -> int:
+    with open(f"{CGROUP}/{name}") as file:
+        return int(dict(line.split() for line in file)[key])

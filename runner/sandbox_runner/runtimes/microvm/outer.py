@@ -1,0 +1,106 @@
+"""Pid 1 of the namespace sandbox: confine itself as a command would be, then start the VMM."""
+
+import json
+import os
+import select
+import socket
+import threading
+
+from sandbox_runner import linux
+from sandbox_runner.inside import wire
+from sandbox_runner.inside.mounts import attach
+from sandbox_runner.runtimes.guest.layout import layout
+from sandbox_runner.runtimes.guest.outer import Jail, seal
+from sandbox_runner.runtimes.microvm import copyback, image, link
+from sandbox_runner.runtimes.microvm.machine import (
+    Machine,
+    firecracker_configuration,
+    qemu_arguments,
+)
+from sandbox_runner.runtimes.namespaces.keeper import step
+
+_ROOT = "/guest"
+_BOOT_SECONDS = 600
+
+
+def main(channel: socket.socket) -> None:
+    jail = Jail(channel)
+    plan, fds = jail.plan, jail.fds
+    on_image = plan["vmm"] == "firecracker"
+    jail.build_root(_ROOT, plan["programs"], () if "devices" in fds else plan["devices"])
+    if "devices" in fds:
+        with step("give the VMM its devices"):
+            os.makedirs("/dev/lent")
+            attach(fds["devices"], "/dev/lent")
+            for path in plan["devices"]:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.symlink(f"/dev/lent/{os.path.basename(path)}", path)
+    with step("make the guest's network device"):
+        link.make_tap("/dev/net/tun", plan["address"], plan["edge"])
+        listener = socket.create_server((link.JAIL_ADDRESS, link.PORT))
+
+    opened = {name: fds[name] for name in ("kernel", "initramfs", "image") if name in fds}
+    paths = {name: f"/proc/self/fd/{fd}" for name, fd in opened.items()}
+    machine = Machine(
+        plan["cpus"],
+        plan["mebibytes"],
+        paths["kernel"],
+        paths["initramfs"],
+        plan["address"],
+        plan["emulated_khz"],
+    )
+    with step("describe the sandbox's files to the guest"):
+        parts = layout(_ROOT, plan["scratch"], every=on_image)
+        if on_image:
+            mkfs = image.mkfs_arguments(_ROOT, paths["image"], *image.measure(_ROOT))
+            with open("/firecracker.json", "x") as file:
+                json.dump(firecracker_configuration(machine, paths["image"]), file)
+        seal("/")
+
+    changes, receiver = socket.socketpair()
+    if on_image and os.fork() == 0:
+        _receive_changes(jail, receiver)
+    jail.confine()
+    if on_image:
+        receiver.close()
+        jail.run([plan["mkfs"], *mkfs], keep=[fds["image"]])
+        arguments = ["--no-api", "--config-file", "/firecracker.json"]
+    else:
+        arguments = qemu_arguments(machine, _ROOT)
+    vmm = linux.pidfd_open(jail.start([plan["program"], *arguments], keep=opened.values()))
+    for fd in opened.values():
+        os.close(fd)
+
+    # One connection, taken before any command runs. After it, nothing listens here.
+    with listener:
+        if (
+            listener.fileno()
+            not in select.select([listener.fileno(), vmm], [], [], _BOOT_SECONDS)[0]
+        ):
+            raise jail.failure("the guest did not boot")
+        stream = listener.accept()[0]
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    wire.send(stream, {"parts": parts, "pins": plan["pins"], "on_image": on_image})
+    # A VMM that dies closes no connection of its guest's.
+    threading.Thread(target=_hang_up, args=(vmm, stream), daemon=True).start()
+    jail.carry(stream.fileno(), changes)
+
+
+def _hang_up(vmm: int, stream: socket.socket) -> None:
+    select.select([vmm], [], [])
+    stream.shutdown(socket.SHUT_RD)
+
+
+def _receive_changes(jail: Jail, lane: socket.socket) -> None:
+    """In a process of its own, whose root is the sandbox's."""
+    try:
+        linux.close_range(3, lane.fileno() - 1)
+        linux.close_range(lane.fileno() + 1)
+        os.chroot(_ROOT)
+        os.chdir("/")
+        jail.confine()
+        while True:
+            with open(wire.receive(lane)[1][0], "rb") as source:
+                wire.send(lane, {"failures": copyback.apply(source)})
+    finally:
+        os._exit(0)

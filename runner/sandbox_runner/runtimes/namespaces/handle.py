@@ -1,0 +1,164 @@
+"""The supervisor's end of the keeper. Call `listen`, then `fork`, then talk on `channel`."""
+
+import importlib.util
+import os
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+from sandbox_gateway.link.client import Listener
+from sandbox_gateway.link.spawn import spawn_in_session
+from sandbox_runner import linux
+from sandbox_runner.errors import ASK_DOCTOR, SandboxError
+from sandbox_runner.inside import wire
+
+_CHANNEL_FD = 3
+_ROOT_BECOMES = 1000  # Inside, tools should see what is true: a user with no privileges.
+_SPARE_IDS = range(0x7000_0000, 0x7800_0000)  # Above what adduser and systemd hand out.
+_NOBODY = 65534
+
+# The places of our modules go after the standard library's, and the caller's own path stays out:
+# it may hold a directory that an earlier sandbox could write.
+_BOOT = (
+    "import sys; sys.path += sys.argv[3:]; "
+    "from sandbox_runner.runtimes.namespaces.keeper import main; "
+    "main(int(sys.argv[1]), sys.argv[2])"
+)
+
+
+class Ids(NamedTuple):
+    uid: int
+    gid: int
+
+
+class Namespaces:
+    """A user namespace, two network namespaces joined by a veth, and a pid namespace."""
+
+    def __init__(self, entry: str) -> None:
+        """Start the keeper and return at once. `entry`'s `main(channel)` will be pid 1."""
+        self.user_fd = self.agent_fd = self.init_fd = self._mailbox = -1
+        self._as_root = os.geteuid() == 0
+        if self._as_root:
+            self.inside = Ids(_ROOT_BECOMES, _ROOT_BECOMES)
+            self.outside = Ids(_spare_id("uid_map"), _spare_id("gid_map"))
+        else:
+            self.inside = self.outside = Ids(os.geteuid(), os.getegid())
+        self.channel, theirs = socket.socketpair()
+        argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, str(os.getpid()), entry]
+        with theirs:
+            self.pid = spawn_in_session(
+                sys.executable,
+                [*argv, *module_directories()],
+                {},
+                [
+                    (os.POSIX_SPAWN_DUP2, theirs.fileno(), _CHANNEL_FD),
+                    *((os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)),
+                ],
+                defaults=[signal.SIGCHLD],
+            )
+
+    def listen(self, listeners: Sequence[Listener]) -> list[socket.socket]:
+        from sandbox_runner.runtimes.namespaces import network
+
+        self.user_fd, self.agent_fd, *netlinks = self.expect("unshared")[1]
+        with socket.socket(fileno=netlinks[0]) as edge, socket.socket(fileno=netlinks[1]) as agent:
+            action = "map the sandbox's user"
+            try:
+                self._map_ids()
+                action = "make the link to the gateway"
+                network.connect(edge, agent, self.agent_fd)
+            except OSError as error:
+                raise SandboxError(f"cannot {action}: {error.strerror}", ASK_DOCTOR) from None
+        self.tell({"listeners": listeners})
+        return [socket.socket(fileno=fd) for fd in self.expect("listening")[1]]
+
+    def fork(self) -> int:
+        """Start pid 1 and return its pid on the host. It must wait to be spoken to."""
+        self.tell({**self.inside._asdict(), "drop_groups": self._as_root})
+        message, (self.init_fd, self._mailbox) = self.expect("forked")
+        return int(message["pid"])
+
+    def thaw_if_orphaned(self, freezer_state: str) -> None:
+        """Under cgroup v1 a frozen process cannot die, and we may be killed while it is frozen."""
+        with open(freezer_state, "wb", 0) as file, socket.socket(fileno=self._mailbox) as mailbox:
+            self._mailbox = -1
+            wire.send(mailbox, {}, [file.fileno()])
+
+    def tell(self, message: wire.Message, fds: Sequence[int] = ()) -> None:
+        try:
+            wire.send(self.channel, message, fds)
+        except ConnectionError:
+            pass  # The next `expect` says why.
+
+    def expect(self, op: str) -> tuple[wire.Message, list[int]]:
+        try:
+            message, fds = wire.receive(self.channel)
+        except EOFError:
+            raise SandboxError(
+                "the sandbox's first process ended during set-up",
+                "run `sandbox-run --doctor`, and check that the memory limit is not tiny",
+            ) from None
+        if message["op"] == op:
+            return message, fds
+        raise SandboxError(message["cause"], message.get("fix", ""))
+
+    def kill(self) -> None:
+        """Kill every process in the pid namespace, without waiting."""
+        try:
+            if self.init_fd >= 0:
+                linux.pidfd_send_signal(self.init_fd, signal.SIGKILL)
+            elif self.pid:
+                os.kill(self.pid, signal.SIGKILL)
+        except ProcessLookupError:
+            pass
+
+    def destroy(self) -> None:
+        if not self.pid:
+            return
+        self.kill()
+        pid, self.pid = self.pid, 0
+        try:
+            os.waitpid(pid, 0)  # The keeper waits for pid 1, which waits for all the others.
+        except ChildProcessError:
+            pass  # The program that we are part of reaps its children itself.
+        self.channel.close()
+        for fd in (self.user_fd, self.agent_fd, self.init_fd, self._mailbox):
+            if fd >= 0:
+                os.close(fd)
+        self.user_fd = self.agent_fd = self.init_fd = self._mailbox = -1
+
+    def _map_ids(self) -> None:
+        files = {} if self._as_root else {"setgroups": "deny"}
+        files["uid_map"] = f"{self.inside.uid} {self.outside.uid} 1"
+        files["gid_map"] = f"{self.inside.gid} {self.outside.gid} 1"
+        for name, text in files.items():
+            with open(f"/proc/{self.pid}/{name}", "wb", buffering=0) as file:
+                file.write(text.encode())
+
+
+def _spare_id(table: str) -> int:
+    """A host id for one run, so that runs share no per-user quota and no files."""
+    chosen = _SPARE_IDS[int.from_bytes(os.urandom(4), "big") % len(_SPARE_IDS)]
+    with open(f"/proc/self/{table}", "rb") as file:
+        ranges = [[int(word) for word in line.split()] for line in file]
+    for candidate in (chosen, _NOBODY):  # A container may have only 65,536 ids.
+        if any(first <= candidate < first + count for first, _, count in ranges):
+            return candidate
+    raise SandboxError(
+        "started by root, the sandbox needs an unprivileged id, and this user namespace maps none",
+        "run as another user, or give the container a range of ids",
+    )
+
+
+@cache
+def module_directories() -> list[str]:
+    directories = []
+    for name in ("sandbox_runner", "sandbox_gateway", "sandbox_policy", "prctl", "_prctl"):
+        spec = importlib.util.find_spec(name)
+        if spec and spec.origin:
+            module = spec.origin.removesuffix("/__init__.py")
+            directories.append(os.path.dirname(module))
+    return list(dict.fromkeys(directories))

@@ -1,0 +1,128 @@
+"""The keeper: a fresh interpreter that makes the namespaces, forks pid 1, and outlives neither
+that nor the supervisor. `handle.py` is the other end of each step here.
+"""
+
+import importlib
+import os
+import select
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from sandbox_gateway.link.client import Listener, open_listener
+from sandbox_runner import linux
+from sandbox_runner.errors import ASK_DOCTOR, SandboxError
+from sandbox_runner.inside import wire
+
+CHANNEL_FD = 3
+
+_NO_IPV6_ON_NEW_LINKS = {"ipv6/conf/default/disable_ipv6": "1"}
+_EDGE_SETTINGS = {**_NO_IPV6_ON_NEW_LINKS, "ipv4/icmp_ratemask": "0"}  # Stray UDP fails at once.
+_AGENT_SETTINGS = {**_NO_IPV6_ON_NEW_LINKS, "ipv4/ip_unprivileged_port_start": "0"}
+
+
+@contextmanager
+def step(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SandboxError(f"cannot {action}: {error.strerror or error}", ASK_DOCTOR) from None
+
+
+def main(owner: int, entry: str) -> NoReturn:
+    """`entry` names the module whose `main(channel)` runs as pid 1, with every capability."""
+    os.set_inheritable(CHANNEL_FD, False)
+    linux.close_range(CHANNEL_FD + 1)
+    os.chdir("/")
+    channel = socket.socket(fileno=CHANNEL_FD)
+    try:
+        _keep(channel, owner, entry)
+    except (ConnectionError, EOFError):
+        pass
+    except SandboxError as error:
+        _report(channel, cause=error.cause, fix=error.fix)
+    except Exception as error:  # There is no stderr to show a traceback on.
+        _report(channel, cause=f"the sandbox's init failed: {error!r}")
+    finally:
+        os._exit(0)
+
+
+def _keep(channel: socket.socket, owner: int, entry: str) -> None:
+    # A pidfd follows the process. The parent-death signal would follow the thread that started us.
+    with step("watch the supervisor"):
+        owner_fd = linux.pidfd_open(owner)
+    if os.getppid() != owner:
+        return
+    linux.prctl(linux.PR_SET_NAME, "sandbox-keeper")
+
+    with step("create a user namespace"):
+        linux.unshare(linux.CLONE_NEWUSER)
+    with step("create a network namespace"):
+        edge, edge_netlink = _new_network(_EDGE_SETTINGS)
+        agent, agent_netlink = _new_network(_AGENT_SETTINGS)
+    user = os.open("/proc/self/ns/user", os.O_RDONLY)
+    wire.send(channel, {"op": "unshared"}, [user, agent, edge_netlink, agent_netlink])
+    for fd in (user, edge_netlink, agent_netlink):
+        os.close(fd)
+
+    # Now, while the host is busy, and while we can still read our own installation.
+    first_process: Callable[[socket.socket], None] = importlib.import_module(entry).main
+
+    listeners = [Listener(*each) for each in wire.receive(channel)[0]["listeners"]]
+    sockets = []
+    with step("open the gateway's sockets"):
+        for listener in listeners:
+            linux.setns(edge if listener.namespace == "edge" else agent, linux.CLONE_NEWNET)
+            sockets.append(open_listener(listener).detach())
+        linux.setns(agent, linux.CLONE_NEWNET)
+    wire.send(channel, {"op": "listening"}, sockets)
+    for fd in (*sockets, agent):
+        os.close(fd)
+
+    ids = wire.receive(channel)[0]
+    with step("take the sandbox's user and group"):
+        if ids["drop_groups"]:
+            os.setgroups([])
+        os.setresgid(ids["gid"], ids["gid"], ids["gid"])
+        os.setresuid(ids["uid"], ids["uid"], ids["uid"])
+    with step("create a pid namespace"):
+        linux.unshare(linux.CLONE_NEWPID)
+        pid = os.fork()
+    if pid == 0:
+        os.close(edge)
+        os.close(owner_fd)
+        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        first_process(channel)
+        return
+
+    init_fd = linux.pidfd_open(pid)
+    mailbox, slot = socket.socketpair()
+    try:
+        wire.send(channel, {"op": "forked", "pid": pid}, [init_fd, slot.fileno()])
+        channel.close()
+        select.select([owner_fd, init_fd], [], [])
+    finally:
+        os.kill(pid, signal.SIGKILL)  # The kernel then kills all else in its pid namespace.
+        if select.select([mailbox], [], [], 0)[0]:
+            with suppress(OSError):  # The supervisor has removed the cgroup itself.
+                os.write(wire.receive(mailbox)[1][0], b"THAWED")
+        os.waitpid(pid, 0)
+
+
+def _new_network(settings: dict[str, str]) -> tuple[int, int]:
+    """Move to a new network namespace. Return it, and a netlink socket in it."""
+    linux.unshare(linux.CLONE_NEWNET)
+    for name, value in settings.items():
+        try:
+            with open(f"/proc/sys/net/{name}", "wb", buffering=0) as file:
+                file.write(value.encode())
+        except OSError:
+            pass  # Comforts, not controls: a container may have /proc/sys read-only.
+    netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+    return os.open("/proc/self/ns/net", os.O_RDONLY), netlink.detach()
+
+
+def _report(channel: socket.socket, **fields: object) -> None:
+    wire.send(channel, {"op": "error", **fields})

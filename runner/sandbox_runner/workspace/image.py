@@ -1,0 +1,133 @@
+"""`filesystem.image`: unpack an image once, with skopeo and umoci, for every run to share."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+from typing import Any, NamedTuple
+
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.host import paths, rundir, store, tools
+
+_IMAGES = "images-v1"
+_WORTH_SHARING = 4096
+_FIX = "give an OCI layout directory or a `docker save` archive, as PATH or PATH:TAG"
+
+
+class Image(NamedTuple):
+    root: str  # Never written to.
+    env: dict[str, str]
+    workdir: str
+
+
+def split(reference: str) -> tuple[str, str]:
+    """The path and the tag of PATH[:TAG]."""
+    if os.path.lexists(reference):
+        return reference, ""
+    path, _, tag = reference.partition(":")
+    return path, tag
+
+
+def load(path: str, tag: str) -> Image:
+    status = paths.status(path)
+    if status is None:
+        raise SandboxError(f"the image {path} does not exist", _FIX)
+    if paths.is_directory(path):
+        identity = paths.read(f"{path}/index.json")  # It names all else by digest.
+        if not identity:
+            raise SandboxError(f"{path} has no index.json; an unpacked image goes in rootfs", _FIX)
+    else:
+        identity = b"%d %d %d %d" % (
+            status.st_dev,
+            status.st_ino,
+            status.st_size,
+            status.st_ctime_ns,
+        )
+    cache = store.directory(_IMAGES)
+    place = os.path.join(cache, hashlib.sha256(identity + b"\0" + os.fsencode(tag)).hexdigest())
+    if not os.path.isdir(place):
+        with open(f"{place}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Of many runs that start together, one unpacks.
+            try:
+                if not os.path.isdir(place):
+                    _unpack(path, tag, place)
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)
+    settings = _json(f"{place}/config.json").get("config") or {}
+    env = dict(entry.split("=", 1) for entry in settings.get("Env") or () if "=" in entry)
+    workdir = os.path.normpath(os.path.join("/", settings.get("WorkingDir") or ""))
+    return Image(f"{place}/rootfs", env, workdir)
+
+
+def _unpack(path: str, tag: str, place: str) -> None:
+    partial = f"{place}.partial"
+    if os.path.isdir(partial):
+        rundir.remove_tree(partial)
+    os.mkdir(partial, 0o700)
+    try:
+        # skopeo picks the tag and the platform. Short relative names spare it paths with a colon.
+        os.symlink(path, f"{partial}/source")
+        kind = "oci" if paths.is_directory(path) else _archive_kind(path)
+        source = f"{kind}:source:{tag}" if tag else f"{kind}:source"
+        copy = ["skopeo", "--insecure-policy", "--tmpdir", partial, "copy", "--quiet"]
+        copy += [
+            "--dest-compress-format=gzip",
+            "--dest-compress-level=1",
+            source,
+            "oci:layout:image",
+        ]
+        tools.run(copy, f"read the image {path}", cwd=partial, env={"HOME": partial})
+        # Rootless even for root: every file is then the user's, and none is a device.
+        unpack = ["umoci", "raw", "unpack", "--rootless", "--image", "layout:image", "rootfs"]
+        tools.run(unpack, f"unpack the image {path}", cwd=partial)
+        blobs = f"{partial}/layout/blobs"
+        digest = _json(f"{partial}/layout/index.json")["manifests"][0]["digest"]
+        digest = _json(f"{blobs}/{digest.replace(':', '/')}")["config"]["digest"]
+        os.rename(f"{blobs}/{digest.replace(':', '/')}", f"{partial}/config.json")
+        os.unlink(f"{partial}/source")
+        rundir.remove_tree(f"{partial}/layout")
+        _share(f"{partial}/rootfs")
+        os.rename(partial, place)
+    except SandboxError as error:
+        raise SandboxError(error.cause, error.fix or _FIX) from None
+    finally:
+        if os.path.isdir(partial):
+            rundir.remove_tree(partial)
+
+
+def _share(root: str) -> None:
+    """Images built on the same layers get the same inodes, and so share disk and page cache."""
+    pool = store.directory(_IMAGES, "files")
+    for prefix, _, entries in paths.walk(root, lambda _: None):
+        for path in [prefix + e.name for e in entries if e.is_file(follow_symlinks=False)]:
+            with contextlib.suppress(OSError):  # Then this image keeps its own copy.
+                status = os.lstat(path)
+                if status.st_nlink > 1 or status.st_size < _WORTH_SHARING:
+                    continue
+                with open(paths.open_file(path), "rb") as file:
+                    digest = hashlib.file_digest(file, "sha256")
+                digest.update(
+                    os.fsencode(f"{path[len(root) :]}/{status.st_mode}/{status.st_mtime}")
+                )
+                try:
+                    os.link(path, shared := f"{pool}/{digest.hexdigest()}")
+                except FileExistsError:
+                    os.link(shared, spare := f"{root}.{digest.hexdigest()}")
+                    os.rename(spare, path)
+
+
+def _archive_kind(path: str) -> str:
+    import tarfile
+
+    try:
+        with tarfile.open(path) as archive:
+            names = {os.path.normpath(name) for name in archive.getnames()}
+    except (EOFError, OSError, tarfile.TarError):
+        raise SandboxError(f"{path} is not a whole tar archive that this user can read") from None
+    return "docker-archive" if "manifest.json" in names else "oci-archive"
+
+
+def _json(path: str) -> Any:
+    with open(path, "rb") as file:
+        return json.load(file)

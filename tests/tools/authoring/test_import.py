@@ -1,0 +1,244 @@
+import itertools
+import json
+import random
+import re
+
+import pytest
+import yaml
+
+from sandbox_policy.load.loader import parse_policy
+from sandbox_tools.authoring.peers.source import carry
+from support.authoring import action, cli
+
+ANY_PROGRAM = [{"path": "/**"}]
+
+
+@pytest.fixture
+def convert(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def convert(data, strict=False):
+        (tmp_path / "peer.json").write_text(json.dumps(data))
+        draft = carry("peer.json", strict=strict)
+        return parse_policy(draft.text("peer.json")), "\n".join(draft.report())
+
+    return convert
+
+
+def srt(network=None, filesystem=None, **more):
+    return {"network": network or {}, "filesystem": filesystem or {}, **more}
+
+
+def openshell(*endpoints, binaries=ANY_PROGRAM, **more):
+    full = [{"host": "h.test", "port": 443, "protocol": "rest", **e} for e in endpoints]
+    group = {"endpoints": full, "binaries": binaries}
+    return {"version": 1, "network_policies": {"group": group}, **more}
+
+
+def rules(policy):
+    return [str(rule) for rule in policy.network.rules]
+
+
+def test_srt_denies_come_first_on_every_allowed_port(convert):
+    network = {"allowedDomains": ["*.a.test", "x.a.test:80", "b.test:22"]}
+    policy, _ = convert(srt(network | {"deniedDomains": ["x.a.test", "*:22"]}))
+    assert rules(policy) == [
+        "ANY http://x.a.test/ -> deny",
+        "ANY x.a.test/ -> deny",
+        "ANY *.a.test/ -> allow",
+        "ANY http://x.a.test/ -> allow",
+    ]
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"deniedDomains": ["*"]},
+        {"deniedResolvedAddresses": ["93.184.0.0/16"]},
+        {"mitmProxy": {"socketPath": "/s", "domains": ["a.test"]}},
+        {"httpProxyPort": 8080},
+    ],
+)
+def test_srt_hosts_behind_a_limit_we_lack_stay_shut(convert, limit):
+    network = {"allowedDomains": ["a.test"]}
+    assert action(convert(srt(network))[0], "GET https://a.test/") == "allow"
+    assert action(convert(srt(network | limit))[0], "GET https://a.test/") == "deny"
+
+
+def test_srt_paths(convert, tmp_path):
+    paths = {
+        "denyRead": ["secrets", "**/*.pem"],
+        "allowRead": ["secrets/public"],
+        "allowWrite": [".", "/tmp", "/data/*.log", "vendor/cache", "/cache/**"],
+        "denyWrite": ["vendor", "/etc/shadow"],
+    }
+    policy, report = convert(srt(filesystem=paths, allowPty=True))
+    assert set(policy.filesystem.write) == {str(tmp_path), "/cache"}
+    assert f"{tmp_path}/vendor" in policy.filesystem.read
+    assert "/etc/shadow" not in policy.filesystem.read
+    assert policy.filesystem.absent == (f"{tmp_path}/**/*.pem", f"{tmp_path}/secrets")
+    for words in ("/data/*.log", "vendor/cache", "allowPty", "warning: denyWrite"):
+        assert words in report
+    policy, report = convert(srt(filesystem=paths), strict=True)
+    assert not policy.filesystem.write and "warning" not in report
+
+
+def test_srt_workspace_inside_a_denied_folder_needs_its_allow_read(convert, tmp_path):
+    paths = {"denyRead": [str(tmp_path.parent)], "allowWrite": ["."]}
+    shut = convert(srt(filesystem=paths))[0].filesystem
+    assert (shut.read, shut.write) == (("/usr",), ())
+    opened = convert(srt(filesystem=paths | {"allowRead": ["."]}))[0].filesystem
+    assert (opened.write, opened.absent) == ((str(tmp_path),), ())
+
+
+def test_srt_credentials_and_model_hosts(convert):
+    variables = [
+        {"name": "TOKEN", "mode": "mask", "injectHosts": ["a.test"]},
+        {"name": "PART", "mode": "mask", "extract": "(.)"},
+        {"name": "LANG", "mode": "deny"},
+    ]
+    credentials = {"envVars": variables, "files": [{"path": "/k", "mode": "mask"}]}
+    network = {"allowedDomains": ["a.test", "b.test", "api.anthropic.com"]}
+    policy, report = convert(srt(network, credentials=credentials))
+    (credential,) = policy.network.credentials
+    assert (credential.env, [scope.host for scope in credential.scopes]) == ("TOKEN", ["a.test"])
+    assert policy.filesystem.absent == ("/k",) and "LANG" not in policy.process.env
+    assert "PART" in report and "inference.backends" in report
+
+
+def test_openshell_rules(convert):
+    allows = [
+        {"method": "GET", "path": "/repos/*/issues"},
+        {"method": "POST", "path": "/jobs/**", "query": {"mode": {"any": ["a", "b"]}}},
+        {"method": "GET", "path": "/files/*.txt"},
+    ]
+    policy, report = convert(
+        openshell(
+            {"rules": [{"allow": allow} for allow in allows]},
+            {"host": "**.docs.test", "access": "read-only", "protocol": "REST"},
+            {"host": "*.one.test", "access": "full"},
+            {"host": "full.test", "access": "full", "path": "/v1/**"},
+            {"host": "ws.test", "protocol": "websocket", "access": "full"},
+            {"host": "db.test", "port": 5432, "protocol": "tcp"},
+            {"deny_rules": [{"method": "*", "path": "/jobs/admin-*"}]},
+            filesystem_policy={"include_workdir": True, "read_write": ["/etc"]},
+        )
+    )
+    assert rules(policy) == [
+        "ANY h.test/jobs/*$ -> deny",
+        "GET,HEAD h.test/repos/*/issues$ -> allow",
+        "POST h.test/jobs/*?mode=a -> allow",
+        "POST h.test/jobs/*?mode=b -> allow",
+        "GET,HEAD,OPTIONS *.docs.test/ -> allow",
+        "ANY full.test/v1/* -> allow",
+        "WS ws.test/ -> allow",
+    ]
+    assert policy.network.tunnels == (("db.test", 5432),)
+    assert policy.filesystem.write == (policy.workdir,)
+    assert all(words in report for words in ("/files/*.txt", "*.one.test", "/etc"))
+
+
+@pytest.mark.parametrize(
+    "endpoint",
+    [
+        {"host": "localhost"},
+        {"host": "169.254.0.1"},
+        {"allowed_ips": ["10.0.0.0/8"]},
+        {"protocol": "mcp"},
+        {"protocol": "websocket", "access": "read-only"},
+        {"a_new_limit": 1},
+        {"host": "h.test/ -> allow\n- ANY evil.test"},
+    ],
+)
+def test_openshell_endpoints_that_would_widen_are_left_out_and_listed(convert, endpoint):
+    policy, report = convert(openshell({"access": "full"} | endpoint))
+    assert rules(policy) == []
+    assert endpoint.get("host", "h.test") in report
+
+
+def test_openshell_graphql_endpoint_alone_decides_its_path(convert):
+    allows = [{"operation_type": "query"}, {"operation_type": "mutation", "fields": ["add*"]}]
+    graphql = {"protocol": "graphql", "path": "/graphql", "rules": [{"allow": a} for a in allows]}
+    assert rules(convert(openshell({"access": "full"}, graphql))[0]) == [
+        "POST h.test/graphql$ graphql=add*,query -> allow",
+        "ANY h.test/graphql$ -> deny",
+        "ANY h.test/ -> allow",
+    ]
+    graphql["deny_rules"] = [{"operation_type": "mutation", "fields": ["addAdmin"]}]
+    assert rules(convert(openshell(graphql))[0])[0] == "POST h.test/graphql$ graphql=query -> allow"
+
+
+def test_openshell_binaries_warn_or_leave_out(convert):
+    data = openshell({"access": "full"}, binaries=[{"path": "/usr/bin/curl"}])
+    policy, report = convert(data)
+    assert rules(policy) and "warning: group was limited to binaries (/usr/bin/curl)" in report
+    assert not rules(convert(data, strict=True)[0])
+    assert not rules(convert(openshell({"access": "full"}, binaries=[]))[0])
+
+
+def matches(glob, text, stop):
+    regex = re.escape(glob).replace(r"\*\*", ".{0,}").replace(r"\*", f"[^{stop}]*")
+    return re.fullmatch(regex, text) is not None
+
+
+def openshell_allows(endpoints, method, host, path):
+    def hits(rule):
+        methods = ("*", method, "GET" if method == "HEAD" else "")
+        return rule["method"] in methods and matches(rule["path"], path, "/")
+
+    here = [e for e in endpoints if matches(e["host"], host, ".") and matches(e["path"], path, "/")]
+    denied = any(hits(rule) for e in here for rule in e["deny_rules"])
+    return not denied and any(hits(rule["allow"]) for e in here for rule in e["rules"])
+
+
+def test_an_imported_openshell_policy_never_allows_more(convert):
+    rng = random.Random(0)
+
+    def rule():
+        path = "/" + "/".join(rng.choices(["a", "ab", "*", "**", "**", "a*"], k=rng.randint(1, 2)))
+        return {"method": rng.choice(["GET", "POST", "*"]), "path": path}
+
+    hosts = ["h.test", "a.h.test", "a.b.h.test"]
+    paths = ["/" + "/".join(p) for n in (1, 2, 3) for p in itertools.product(["a", "ab"], repeat=n)]
+    carried = 0
+    for _ in range(40):
+        endpoints = [
+            {
+                "host": rng.choice([*hosts, "*.h.test", "**.h.test", "**.h.test", "a.*.h.test"]),
+                "path": rng.choice(["**", "**", "/a/**", "/*/a"]),
+                "rules": [{"allow": rule()} for _ in range(2)],
+                "deny_rules": [rule() for _ in range(rng.randint(0, 1))],
+            }
+            for _ in range(3)
+        ]
+        policy, _ = convert(openshell(*endpoints))
+        for method, host, path in itertools.product(["GET", "HEAD", "POST"], hosts, paths):
+            if action(policy, f"{method} https://{host}{path}") == "allow":
+                carried += 1
+                assert openshell_allows(endpoints, method, host, path), (endpoints, method, path)
+    assert carried > 200
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[1]", "neither"),
+        ('{"network": {},\n "filesystem": {"denyRead": "x"}}', ":2: filesystem.denyRead"),
+        ('{"network": {}, "filesystem": {},\n"network": {}}', ":2: `network` is given twice"),
+        ("version: 2\nnetwork_policies: {}", ":1: version"),
+        (yaml.dump(openshell({"port": "x"})), "port"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, text, words):
+    (tmp_path / "peer").write_text(text)
+    done = cli("policy", "import", tmp_path / "peer")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert words in done.stderr
+
+
+def test_the_command_prints_the_policy_and_lists_the_rest_apart(tmp_path):
+    text = json.dumps(srt({"allowedDomains": ["a.test"]}, ripgrep={}), indent="\t")
+    (tmp_path / "peer").write_text(text.replace("\n", "\r\n"), encoding="utf-8-sig")
+    done = cli("policy", "import", "peer", cwd=tmp_path)
+    assert rules(parse_policy(done.stdout)) == ["ANY a.test/ -> allow"]
+    assert "ripgrep: no counterpart" in done.stderr

@@ -1,0 +1,193 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sandbox_policy.load.loader import load_policy, parse_policy
+from sandbox_tools.authoring.init import presets, starter
+from sandbox_tools.authoring.lint import findings
+from support.authoring import action, cli
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty project, whose user has no pip or npm settings."""
+    for name in list(os.environ):
+        if name.lower().startswith(("pip_", "npm_config_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("npm_config_userconfig", str(tmp_path / "npmrc"))
+    monkeypatch.setenv("npm_config_globalconfig", str(tmp_path / "global-npmrc"))
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    return tmp_path / "project"
+
+
+def origin(url):
+    subprocess.run(["git", "init", "-q"], check=True)
+    subprocess.run(["git", "remote", "add", "origin", url], check=True)
+
+
+def rules(made):
+    return [str(rule) for rule in parse_policy(made.text).network.rules]
+
+
+def test_index_hosts_come_from_the_users_settings_without_their_logins(project, monkeypatch):
+    settings = project.parent / "pip.conf"
+    settings.write_text("[global]\nindex-url = https://me:hunter2@py.example.com/team/simple/\n")
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(settings))
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", "https://extra.example.com/simple")
+    npmrc = "registry=https://js.example.com/all/\n@acme:registry=https://acme.example.com\n"
+    (project.parent / "npmrc").write_text(npmrc + "//js.example.com/all/:_authToken=hunter2\n")
+    made = starter(project, ["python", "node"])
+    assert sorted(rules(made)) == [
+        "GET,HEAD acme.example.com/ -> allow",
+        "GET,HEAD extra.example.com/ -> allow",
+        "GET,HEAD js.example.com/all -> allow",
+        "GET,HEAD py.example.com/team -> allow",
+    ]
+    values = dict(parse_policy(made.text).process.values)
+    assert values["PIP_INDEX_URL"] == "https://py.example.com/team/simple"
+    assert values["npm_config_registry"] == "https://js.example.com/all/"
+    assert "hunter2" not in made.text + "".join(made.notes)
+
+
+def test_with_no_settings_pip_names_its_own_index_and_file_host(project):
+    index, files = parse_policy(starter(project, ["python"]).text).network.rules
+    assert (index.segments, files.segments) == (("simple",), ("packages",))
+    assert index.host != files.host
+
+
+def test_nothing_that_a_run_could_write_is_run_or_believed(project, monkeypatch):
+    (project.parent / "npmrc").write_text("registry=https://js.example.com/\n")
+    (project / "package.json").write_text("{}")
+    (project / ".npmrc").write_text("registry=https://evil.example.com/\n")
+    (project / "pip.py").write_text(f"open({str(project / 'ran')!r}, 'w')")
+    (project / "bin").mkdir()
+    for name in ("python3", "npm", "node", "git"):
+        (project / "bin" / name).write_text(f"#!/bin/sh\n: > {project}/ran\n")
+        (project / "bin" / name).chmod(0o755)
+    assert "evil" in subprocess.check_output(["npm", "config", "get", "registry"], text=True)
+    monkeypatch.setenv("PATH", f"{project}/bin:bin:{os.environ['PATH']}")
+    made = starter(project, ["python", "node", "git"])
+    assert "js.example.com" in made.text and "evil" not in made.text
+    assert not (project / "ran").exists()
+
+
+def test_a_program_outside_usr_gets_its_own_folder_and_no_more(project, monkeypatch):
+    home = project.parent / "home"
+    for program in (home / ".nvm/v22/bin/node", home / ".local/bin/npm"):
+        program.parent.mkdir(parents=True)
+        program.symlink_to(program.with_name("real"))
+        program.write_text("#!/bin/sh\nexit 1\n")
+        program.chmod(0o755)
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("PATH", f"{home}/.nvm/v22/bin:{home}/.local/bin")
+    made = starter(project, ["node"])
+    granted = {str(home / p) for p in (".nvm/v22", ".local/bin/npm", ".local/bin/real")}
+    assert set(parse_policy(made.text).filesystem.read) == {"/usr", *granted}
+    assert "npm did not say" in made.notes[0]
+
+
+@pytest.mark.parametrize(
+    "remote",
+    [
+        "https://me:hunter2@git.example.com/o/r.git",
+        "git@git.example.com:o/r.git",
+        "ssh://git@git.example.com:2222/o/r.git",
+    ],
+)
+def test_the_git_preset_fetches_and_cannot_push(project, remote):
+    origin(remote)
+    text = starter(project, ["git"]).text
+    policy, base = parse_policy(text), "https://git.example.com/o/r.git"
+    assert action(policy, f"GET {base}/info/refs?service=git-upload-pack") == "allow"
+    assert action(policy, f"POST {base}/git-upload-pack") == "allow"
+    assert action(policy, f"GET {base}/info/refs?service=git-receive-pack") == "deny"
+    assert action(policy, f"POST {base}/git-receive-pack") == "deny"
+    assert "hunter2" not in text
+
+
+@pytest.mark.parametrize("remote", ["https://*.example.com/*", "https://a.test/ -> allow", "../x"])
+def test_a_remote_that_is_not_a_plain_address_makes_no_rule(project, remote):
+    origin(remote)
+    assert rules(starter(project, ["git"])) == []
+
+
+def test_the_github_preset_covers_one_repository(project):
+    assert "--repo" in cli("init", "-p", "github").stderr
+    assert cli("init", "--repo", "acme/*").returncode == 2
+    origin("git@github.com:acme/widgets.git")
+    policy = parse_policy(starter(project, ["git", "github"]).text)
+    assert action(policy, "POST https://api.github.com/repos/acme/widgets/pulls") == "allow"
+    assert action(policy, "GET https://api.github.com/repos/acme/other") == "deny"
+    assert action(policy, "PUT https://api.github.com/repos/acme/widgets/pulls/1/merge") == "deny"
+    pushes = [rule for rule in policy.network.rules if rule.segments[-1] == "git-receive-pack"]
+    assert {rule.refs for rule in pushes} == {("agent/*",)}
+
+
+@pytest.mark.parametrize("name", sorted(set(presets()) - {"github"}))
+def test_each_preset_is_short_and_draws_no_warning(project, name):
+    text = starter(project, [name]).text
+    assert findings(parse_policy(text)) == []
+    assert len(text.splitlines()) < 70
+
+
+def test_init_reads_the_project_and_never_overwrites(project):
+    (project / "package.json").write_text("{}")
+    done = cli("init")
+    assert "(node)" in done.stderr and "sandbox-run --policy sandbox-policy.yaml" in done.stderr
+    file = project / "sandbox-policy.yaml"
+    assert load_policy(file).filesystem.write == (str(project),)
+    assert "# an audit uploads" in file.read_text()
+    file.unlink()
+    file.symlink_to(project / "package.json")
+    assert cli("init").returncode == 2
+    assert cli("init", "--force").returncode == 0
+    assert (project / "package.json").read_text() == "{}"
+
+
+def test_init_refuses_the_home_folder(project):
+    done = cli("init", env={**os.environ, "HOME": str(project)})
+    assert (done.returncode, list(project.iterdir())) == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("sandbox-gateway policy su", "suggest"),
+        ("sandbox-gateway init --preset py", "python"),
+        ("sandbox-run --pol", "--policy"),
+    ],
+)
+def test_bash_completes_both_commands(line, offered):
+    script = """
+        eval "$(sandbox-gateway completion bash)"
+        COMP_LINE=$1 COMP_POINT=${#1} COMP_TYPE=9
+        compopt() { :; }
+        $(complete -p "${1%% *}" | sed 's/.*-F //')
+        echo "${COMPREPLY[@]}"
+    """
+    env = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    output = subprocess.check_output(["bash", "-c", script, "-", line], env=env, text=True)
+    assert output.split() == [offered]
+
+
+def test_the_examples_in_help_are_real_commands():
+    import shlex
+
+    from sandbox_tools.cli import build_parser
+
+    folder = Path(sys.modules["sandbox_tools"].__file__).with_name("commands")
+    for module in sorted(folder.glob("[a-z]*.py")):
+        words = module.stem.split("_")
+        text = module.read_text().split('"""')[1]
+        lines = [line.strip() for line in text.replace("\\\n", "").splitlines()]
+        examples = [line for line in lines if line.startswith(f"sandbox-gateway {' '.join(words)}")]
+        assert examples, module.name
+        for example in examples:
+            if "(" not in example:
+                command = example.partition(" |")[0].partition(" >")[0].removesuffix("&")
+                build_parser(words).parse_args(shlex.split(command, comments=True)[1:])

@@ -1,0 +1,75 @@
+"""That the benchmark runs and reports. No figure is held to a bound here."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from sandbox_policy import parse_policy
+from sandbox_tools.bench import lab, report, rules, servers
+from sandbox_tools.bench.figures import BenchError, Figures
+from sandbox_tools.bench.proxies import GATEWAY, measure_proxies
+from support.gateway import COMMAND
+
+
+@pytest.fixture
+def small(monkeypatch):
+    ordinary = rules.ordinary_rules
+    monkeypatch.setattr("sandbox_tools.bench.proxies.ordinary_rules", lambda n: ordinary(9))
+    monkeypatch.setattr(rules, "SIZES", (10, 1000))
+
+
+def test_rules_are_measured_at_each_size_and_for_the_user_s_policy(small):
+    figures = Figures()
+    rules.measure_rules(figures, 1, parse_policy(rules.policy_text(["ANY *.a.test/* -> allow"])))
+    for case in ("ordinary, 10 rules", "plain scan, 1,000 rules", "your policy"):
+        assert (
+            0 < figures.median("rules", case, "p50, µs") <= figures.median("rules", case, "p99, µs")
+        )
+
+
+def test_installed_proxies_are_measured_and_a_missing_one_is_named(small, monkeypatch):
+    find = lab.find_program
+    monkeypatch.setattr(
+        lab, "find_program", lambda name: None if name == "mitmdump" else find(name)
+    )
+    figures, before = Figures(), lab.family(os.getpid())
+    measure_proxies(figures, 1, 0.2, None)
+    for name in (GATEWAY, "nginx", "Squid"):
+        assert figures.median("proxy", name, "CPU per request, µs") > 0
+    assert "Skipped mitmproxy: mitmdump is not on PATH" in report.as_text(figures)
+    assert set(lab.family(os.getpid())) <= set(before)
+
+
+def test_a_proxy_that_ignores_its_rules_gets_no_figure(small, monkeypatch):
+    wide = servers._NGINX_PROXY.replace("location / { return 403; }", "").replace("/v1/ {", "/ {")
+    monkeypatch.setattr(servers, "_NGINX_PROXY", wide)
+    monkeypatch.setattr(lab, "find_program", {"nginx": lab.find_program("nginx")}.get)
+    with pytest.raises(BenchError, match="nginx failed: got 200, not 403"):
+        measure_proxies(Figures(), 1, 0.2, None)
+
+
+def test_a_ratio_past_its_bound_is_reported_as_missed():
+    figures = Figures()
+    for name, costs in {
+        GATEWAY: [100, 90, 500],
+        "nginx": [50, 45, 99],
+        "Squid": [250, 900, 500],
+    }.items():
+        for cost in costs:
+            figures.add("proxy", name, {"CPU per request, µs": cost})
+    assert [(t["value"], t["met"]) for t in report.targets(figures)] == [(2.5, True), (2, False)]
+
+
+def test_the_command_writes_a_table_json_and_a_plot(tmp_path):
+    flags = ["--only=sandbox", "--rounds=1", "--sandboxes=2", "--json=b.json", "--plot=b.png"]
+    env = {"PATH": "/usr/bin:/bin", "HOME": str(tmp_path)}
+    done = subprocess.run(
+        [COMMAND, "bench", *flags], cwd=tmp_path, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    figures = json.loads((tmp_path / "b.json").read_text())["figures"]
+    assert {"sandbox-run true", "bwrap true", "Sandbox.run(true)"} <= figures["start"].keys()
+    assert "2 live sandboxes" in done.stdout
+    assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")

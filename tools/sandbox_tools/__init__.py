@@ -1,0 +1,1 @@
+"""The `sandbox-gateway` command, the doctor and the harnesses. Nothing here enforces a policy."""

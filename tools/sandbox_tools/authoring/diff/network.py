@@ -1,0 +1,239 @@
+"""Requests, credentials, backends and addresses, compared by deciding samples under both policies.
+
+A request is newly allowed by some new rule, and was held back either by default or by some old
+rule. So it is enough to sample each new rule alone, and where it meets each old restriction.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from ipaddress import ip_address, ip_network
+
+from sandbox_policy.canonical import is_address, join_authority
+from sandbox_policy.decider import Decider, Decision
+from sandbox_policy.matching import NO_RULE, by_rule, patterns, verdict
+from sandbox_policy.readings import literal, split
+from sandbox_policy.rules import REFUSING, Rule, covers_host
+from sandbox_policy.sealed import Backend, Credential, KeySource, Policy
+from sandbox_policy.trie import Trie
+from sandbox_tools.authoring.diff.widening import Widening
+from sandbox_tools.authoring.globs import uncovered
+from sandbox_tools.authoring.samples import Sample, Sampler, backend_rules
+
+
+def widenings(old: Policy, new: Policy) -> list[Widening]:
+    comparison = _Comparison(old, new)
+    found: dict[tuple[str, str, str], Widening] = {}
+    for widening in (*comparison.requests(), *comparison.credentials(), *comparison.addresses()):
+        found.setdefault((widening.key, widening.before, widening.after), widening)
+    return list(found.values())
+
+
+class _Comparison:
+    def __init__(self, old: Policy, new: Policy) -> None:
+        self.old, self.new = Decider(old), Decider(new)
+        self.sampler = Sampler([*_all_rules(old), *_all_rules(new)])
+        self.grants = [rule for rule in new.network.rules if rule.action != "deny"]
+        self.grants += [rule for b in new.inference.backends for rule in backend_rules(b)]
+
+    def requests(self) -> Iterator[Widening]:
+        old = self.old.policy
+        limits = [rule for rule in old.network.rules if rule.action in REFUSING or rule.guarded]
+        # No rule could open a host that a backend pinned.
+        limits += [
+            Rule(frozenset({"ANY"}), scheme, backend.host, backend.port, (), action="deny")
+            for backend in old.inference.backends
+            for scheme in ("https", "http")
+        ]
+        odd = any(map(self.sampler.is_ambiguous, (*self.grants, *limits)))
+        by_host = defaultdict(list)
+        for limit in limits:
+            by_host["*" if limit.host[0] == "*" else limit.host].append(limit)
+        for grant in self.grants:
+            near = limits if grant.host[0] == "*" else by_host[grant.host] + by_host["*"]
+            found = list(self._compare(self.sampler.within(grant)))
+            for limit in near:
+                found += self._compare(self.sampler.between(grant, limit))
+            yield from found or itertools.islice(self._doubts(grant, near) if odd else (), 1)
+
+    def _doubts(self, grant: Rule, limits: list[Rule]) -> Iterator[Widening]:
+        """A rule for a path such as /a%2Fb matches in pieces, which no one sample need show.
+
+        So each reading is compared alone. That may report a URL that another reading still stops.
+        """
+        for other in (grant, *limits):
+            if self.sampler.is_ambiguous(grant) or self.sampler.is_ambiguous(other):
+                samples = self.sampler.between(grant, other)
+                for sample, as_written in itertools.product(samples, (True, False)):
+                    after = _on_one_reading(self.new.policy, sample, as_written)
+                    before = _on_one_reading(self.old.policy, sample, as_written)
+                    wider = before.action in REFUSING or any(_unguarded(before, after))
+                    if wider and after.action not in REFUSING:
+                        example = f"perhaps a URL that some servers read as {sample}"
+                        yield Widening("network.rules", example, _why(before), _why(after))
+
+    def _compare(self, samples: Iterable[Sample]) -> Iterator[Widening]:
+        for sample in samples:
+            after = self.new.decide(*sample)
+            if after.action == "deny" or self.old.tunnel(sample.host, sample.port):
+                continue
+            before = self.old.decide(*sample)
+            key = "inference.backends" if after.backend else "network.rules"
+            if after.action == "drop":
+                response = getattr(self.old.policy.on_violation, before.domain)
+                if before.action == "deny" and response != "log":
+                    yield Widening(
+                        key, f"try {sample} with no {response}", _why(before), _why(after)
+                    )
+            elif before.action in REFUSING:
+                yield Widening(key, str(sample), _why(before), _why(after))
+            else:
+                for detail in _unguarded(before, after):
+                    yield Widening(key, f"{sample}, {detail}", _why(before), _why(after))
+                for detail, was, now in _backend_changes(before, after):
+                    yield Widening(key, f"{sample}, {detail}", was, now)
+
+    def _allowed(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        return (s for s in samples if self.new.decide(*s).action not in REFUSING)
+
+    def credentials(self) -> Iterator[Widening]:
+        earlier = self.old.policy.network.credentials
+        for credential in self.new.policy.network.credentials:
+            had = Trie([s for c in earlier if _secret(c) == _secret(credential) for s in c.scopes])
+            has = Trie(credential.scopes)
+            for scope in credential.scopes:
+                samples = (s for grant in self.grants for s in self.sampler.between(grant, scope))
+                for sample in self._allowed(samples):
+                    if has.decide(*sample).action == "allow" != had.decide(*sample).action:
+                        yield Widening(
+                            "network.credentials",
+                            f"{sample}, with the secret from {_source(credential.key)}",
+                            "sent without it",
+                            f"{credential.env} for {str(scope).split()[1]}",
+                        )
+                        break
+
+    def addresses(self) -> Iterator[Widening]:
+        """Addresses that an allowed name may now resolve to."""
+        old, new = self.old.policy, self.new.policy
+        suspects = [ip for ip in _edges(old, new) if _is_guarded(old, new, ip)]
+        if not suspects:
+            return
+        names: dict[tuple[str, int], None] = dict.fromkeys(new.network.tunnels)
+        for grant in self.grants:
+            for sample in self._allowed(self.sampler.within(grant)):
+                names[sample.host, sample.port] = None
+                break
+        for ip in suspects:
+            for host, port, own in ((*name, own) for own in (False, True) for name in names):
+                refusal = self.old.address_refusal(host, port, ip, own)
+                if refusal and not self.new.address_refusal(host, port, ip, own):
+                    block = next((b for b in new.network.private if _holds(b, ip)), None)
+                    yield Widening(
+                        "network.private" if block else "network.rules",
+                        f"reach {ip} as {join_authority(host, port)}",
+                        "refused: " + refusal.rpartition(", ")[2],
+                        f"private: {block}" if block else f"nothing denies {ip}",
+                    )
+                    break
+
+
+def _all_rules(policy: Policy) -> Iterator[Rule]:
+    yield from policy.network.rules
+    yield from (scope for credential in policy.network.credentials for scope in credential.scopes)
+    yield from (rule for backend in policy.inference.backends for rule in backend_rules(backend))
+
+
+def _on_one_reading(policy: Policy, sample: Sample, as_written: bool) -> Decision:
+    method, scheme, host, port, path, query = sample
+    segments = split(literal(path))
+    for index, rule in enumerate(policy.network.rules):
+        if (rule.scheme, rule.port) == (scheme, port) and covers_host(rule.host, host):
+            for n, pattern in enumerate(patterns(rule)):
+                decision = by_rule(rule, index)
+                if found := verdict(decision, pattern, n == 0, method, segments, as_written, query):
+                    return found
+    return NO_RULE
+
+
+def _why(decision: Decision) -> str:
+    if decision.rule:
+        return str(decision.rule)
+    return f"the backend {decision.backend.url}" if decision.backend else decision.reason
+
+
+def _unguarded(before: Decision, after: Decision) -> Iterator[str]:
+    """The checks that a request had to pass, and no longer must."""
+    if before.action == "ask" and after.action != "ask":
+        yield "with no approval"
+    for option, example in (("tools", "the tool"), ("refs", "a push to"), ("graphql", "GraphQL")):
+        was, now = _globs(before.rule, option), _globs(after.rule, option)
+        if was and not now:
+            yield f"with no {option}= check"
+        elif was:
+            yield from (f"with {example} {name}" for name in uncovered(was, now))
+
+
+def _globs(rule: Rule | None, option: str) -> list[str]:
+    """An option's values, spelled so that they can be compared."""
+    words: tuple[str, ...] = getattr(rule, option, ())
+    if option == "refs":
+        return [word if word.startswith("refs/") else f"refs/heads/{word}" for word in words]
+    if option == "graphql":
+        return [word if word == "query" else f"mutation {word}" for word in words]
+    return list(words)
+
+
+def _backend_changes(before: Decision, after: Decision) -> Iterator[tuple[str, str, str]]:
+    was, now = before.backend, after.backend
+    if now and now.key and (not was or _source(was.key) != _source(now.key)):
+        key = _source(now.key)
+        yield f"with the key from {key}", f"key: {_source(was and was.key)}", f"key: {key}"
+    if not was or not before.endpoint:
+        return
+    if not now or (after.endpoint, now.api) != (before.endpoint, was.api):
+        yield f"without the checks of the {was.api} API", _why(before), _why(after)
+        return
+    for model in uncovered(was.models, now.models):
+        yield f"with the model {model}", _listed(was, "models"), _listed(now, "models")
+    if features := sorted(set(now.allow) - set(was.allow)):
+        yield f"with {', '.join(features)}", _listed(was, "allow"), _listed(now, "allow")
+
+
+def _listed(backend: Backend, key: str) -> str:
+    return f"{key}: [{', '.join(getattr(backend, key))}] at {backend.url}"
+
+
+def _secret(credential: Credential) -> tuple[object, ...]:
+    return _source(credential.key), credential.header, credential.user
+
+
+def _source(key: KeySource | None) -> str:
+    if key is None:
+        return "none"
+    return f"${key.env}" if key.env else key.file or repr(list(key.command))
+
+
+def _edges(old: Policy, new: Policy) -> list[str]:
+    """An address from every stretch that the two policies' ranges and denied addresses mark off."""
+    blocks = [ip_network("127.0.0.1")]
+    for policy in (new, old):
+        blocks += map(ip_network, (*policy.network.private, *_addresses(policy)))
+    found = []
+    for block in blocks:
+        first, last = int(block[0]), int(block[-1])
+        numbers = (n for n in (first + 1, first, last + 1) if n < 1 << block.max_prefixlen)
+        found += [str(type(block[0])(number)) for number in numbers]
+    return list(dict.fromkeys(found))
+
+
+def _is_guarded(old: Policy, new: Policy, ip: str) -> bool:
+    return ip in _addresses(old) or any(_holds(block, ip) for block in new.network.private)
+
+
+def _addresses(policy: Policy) -> list[str]:
+    return sorted(filter(is_address, {rule.host for rule in _all_rules(policy)}))
+
+
+def _holds(block: str, ip: str) -> bool:
+    return ip_address(ip) in ip_network(block)

@@ -1,0 +1,91 @@
+"""Filesystem grants, compared over every tree of files that could exist.
+
+Both policies' entries are walked down together, one path segment at a time. The walk ends because
+it visits each combination of half-matched entries once. It reads names only: no link is followed.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from sandbox_policy.protected import is_protected
+from sandbox_policy.sealed import Filesystem
+from sandbox_tools.authoring.diff.widening import Widening
+from sandbox_tools.authoring.globs import classes
+
+_RIGHTS = {"": 0, "absent": 0, "read": 1, "write": 2}
+_PRECEDENCE = ("absent", "read", "write")  # Among entries that match the same path.
+
+
+class _Entry(NamedTuple):
+    is_new: bool
+    key: str
+    path: str
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.path}" if self.key else "not granted"
+
+
+_Pending = frozenset[tuple[_Entry, tuple[str, ...]]]  # Each with its segments yet to match.
+
+
+def widenings(old: Filesystem, new: Filesystem) -> Iterator[Widening]:
+    start = _skip_stars(
+        (_Entry(is_new, key, path), _segments(path))
+        for is_new, section in ((False, old), (True, new))
+        for key in _PRECEDENCE
+        for path in getattr(section, key)
+    )
+    queue = [("", start, _Entry(False, "", ""), _Entry(True, "", ""))]
+    seen, reported = set(), set()
+    for path, pending, before, after in queue:
+        here = sorted(
+            (entry for entry, rest in pending if not rest),
+            key=lambda entry: (_PRECEDENCE.index(entry.key), entry.path),
+        )
+        before, after = _deepest(before, here), _deepest(after, here)
+        if (pending, before, after) in seen:
+            continue
+        seen.add((pending, before, after))
+        if _RIGHTS[after.key] > _RIGHTS[before.key] and (before, after) not in reported:
+            reported.add((before, after))
+            example = f"{after.key} {path or '/'}"
+            yield Widening(f"filesystem.{after.key}", example, str(before), str(after))
+        elif after in here and _lifts(after) and not _lifts(before):
+            yield Widening("filesystem.write", f"write {path}", "protected", str(after))
+        # A run looks no further for a pattern below a path that it has matched.
+        pending = frozenset(item for item in pending if item[0] not in here)
+        heads = sorted({rest[0] for _, rest in pending if rest})
+        for matched, name in classes(heads, without="/").items():
+            below = _skip_stars(
+                (entry, rest if rest[0] == "**" else rest[1:])
+                for entry, rest in pending
+                if rest and rest[0] in matched
+            )
+            queue.append((f"{path}/{name}", below, before, after))
+
+
+def _lifts(entry: _Entry) -> bool:
+    """Whether it names, in full, a path that would otherwise stay read-only in a writable grant."""
+    return entry.key == "write" and is_protected(entry.path) and not re.search("[*?]", entry.path)
+
+
+def _segments(path: str) -> tuple[str, ...]:
+    """As globs in which only `*` and `?` are special. A final `**` adds nothing."""
+    return tuple(filter(None, re.sub(r"(/\*\*)+$", "", path).replace("[", "[[]").split("/")))
+
+
+def _deepest(above: _Entry, here: list[_Entry]) -> _Entry:
+    if above.key == "absent":  # No grant reopens what lies below an absent path.
+        return above
+    return next((entry for entry in here if entry.is_new == above.is_new), above)
+
+
+def _skip_stars(pending: Iterable[tuple[_Entry, tuple[str, ...]]]) -> _Pending:
+    found = set()
+    for entry, rest in pending:
+        found.add((entry, rest))
+        while rest[:1] == ("**",):
+            rest = rest[1:]
+            found.add((entry, rest))
+    return frozenset(found)

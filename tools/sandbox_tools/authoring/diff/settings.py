@@ -1,0 +1,101 @@
+"""The keys whose values compare directly: lists of grants, limits and modes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any
+
+from sandbox_policy.canonical import join_authority
+from sandbox_policy.sealed import Budget, Limits, NetworkLimits, OnViolation, Policy
+from sandbox_policy.units import format_duration, format_size
+from sandbox_tools.authoring.diff.widening import Widening
+
+_Compare = Callable[[Any, Any], Iterator[tuple[str, str, str]]]
+
+
+def _added(example: str, name: Callable[[Any], str] = str) -> _Compare:
+    def compare(old: Sequence[Any], new: Sequence[Any]) -> Iterator[tuple[str, str, str]]:
+        for item in new:
+            if name(item) not in map(name, old):
+                yield example.format(name(item)), "not listed", "listed"
+
+    return compare
+
+
+def _removed(example: str, before: str, after: str) -> _Compare:
+    return lambda old, new: (
+        (example.format(item), before, after) for item in old if item not in new
+    )
+
+
+def _changed(example: str, unset: str = "") -> _Compare:
+    """Any other value is a widening. So is no value, if `unset` says what stands in for one."""
+
+    def compare(old: str | None, new: str | None) -> Iterator[tuple[str, str, str]]:
+        if new != old and (new or unset):
+            yield example.format(new or unset), old or "not set", new or "not set"
+
+    return compare
+
+
+def _weaker(example: str, *order: str) -> _Compare:
+    def compare(old: str, new: str) -> Iterator[tuple[str, str, str]]:
+        if order.index(new) < order.index(old):
+            yield example, old, new
+
+    return compare
+
+
+def _raised(name: str) -> _Compare:
+    show: Callable[[Any], str] = "{:,}".format
+    if name in ("header_size", "url_length", "body", "memory", "scratch"):
+        show = format_size
+    elif name in ("idle", "reply", "ask", "time"):
+        show = format_duration
+
+    def compare(old: float, new: float) -> Iterator[tuple[str, str, str]]:
+        if new > old:
+            yield f"go past {show(old)}", show(old), show(new)
+
+    return compare
+
+
+# By the path of each field in a sealed policy.
+COMPARED: dict[str, _Compare] = {
+    "runtime": _weaker("reach more of the host's kernel", "namespaces", "gvisor", "microvm"),
+    "filesystem.programs": _added("run {}"),
+    "filesystem.rootfs": _changed("read the files of {}", "another root"),
+    "filesystem.image": _changed("read the files of {}", "another root"),
+    "filesystem.home": _changed("keep files between runs in the home {}"),
+    "filesystem.devices": _added("open {}"),
+    "network.proxy": _changed("use the keys and ceiling of the gateway {}"),
+    "network.tunnels": _added("send anything to {}, unread", lambda at: join_authority(*at)),
+    "network.publish": _added("serve the host on port {}"),
+    **{f"network.limits.{name}": _raised(name) for name in NetworkLimits._fields},
+    "process.daemons": _added("leave {} running", str.lower),
+    "process.env": _added("read the host's ${}"),
+    "process.values": _added("start with {}", "=".join),
+    "process.allow_syscalls": _added("call {}"),
+    "process.deny_syscalls": _removed("call {}", "denied", "not denied"),
+    **{f"process.limits.{name}": _raised(name) for name in Limits._fields},
+    "process.limits.written": _removed(
+        "run on a host that cannot fully enforce {}", "set, so enforced or no run", "a default"
+    ),
+    **{f"inference.budget.{name}": _raised(name) for name in Budget._fields},
+    **{
+        f"on_violation.{name}": _weaker("go on after a violation", "log", "rebuild", "quarantine")
+        for name in OnViolation._fields
+    },
+}
+_AS_WRITTEN = {
+    "process.values": "process.env",
+    "process.allow_syscalls": "process.syscalls.allow",
+    "process.deny_syscalls": "process.syscalls.deny",
+    "process.limits.written": "process.limits",
+}
+
+
+def widenings(old: Policy, new: Policy) -> Iterator[Widening]:
+    for field, compare in COMPARED.items():
+        values = (reduce(getattr, field.split("."), policy) for policy in (old, new))
+        for found in compare(*values):
+            yield Widening(_AS_WRITTEN.get(field, field.replace("_", "-")), *found)

@@ -1,0 +1,195 @@
+"""What `init` learns from the user's own tools: package indexes, the git remote, programs.
+
+An earlier run may have written anything in the project. So no program is taken from it, and pip
+and npm are asked from outside it, where its `.npmrc` and virtual environments have no say.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import SplitResult, urlsplit
+
+from sandbox_policy.builtin import SYSTEM_PATHS
+from sandbox_tools.authoring.document import Document, Noted, merge
+
+# pip has no command that prints its effective indexes, or the host of its default index's files.
+_ASK_PIP = """
+import json
+from pip._internal.commands import create_command
+from pip._internal.models.index import PyPI
+options = create_command("install").parse_args([])[0]
+print(json.dumps({
+    "indexes": [] if options.no_index else [options.index_url, *options.extra_index_urls],
+    "trusted": options.trusted_hosts,
+    "default": PyPI.simple_url,
+    "files": PyPI.file_storage_domain,
+}))
+"""
+_PLAIN = re.compile(r"[\w.:\[\]-]+(/[\w.~@+%-]+)*/?", re.ASCII)
+
+
+class Host:
+    """The user's machine as seen from one project. `notes` gathers what they should be told."""
+
+    def __init__(self, project: Path) -> None:
+        self.project = project.resolve()
+        self.notes: list[str] = []
+        self._path = os.pathsep.join(
+            entry
+            for entry in os.environ.get("PATH", os.defpath).split(os.pathsep)
+            if os.path.isabs(entry) and not self._in_project(entry)
+        )
+
+    def pip(self) -> Document:
+        answer = self._ask("python3", "-c", _ASK_PIP) or self._ask(sys.executable, "-c", _ASK_PIP)
+        if not answer:
+            self.notes.append("pip did not say which index it uses, so none is allowed yet")
+            return {}
+        settings = json.loads(answer.splitlines()[-1])
+        indexes = [url for text in settings["indexes"] if (url := self._url(text, "pip index"))]
+        rules: list[str] = []
+        env = []
+        for url in indexes:
+            if url.geturl() == settings["default"]:
+                rules.append(Noted(_download(url), "pip's index"))
+                rules.append(f"GET,HEAD {settings['files']}/packages -> allow")
+            else:  # Mirrors keep their files beside the `simple` pages, not below them.
+                parent = url._replace(path=re.sub(r"/\+?simple$", "", url.path))
+                rules.append(Noted(_download(parent), "from your pip settings"))
+        urls = [url.geturl() for url in indexes]
+        if urls and urls != [settings["default"]]:
+            env += [f"PIP_INDEX_URL={urls[0]}", f"UV_DEFAULT_INDEX={urls[0]}"]
+        if extra := " ".join(urls[1:]):
+            env.append(f"PIP_EXTRA_INDEX_URL={extra}")
+        if plain := [url.netloc for url in indexes if url.scheme == "http"]:
+            if trusted := [h for h in settings["trusted"] if any(n.startswith(h) for n in plain)]:
+                env.append(f"PIP_TRUSTED_HOST={' '.join(trusted)}")
+        return {"network": {"rules": rules}, "process": {"env": env}}
+
+    def npm(self) -> Document:
+        answer = self._ask("npm", "config", "list", "--json", "--no-update-notifier")
+        if not answer:
+            self.notes.append("npm did not say which registry it uses, so none is allowed yet")
+            return {}
+        found: Document = {}
+        for key, text in json.loads(answer).items():
+            if key.rpartition(":")[2] == "registry" and (url := self._url(text, "npm registry")):
+                rule = Noted(_download(url), f"{key} in your npm settings")
+                merge(found, {"network": {"rules": [rule]}})
+                if key == "registry":
+                    merge(found, {"process": {"env": [f"npm_config_registry={url.geturl()}/"]}})
+                else:
+                    self.notes.append(f"put {key} in the project's .npmrc: yours stays outside")
+        return found
+
+    def remote(self) -> SplitResult | None:
+        """The project's `origin`, as an HTTP URL."""
+        text = self._ask("git", "-C", str(self.project), "config", "--get", "remote.origin.url")
+        ssh = re.fullmatch(r"ssh://(?:[^@/]+@)?([^:/]+)(?::\d+)?/(.+)", text) or re.fullmatch(
+            r"(?:[^@/]+@)?([^:/]+):(?!//)/?(.+)", text
+        )
+        if ssh:
+            self.notes.append("origin uses SSH, which rules cannot read: fetch its HTTPS address")
+            text = f"https://{ssh[1]}/{ssh[2]}"
+        return self._url(text, "git remote") if text.startswith("http") else None
+
+    def git(self) -> Document:
+        if not (url := self.remote()):
+            return {}
+        base = _target(url)
+        rules = [
+            Noted(f"GET {base}/info/refs$?service=git-upload-pack -> allow", "git fetch"),
+            f"POST {base}/git-upload-pack$ -> allow",
+        ]
+        return {"network": {"rules": rules}}
+
+    def program(self, name: str) -> Document:
+        """The grants that let `name` run, if it is installed outside the system's folders."""
+        found = shutil.which(name, path=self._path)
+        if not found:
+            return {}
+        link, real = Path(found), Path(found).resolve()
+        paths = [_installation(real)]
+        if not link.is_relative_to(paths[0]):
+            environment = link.parent.parent
+            paths.append(environment if (environment / "pyvenv.cfg").exists() else link)
+        if name == "python3" and (
+            base := self._ask(name, "-c", "import sys;print(sys.base_prefix)")
+        ):
+            if not any(Path(base).is_relative_to(path) for path in paths):
+                paths.append(Path(base))
+        grants = [
+            Noted(_tilde(path), f"where {name} is installed")
+            for path in paths
+            if not any(path.is_relative_to(system) for system in SYSTEM_PATHS)
+            and not self._in_project(str(path))
+            and not Path.home().is_relative_to(path)
+        ]
+        return {"filesystem": {"read": grants}, "process": {"env": ["PATH"]}} if grants else {}
+
+    def _in_project(self, path: str) -> bool:
+        return any(p.is_relative_to(self.project) for p in (Path(path), Path(path).resolve()))
+
+    def _ask(self, program: str, *arguments: str) -> str:
+        """A program's output, or "" if it is missing or fails."""
+        found = shutil.which(program, path=self._path)
+        if not found or self._in_project(found):
+            return ""
+        try:
+            done = subprocess.run(
+                [found, *arguments],
+                cwd="/",
+                env={**os.environ, "PATH": self._path},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=60,
+            )
+        except (OSError, subprocess.TimeoutExpired):
+            return ""
+        return "" if done.returncode else done.stdout.strip()
+
+    def _url(self, text: str, what: str) -> SplitResult | None:
+        """A URL without its login, if a rule can name it."""
+        try:
+            url = urlsplit(text)
+        except ValueError:
+            url = urlsplit("")
+        netloc = url.netloc.rpartition("@")[2]
+        if url.scheme not in ("http", "https") or not _PLAIN.fullmatch(netloc + url.path):
+            self.notes.append(f"left out a {what} that is not a plain HTTP address")
+            return None
+        if netloc != url.netloc:
+            self.notes.append(f"the login for {netloc} stays outside: add it to `credentials`")
+        return SplitResult(url.scheme, netloc, url.path.rstrip("/"), "", "")
+
+
+def _target(url: SplitResult) -> str:
+    return url.geturl().removeprefix("https://")
+
+
+def _download(url: SplitResult) -> str:
+    return f"GET,HEAD {_target(url)}{'' if url.path else '/'} -> allow"
+
+
+def _installation(program: Path) -> Path:
+    """The folder that a program needs, or the program alone if its folder is shared."""
+    parts = program.parts
+    if "node_modules" in parts:
+        at = parts.index("node_modules") + 1
+        if parts[at - 2] != "lib":  # Only a global install keeps each package's needs inside it.
+            return Path(*parts[:at])
+        return Path(*parts[: at + (2 if parts[at].startswith("@") else 1)])
+    prefix = program.parent.parent
+    # ~/.local holds other programs' data, and ~/.cargo a registry token.
+    shared = prefix in (Path.home(), Path.home() / ".local", Path.home() / ".cargo", Path("/"))
+    return prefix if program.parent.name in ("bin", "shims") and not shared else program
+
+
+def _tilde(path: Path) -> str:
+    return f"~/{path.relative_to(Path.home())}" if path.is_relative_to(Path.home()) else str(path)

@@ -1,0 +1,123 @@
+"""Warnings about a valid policy that may not do what its author means."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sandbox_policy.builtin import SYSTEM_PATHS
+from sandbox_policy.canonical import join_authority
+from sandbox_policy.decider import Decider
+from sandbox_policy.rules import REFUSING, Rule, covers_host
+from sandbox_policy.sealed import Policy
+from sandbox_policy.trie import Trie
+from sandbox_runner.cli.refused.risks import way_out
+from sandbox_tools.authoring.samples import Sampler
+
+# Features with which the provider calls a host of the sandbox's choosing.
+_REACHING = ("mcp", "url-sources", "web-fetch", "web-search", "other-tools")
+
+
+class Finding(NamedTuple):
+    place: tuple[str | int, ...]  # The keys and indexes that lead to it in the file.
+    cause: str
+    fix: str
+
+
+def findings(policy: Policy) -> list[Finding]:
+    return [*_shadowed(policy), *_paths(policy), *_idle_credentials(policy), *_leak(policy)]
+
+
+def _shadowed(policy: Policy) -> Iterator[Finding]:
+    rules = policy.network.rules
+    trie, sampler = Trie(rules), Sampler(rules)
+    for index, rule in enumerate(rules):
+        place = ("network", "rules", index)
+        # As written: a deny that catches only other spellings is not doing its job.
+        samples = sampler.within(rule._replace(action="allow"))
+        winners = {trie.decide(*sample).index for sample in samples}
+        earlier = [rules[n] for n in sorted(winners) if 0 <= n < index]
+        if earlier and index not in winners:
+            same = all(r[7:] == rule[7:] for r in earlier)
+            fix = "remove it" if same else "move it above that rule: the first match wins"
+            yield Finding(place, f"`{rule}` can never match: `{earlier[0]}` shadows it", fix)
+        elif rule.action in REFUSING or rule.guarded:
+            for other in earlier:
+                if other.action == "allow" and _detail(other) < _detail(rule):
+                    cause = f"`{rule}` is partly shadowed by the broader `{other}`"
+                    yield Finding(place, cause, "move it above that rule: the first match wins")
+                    break
+
+
+def _detail(rule: Rule) -> tuple[bool, int]:
+    named = sum(segment != "*" for segment in rule.segments)
+    return rule.host[0] != "*", named + len(rule.query) + rule.exact
+
+
+def _paths(policy: Policy) -> Iterator[Finding]:
+    home = os.path.expanduser("~")
+    for path in policy.filesystem.write:
+        # A file that is still to be made shows only in its name.
+        named_so = not os.path.exists(path) and os.path.splitext(path)[1][1:].isalpha()
+        if os.path.isfile(path) or named_so:
+            yield Finding(
+                ("filesystem", "write"),
+                f"{path} is a single file, so a program that saves by renaming over it will fail",
+                "grant its folder, or keep the program's settings in a private home (`home: NAME`)",
+            )
+    for key in ("read", "write"):
+        for path in getattr(policy.filesystem, key):
+            if os.path.commonpath([home, path]) == path:
+                yield Finding(
+                    ("filesystem", key),
+                    f"{path} holds your whole home folder, with its keys and tokens",
+                    "grant the folders that the command needs; it has a private home already",
+                )
+
+
+def _idle_credentials(policy: Policy) -> Iterator[Finding]:
+    hosts = {rule.host for rule in policy.network.rules if rule.action not in REFUSING}
+    hosts.update(backend.host for backend in policy.inference.backends)
+    for index, credential in enumerate(policy.network.credentials):
+        if not any(
+            covers_host(host, scope.host) or covers_host(scope.host, host)
+            for scope in credential.scopes
+            for host in hosts
+        ):
+            yield Finding(
+                ("network", "credentials", index),
+                f"no rule allows a request to the hosts that {credential.env} is for",
+                "add a rule: a credential allows nothing by itself",
+            )
+
+
+def _leak(policy: Policy) -> Iterator[Finding]:
+    """Text that an agent reads can tell it to send what it can see to where it can write."""
+    filesystem, network = policy.filesystem, policy.network
+    private = [p for p in (*filesystem.write, *filesystem.read) if p not in SYSTEM_PATHS]
+    private += [f"what {credential.env} opens" for credential in network.credentials]
+    decider, sampler = Decider(policy), Sampler(network.rules)
+    inputs: list[str] = []
+    exits: list[tuple[tuple[str | int, ...], str]] = []
+    for index, rule in enumerate(network.rules):
+        if rule.action != "allow" or (inputs and not way_out(rule)):
+            continue
+        if any(decider.decide(*sample).index == index for sample in sampler.within(rule)):
+            inputs.append(rule.host)
+            if how := way_out(rule):
+                exits.append((("network", "rules", index), f"`{rule}` {how}"))
+    for tunnel in network.tunnels:
+        inputs.append(tunnel.host)
+        exits.append((("network", "tunnels"), f"the tunnel to {join_authority(*tunnel)}"))
+    for index, backend in enumerate(policy.inference.backends):
+        for feature in filter(_REACHING.__contains__, backend.allow):
+            inputs.append(feature)
+            exits.append((("inference", "backends", index), f"the provider's {feature}"))
+    if private and exits:
+        more = f", and {len(exits) - 1} more" if exits[1:] else ""
+        yield Finding(
+            exits[0][0],
+            f"this policy joins private data ({private[0]}), untrusted input ({inputs[0]}) and a"
+            f" way to write out ({exits[0][1]}{more})",
+            "remove one of the three, or make the way out `-> ask`: text that the agent reads"
+            " could tell it to leak the data",
+        )

@@ -1,0 +1,96 @@
+"""A policy being carried over, and the list of what did not make it."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from sandbox_policy.builtin import SYSTEM_PATHS
+from sandbox_policy.endpoints import is_model_host
+from sandbox_policy.errors import PolicyError
+from sandbox_policy.load.loader import policy_from_dict
+from sandbox_policy.rules import Rule, parse_rule
+from sandbox_tools.authoring import document
+from sandbox_tools.authoring.document import Document, Noted
+
+HOST = re.compile(r"(\*\.)?[\w.-]+|\[[0-9a-fA-F:.]+\]", re.ASCII)
+
+
+class Section(BaseModel):
+    """Part of a peer's file. Keys that no field names are kept, so that they can be reported."""
+
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
+
+    def others(self) -> list[str]:
+        return list(self.model_extra or ())
+
+
+class Draft:
+    def __init__(self) -> None:
+        self.policy: Document = {
+            "version": 1,
+            "filesystem": {"read": list(SYSTEM_PATHS)},
+            "network": {},
+            "process": {"env": ["LANG", "TERM"]},
+            "inference": {},
+        }
+        self.left_out: list[str] = []
+        self.warnings: list[str] = []  # Limits of the source that no policy of ours can state.
+        self.rules: list[tuple[Rule, str]] = []
+
+    def leave(self, what: str, why: str) -> None:
+        if (line := f"{what}: {why}") not in self.left_out:
+            self.left_out.append(line)
+
+    def leave_others(self, prefix: str, section: Section) -> None:
+        for key in section.others():
+            self.leave(prefix + key, "no counterpart")
+
+    def add(self, domain: str, key: str, value: Any) -> None:
+        """Add a list item, or leave it out if our policies cannot hold it."""
+        empty = {"version": 1, "filesystem": {}, "network": {}, "process": {}, "inference": {}}
+        try:
+            policy_from_dict({**empty, domain: {key: [value]}})
+        except PolicyError as error:
+            if key == "absent":  # To leave out a restriction would widen.
+                raise
+            self.leave(f"{domain}.{key} {value}", error.cause)
+        else:
+            document.merge(self.policy, {domain: {key: [value]}})
+
+    def allow(self, methods: str, host: str, port: int, rest: str, note: str = "") -> None:
+        if is_model_host(host.lower()):
+            self.leave(host, "a model provider; declare it under inference.backends")
+            return
+        try:
+            self.rules.append((_rule(methods, host, port, rest, "allow"), note))
+        except PolicyError as error:
+            self.leave(f"{methods} {host}{rest}", error.cause)
+
+    def deny(self, methods: str, host: str, port: int, rest: str) -> None:
+        try:
+            self.rules.append((_rule(methods, host, port, rest, "deny"), ""))
+        except PolicyError:
+            self.rules.append((_rule("ANY", host, port, "/", "deny"), ""))
+            self.leave(f"the deny of {host}{rest}", "no rule can say it, so the host is denied")
+
+    def text(self, source: str) -> str:
+        rules = [Noted(str(rule), note) for rule, note in self.rules]
+        document.merge(self.policy, {"network": {"rules": rules}})
+        header = [f"Imported from {source}.", *self.report()]
+        return document.write(self.policy, "\n".join(line.replace("\n", " ") for line in header))
+
+    def report(self) -> Sequence[str]:
+        lines = [f"warning: {warning}" for warning in self.warnings]
+        if self.left_out:
+            lines += ["Not carried over:", *(f"  {line}" for line in self.left_out)]
+        return lines
+
+
+def _rule(methods: str, host: str, port: int, rest: str, action: str) -> Rule:
+    if not HOST.fullmatch(host) or not re.fullmatch(r"[A-Za-z,-]+", methods):
+        raise PolicyError(f"no rule can name {methods} {host}", "correct it in the source file")
+    # Neither peer names a scheme, so each port gets its usual one.
+    scheme = "http" if port == 80 else "https"
+    return parse_rule(f"{methods} {scheme}://{host}:{port}{rest} -> {action}")

@@ -1,0 +1,131 @@
+"""What a sandbox costs: to start, for each command, and in memory while it lives."""
+
+import contextlib
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from sandbox_tools.bench import lab
+from sandbox_tools.bench.figures import BenchError, Figures, percentile
+
+BUILT_IN, FROM_FILE, LIVE = "sandbox-run true", "sandbox-run --policy F true", "Sandbox.run(true)"
+_POLICY = """\
+filesystem: {read: [/usr], write: [.]}
+network: {rules: ["GET api.example.com/v1 -> allow"]}
+process: {}
+inference: {}
+"""
+_SRT_SETTINGS = {
+    "network": {"allowedDomains": ["api.example.com"], "deniedDomains": []},
+    "filesystem": {"denyRead": [], "allowWrite": ["."], "denyWrite": []},
+}
+_BWRAP = ("--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "true")
+# The runner stands above this package, so it is driven as a user's program would drive it.
+_HARNESS = """\
+import contextlib, sys
+from sandbox_runner import Sandbox
+policy, gateway, count = sys.argv[1:]
+with contextlib.ExitStack() as stack:
+    boxes = [stack.enter_context(Sandbox(policy, gateway=gateway)) for _ in range(int(count))]
+    print(max(box.run(["true"]).returncode for box in boxes), flush=True)
+    for _ in sys.stdin:
+        print(boxes[0].run(["true"]).returncode, flush=True)
+"""
+
+
+def measure_sandboxes(figures: Figures, rounds: int, count: int) -> None:
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+        (work := folder / "work").mkdir()
+        (policy := folder / "policy.yaml").write_text(_POLICY)
+        (folder / "srt.json").write_text(json.dumps(_SRT_SETTINGS))
+        address, port = str(folder / "gateway.sock"), lab.free_port()
+        serve = [sys.executable, "-I", "-m", "sandbox_gateway", "serve", f"--policy={policy}"]
+        serve += [f"--socket={address}", f"--listen=127.0.0.1:{port}", "--audit-log=audit.jsonl"]
+        (served := folder / "gateway").mkdir()
+        stack.enter_context(lab.server(serve, served, port, os.sched_getaffinity(0)))
+
+        run = str(Path(sys.executable).with_name("sandbox-run"))
+        commands = {
+            BUILT_IN: [run, "true"],
+            FROM_FILE: [run, f"--policy={policy}", "true"],
+            "sandbox-run --gateway A true": [run, f"--gateway={address}", "true"],
+            "bwrap true": ["bwrap", *_BWRAP],
+            "srt true": ["srt", "--settings", f"{folder}/srt.json", "true"],
+        }
+        runs: dict[str, Callable[[], None]] = {}
+        for name, argv in commands.items():
+            if lab.find_program(argv[0]):
+                runs[name] = partial(_run, name, argv, work)
+            else:
+                figures.skipped[name] = f"{argv[0]} is not on PATH"
+        with _harness(work, policy, address, 1) as runs[LIVE]:
+            for _ in range(rounds):
+                for name, once in runs.items():
+                    figures.add("start", name, {"wall time, ms": _time(once)})
+        if count:
+            _measure_fleet(figures, count, partial(_harness, work, policy, address))
+
+
+def _measure_fleet(
+    figures: Figures,
+    count: int,
+    harness: Callable[[int], contextlib.AbstractContextManager[object]],
+) -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    name, before, available = f"{count} live sandboxes", lab.memory_mib(os.getpid()), _available()
+    with harness(count):
+        measures = {"whole machine, MiB each": (available - _available()) / count}
+        try:
+            measures["processes, MiB each"] = (lab.memory_mib(os.getpid()) - before) / count
+        except PermissionError:
+            figures.skipped["process memory"] = "only root can read that of a sandbox's init"
+        figures.add("fleet", name, measures)
+
+
+def _available() -> float:
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("MemAvailable")) / 1024
+
+
+def _time(once: Callable[[], None]) -> float:
+    once()
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        once()
+        times.append((time.perf_counter() - start) * 1000)
+    return percentile(times, 0.5)
+
+
+def _run(name: str, argv: list[str], work: Path) -> None:
+    # No timeout: with one, `subprocess` polls for the exit and adds its sleeps to the figure.
+    done = subprocess.run(argv, cwd=work, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        raise BenchError(f"`{name}` failed: {done.stderr.decode(errors='replace').strip()[-400:]}")
+
+
+@contextlib.contextmanager
+def _harness(work: Path, policy: Path, gateway: str, count: int) -> Iterator[Callable[[], None]]:
+    """Hold `count` sandboxes open. Yields a function that runs `true` in the first."""
+    argv = [sys.executable, "-I", "-c", _HARNESS, str(policy), gateway, str(count)]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(argv, cwd=work, stdin=pipe, stdout=pipe, bufsize=0) as process:
+
+        def once(line: bytes = b"\n") -> None:
+            assert process.stdin and process.stdout
+            if line:
+                process.stdin.write(line)
+            if process.stdout.readline() != b"0\n":
+                raise BenchError("`true` failed in a Sandbox; try `sandbox-run --doctor`")
+
+        once(b"")
+        yield once

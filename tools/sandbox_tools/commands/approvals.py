@@ -1,0 +1,114 @@
+"""Answer the requests that an `-> ask` rule holds, in any of this user's gateways.
+
+On a terminal it waits and asks about each one. An answer covers that one request, and no answer
+is a refusal. Exit 1 if the named request no longer waits.
+
+examples:
+  sandbox-gateway approvals
+  sandbox-gateway approvals list --json
+  sandbox-gateway approvals show 3fa9c1d2
+  sandbox-gateway approvals approve 3fa9c1d2
+"""
+
+import argparse
+import json
+import select
+import sys
+import termios
+import time
+
+from sandbox_gateway.link.wire import LinkError, Message
+from sandbox_gateway.sandbox.approvals import query
+from sandbox_policy.errors import PolicyError, printable
+
+_POLL = 0.25
+_SHOWN_LINES = 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=["list", "show", "approve", "deny"])
+    parser.add_argument("id", nargs="?", metavar="ID", help="the request, as `list` names it")
+    parser.add_argument("--sandbox", metavar="ID", help="list or ask about this sandbox only")
+    parser.add_argument("--json", action="store_true", help="one JSON object for each request")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        if args.action in ("show", "approve", "deny"):
+            return _act(args)
+        if args.action is None and sys.stdin.isatty() and not args.json:
+            return _watch(args.sandbox)
+        requests = _waiting(args.sandbox)
+    except LinkError as error:
+        raise PolicyError(error.cause, error.fix) from None
+    for request in requests:
+        print(json.dumps(request) if args.json else _headline(request))
+    if not requests and not args.json:
+        print("no request waits", file=sys.stderr)
+    return 0
+
+
+def _act(args: argparse.Namespace) -> int:
+    if not args.id:
+        raise PolicyError(f"`{args.action}` needs a request's id", "`approvals list` shows them")
+    if args.action != "show":
+        return 0 if _answer(args.id, args.action == "approve") else 1
+    for request in query("list", approval=args.id):
+        print(json.dumps(request) if args.json else _describe(request, whole=True))
+        return 0
+    print(printable(f"no request {args.id} waits"), file=sys.stderr)
+    return 1
+
+
+def _answer(key: str, approve: bool) -> bool:
+    for request in query("answer", approval=key, approve=approve):
+        print("approved" if approve else "refused", _headline(request))
+        return True
+    print(printable(f"no request {key} waits"), file=sys.stderr)
+    return False
+
+
+def _watch(sandbox: str | None) -> int:
+    print("Waiting for requests. Ctrl-C ends this, and unanswered ones are refused.", flush=True)
+    try:
+        while True:
+            for request in _waiting(sandbox)[:1]:
+                _prompt(request)
+            time.sleep(_POLL)
+    except (KeyboardInterrupt, EOFError):
+        print()
+        return 0
+
+
+def _prompt(request: Message) -> None:
+    key = request["approval"]
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed for another is no answer to it.
+    print(f"\n{_describe(request, whole=False)}\nAllow {key} once? [y/N] ", end="", flush=True)
+    # Even if the sandbox withdraws it, the prompt stays, so that a "y" never lands on a swap.
+    if not select.select([sys.stdin], [], [], max(0.0, request["expires"] - time.time()))[0]:
+        print("\nno answer in time: refused")
+        return
+    _answer(key, input().strip().lower() in ("y", "yes"))
+
+
+def _waiting(sandbox: str | None) -> list[Message]:
+    return [request for request in query("list") if sandbox in (None, request["sandbox"])]
+
+
+def _headline(request: Message) -> str:
+    url = request["url"] + (f"?{request['query']}" if request["query"] else "")
+    return printable(
+        f"{request['approval']}  {request['method']} {url}  "
+        f"({request['size']} bytes, sandbox {request['sandbox']})"
+    )
+
+
+def _describe(request: Message, whole: bool) -> str:
+    # The bar marks the sandbox's own words, so that they cannot pass for ours.
+    sent = [": ".join(pair) for pair in request["headers"]] + ["", *request["body"].split("\n")]
+    shown = sent if whole else [line[:300] for line in sent[:_SHOWN_LINES]]
+    lines = [f"  rule: {request['rule']}", *(f"  | {line}" for line in shown)]
+    if shown != sent or request["cut"]:
+        more = "" if whole else f": see `sandbox-gateway approvals show {request['approval']}`"
+        lines.append(f"  there is more{more}")
+    return "\n".join([_headline(request), *map(printable, lines)])

@@ -1,0 +1,43 @@
+"""Validate a policy, and warn of rules that cannot match and of risky mixes of rights.
+
+Exits 0 if it is valid and 2 if not.
+
+examples:
+  sandbox-gateway policy check sandbox-policy.yaml
+  sandbox-gateway policy check --strict policies/*.yaml
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from sandbox_policy.errors import PolicyError, printable
+from sandbox_policy.load.document import Document, decode
+from sandbox_policy.load.loader import parse_policy
+from sandbox_tools.authoring.lint import findings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", metavar="F", nargs="+")
+    parser.add_argument("--strict", action="store_true", help="exit 2 on a warning too")
+
+
+def run(args: argparse.Namespace) -> int:
+    status = 0
+    for name in args.files:
+        try:
+            text = decode(Path(name).read_bytes(), name)
+            policy = parse_policy(text, name=name)
+        except PolicyError as error:
+            print(error, file=sys.stderr)
+            status = 2
+            continue
+        found = findings(policy)
+        source = Document(text, name)
+        for place, cause, fix in found:
+            print(source.error_at(place, f"warning: {cause}", fix), file=sys.stderr)
+        warned = f", {len(found)} warning{'s' * (len(found) != 1)}" if found else ""
+        print(printable(f"{name}: valid{warned}; seal {policy.digest}"))
+        if found and args.strict:
+            status = 2
+    return status

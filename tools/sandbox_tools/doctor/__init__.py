@@ -1,0 +1,1 @@
+"""`sandbox-run --doctor`: what this host can enforce."""

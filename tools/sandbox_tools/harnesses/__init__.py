@@ -1,0 +1,1 @@
+"""Adapters for evaluation harnesses, on the public API alone."""

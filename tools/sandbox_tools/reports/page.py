@@ -1,0 +1,114 @@
+"""One self-contained HTML page for a log. It has no script and no link, and loads nothing."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import jinja2
+
+from sandbox_gateway.link.audit.writer import Event
+from sandbox_policy.errors import printable
+from sandbox_runner.cli.refused.summary import is_refusal, remedy, subject
+from sandbox_tools.reports.events import host_of, time_of, tokens_of
+
+_ROWS = 200
+_LATEST = 500
+_BARS = 60
+_CELL = 400  # Characters.
+
+
+class Bar(NamedTuple):
+    start: datetime
+    allowed: int
+    refused: int
+
+
+@dataclass
+class Totals:
+    events: int = 0
+    outcomes: Counter[str] = field(default_factory=Counter)
+    sandboxes: set[str] = field(default_factory=set)
+    policies: set[str] = field(default_factory=set)
+    seconds: Counter[tuple[int, str]] = field(default_factory=Counter)
+    hosts: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    models: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    refusals: Counter[tuple[str, str, str, str]] = field(default_factory=Counter)
+    latest: deque[Event] = field(default_factory=lambda: deque(maxlen=_LATEST))
+
+    def add(self, event: Event) -> None:
+        self.events += 1
+        self.latest.append(event)
+        self.policies.add(event["policy"])
+        if event["domain"] != "audit":
+            self.sandboxes.add(event["sandbox"])
+        if tokens_of(event):
+            self.models[str(event.get("model", ""))].update(calls=1, tokens=tokens_of(event))
+        if not (outcome := _outcome(event)):
+            return
+        self.outcomes[outcome] += 1
+        if at := time_of(event):
+            self.seconds[int(at.timestamp()), outcome] += 1
+        if host := host_of(event):
+            self.hosts[host][outcome] += 1
+        if outcome == "refused":
+            what = subject(event).partition("?")[0]
+            self.refusals[event["domain"], what, event["reason"], remedy(event)] += 1
+
+    def timeline(self) -> tuple[list[Bar], int]:
+        """Bars of equal length, and that length in seconds."""
+        if not self.seconds:
+            return [], 1
+        first, last = min(self.seconds)[0], max(self.seconds)[0]
+        step = (last - first) // _BARS + 1
+        counts: Counter[tuple[int, str]] = Counter()
+        for (second, outcome), count in self.seconds.items():
+            counts[(second - first) // step, outcome] += count
+        return [
+            Bar(datetime.fromtimestamp(at, UTC), counts[i, "allowed"], counts[i, "refused"])
+            for i, at in enumerate(range(first, last + 1, step))
+        ], step
+
+
+def _outcome(event: Event) -> str:
+    if is_refusal(event):
+        return "refused"
+    if event["decision"] == "deny":
+        return "other"
+    # A `reply` or an `approval` adds to a request that has its own event.
+    return "allowed" if event.get("kind") in ("request", "tunnel") else ""
+
+
+def _text(value: object) -> str:
+    """Direction overrides and other invisible characters would make a URL read as another."""
+    if isinstance(value, int):
+        return f"{value:,}"
+    text = printable(str(value))
+    return text if len(text) <= _CELL else text[:_CELL] + "…"
+
+
+def render(events: Iterable[Event], title: str) -> str:
+    totals = Totals()
+    for event in events:
+        totals.add(event)
+    bars, step = totals.timeline()
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        finalize=_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return pages.get_template("page.html").render(
+        title=title,
+        totals=totals,
+        bars=bars,
+        step=step,
+        peak=max([1, *(bar.allowed + bar.refused for bar in bars)]),
+        hosts=sorted(totals.hosts.items(), key=lambda row: -row[1].total()),
+        models=sorted(totals.models.items(), key=lambda row: -row[1]["tokens"]),
+        tokens=sum(counts["tokens"] for counts in totals.models.values()),
+        rows=_ROWS,
+        subject=subject,
+    )
