@@ -9,7 +9,7 @@ import uvloop
 
 from sandbox_certs.authority import Authority
 from sandbox_gateway.inspect.keys import Keys
-from sandbox_gateway.inspect.stage import Holds
+from sandbox_gateway.inspect.stage import Inspector
 from sandbox_gateway.proxy.dialer import Dialer
 from sandbox_gateway.proxy.session import Session
 from sandbox_policy.decider import Decider
@@ -42,7 +42,7 @@ class Keyed:
                 dialer=Dialer(env),
                 record=self.events.append,
                 ceiling=ceiling and Decider(ceiling),
-                holds=Holds(policy, sandbox_id="test", ceiling=ceiling, **options),
+                holds=Inspector(policy, sandbox_id="test", ceiling=ceiling, **options),
             )
             self._session.serve(listener, "proxy")
 

@@ -10,7 +10,7 @@ from sandbox_gateway.inspect import credentials, threads
 from sandbox_gateway.inspect.coding import CodingError, Decoder, take_decoder
 from sandbox_gateway.inspect.inference import Call, in_api_shape
 from sandbox_gateway.inspect.scrub import Patterns, Scrubber, patterns_for
-from sandbox_gateway.proxy.inspection import Body, Hold
+from sandbox_gateway.proxy.inspection import Body, Inspection
 from sandbox_policy.errors import PolicyError
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from sandbox_policy.sealed import Credential
 
 
-class Held(Hold):
+class Inspected(Inspection):
     def __init__(
         self,
         decisions: tuple[Decision, ...],

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from sandbox_gateway.http.messages import Refusal, Request
-from sandbox_gateway.proxy.inspection import Hold
+from sandbox_gateway.proxy.inspection import Inspection
 from sandbox_policy.rules import covers_host
 from sandbox_policy.sealed import Budget, Credential, Policy
 from sandbox_policy.trie import Trie
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Ask = Callable[[Request, "Decision", bytes], Awaitable[None]]
 
 
-class Holds:
+class Inspector:
     """One sandbox's hold stage.
 
     `keys` are those of `ceiling` if there is one, else of `policy`; a client that has not
@@ -55,7 +55,9 @@ class Holds:
         self._key_hosts = {(b.host, b.key) for b in owner.inference.backends if b.key}
         self._key_hosts |= {(s.host, c.key) for c in owner.network.credentials for s in c.scopes}
 
-    def claim(self, request: Request, decision: Decision, above: Decision | None) -> Hold | None:
+    def claim(
+        self, request: Request, decision: Decision, above: Decision | None
+    ) -> Inspection | None:
         decisions = (decision, above) if above else (decision,)
         is_call = any(each.backend for each in decisions)
         credentials = [] if is_call else self._credentials(request)
@@ -64,12 +66,14 @@ class Holds:
         guarded = any(each.rule and each.rule.guarded for each in decisions)
         if not (is_call or credentials or echoes or guarded):
             return None
-        from sandbox_gateway.inspect.inspected import Held
+        from sandbox_gateway.inspect.inspected import Inspected
 
         call = self._call(decisions) if is_call else None
         backend = decisions[-1].backend
         key = self._keys[backend.key] if self._keys and backend and backend.key else None
-        return Held(decisions, self._ask, call, key, credentials, echoes, self._limit, self._thread)
+        return Inspected(
+            decisions, self._ask, call, key, credentials, echoes, self._limit, self._thread
+        )
 
     def _echoes(self, host: str) -> list[Key]:
         if (keys := self._masked) is None:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from sandbox_policy.sealed import Policy
 
 EDGE_ADDRESS = "198.18.0.1"
-AGENT_ADDRESS = "198.18.0.2"
+SANDBOX_ADDRESS = "198.18.0.2"
 PROXY_PORT = 3128
 DNS_PORT = 53
 EMBEDDED_FD = 3

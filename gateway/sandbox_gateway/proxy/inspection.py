@@ -22,7 +22,7 @@ class Body(Protocol):
         """Send this instead. Only after `whole`; the gateway corrects the length."""
 
 
-class Hold:
+class Inspection:
     """What one request must still pass after its rule. The defaults let everything through.
 
     Any method but `close` may raise Refusal. Once the reply's head has gone to the client, a
@@ -68,7 +68,9 @@ class Hold:
 
 
 class Claims(Protocol):
-    def claim(self, request: Request, decision: Decision, above: Decision | None) -> Hold | None:
+    def claim(
+        self, request: Request, decision: Decision, above: Decision | None
+    ) -> Inspection | None:
         """The hold for a request whose decisions are "allow" or "ask". May raise Refusal.
 
         `above` is the decision of the gateway's own policy, where that is a ceiling. An "ask"

@@ -10,7 +10,7 @@ from sandbox_gateway.http.framing import Fields, Reply, safe_trailers, well_form
 from sandbox_gateway.http.messages import Event, Failure, Headers, Refusal, Request, origin
 from sandbox_gateway.http.screen import canonical_request, decide
 from sandbox_gateway.proxy.backlog import Backlog
-from sandbox_gateway.proxy.inspection import Hold
+from sandbox_gateway.proxy.inspection import Inspection
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.session import Session
@@ -63,7 +63,7 @@ class Exchange:
         self.session = session
         self.client = client
         self.h2 = h2
-        self.hold: Hold | None = None
+        self.hold: Inspection | None = None
         self.upstream: Upstream | None = None
         self.bare_query = False  # The URL ends in "?".
         self.done = self._holding = self._logged = self._upgraded = False
@@ -166,7 +166,7 @@ class Exchange:
             self.refuse(Refusal("the gateway failed on this request", 500, violation=False))
             raise
 
-    async def _admit(self, hold: Hold, backlog: Backlog) -> None:
+    async def _admit(self, hold: Inspection, backlog: Backlog) -> None:
         self._holding = True
         await hold.admit(self.request, backlog)
         self._holding = False
@@ -296,7 +296,7 @@ class Exchange:
         else:
             self.refuse(failure)
 
-    def _filter_head(self, hold: Hold, reply: Reply) -> Reply:
+    def _filter_head(self, hold: Inspection, reply: Reply) -> Reply:
         headers = [(name.lower(), value) for name, value in reply.headers]
         hold.reply_head(reply.status, headers)
         length = reply.length
@@ -308,7 +308,9 @@ class Exchange:
             headers, length = [field for field in headers if field[0] != b"content-length"], None
         return Reply(reply.status, headers, length)
 
-    def _filter_data(self, hold: Hold, data: bytes, end: bool, trailers: Headers | None) -> bytes:
+    def _filter_data(
+        self, hold: Inspection, data: bytes, end: bool, trailers: Headers | None
+    ) -> bytes:
         if self._messages is not None:
             return self._messages.inward(data)
         if self._upgraded:

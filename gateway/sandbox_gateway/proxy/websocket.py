@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFailed
 
 from sandbox_gateway.http.messages import Failure, Refusal
-from sandbox_gateway.proxy.inspection import Hold
+from sandbox_gateway.proxy.inspection import Inspection
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.session import Session
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Messages:
     """Each message is decoded and written again, so the peer gets only what the hold saw."""
 
-    def __init__(self, hold: Hold, session: Session) -> None:
+    def __init__(self, hold: Inspection, session: Session) -> None:
         self._hold, self._session = hold, session
         self._client = FrameProtocol(client=False, extensions=[])
         self._server = FrameProtocol(client=True, extensions=[])

@@ -35,7 +35,7 @@ class _Waiting(NamedTuple):
     answer: asyncio.Future[tuple[bool, int]]
 
 
-class Desk:
+class Approvals:
     """One for each gateway process, opened by the first request that needs it."""
 
     def __init__(self) -> None:

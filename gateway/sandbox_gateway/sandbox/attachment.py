@@ -10,7 +10,7 @@ from sandbox_gateway.link.audit.writer import Event, label
 from sandbox_gateway.proxy.session import Session
 from sandbox_gateway.sandbox.allowance import Allowance
 from sandbox_gateway.sandbox.datagrams import Datagrams
-from sandbox_gateway.sandbox.log import Trail, note
+from sandbox_gateway.sandbox.log import BatchedLog, note
 from sandbox_gateway.sandbox.resolver import Resolver
 from sandbox_gateway.sandbox.stray import StrayWatcher
 from sandbox_policy.decider import Decider
@@ -40,8 +40,8 @@ class Attachment:
         self.tell = tell
         self._gateway = gateway
         self._label = label(sandbox, policy.digest)
-        self._own = None if audit_fd is None else Trail(audit_fd, sandbox, policy.digest)
-        self._trails = [trail for trail in (gateway.trail, self._own) if trail]
+        self._own = None if audit_fd is None else BatchedLog(audit_fd, sandbox, policy.digest)
+        self._logs = [log for log in (gateway.log, self._own) if log]
         self._count = gateway.count
         # --listen clients cannot be told apart, so slowing one would slow them all.
         self._allowance = Allowance(policy.network.limits.log, self._rest) if tell else None
@@ -57,7 +57,7 @@ class Attachment:
             ceiling=None if decider is gateway.decider else gateway.decider,
             holds=gateway.holds_for(self, tell is not None, store or gateway.store),
             probing=tell is not None,
-            audit_error=self._trails[0].fault if len(self._trails) == 1 else self.fault,
+            audit_error=self._logs[0].fault if len(self._logs) == 1 else self.fault,
         )
         gateway.attachments.add(self)
         if tell:
@@ -81,8 +81,8 @@ class Attachment:
                 self.session.serve(sock, kind)
 
     def record(self, event: Event) -> None:
-        for trail in self._trails:
-            trail.record(event, self._label)
+        for log in self._logs:
+            log.record(event, self._label)
         if self._allowance:
             self._allowance.spend(event)
         if self._count:
@@ -95,8 +95,8 @@ class Attachment:
         return self._allowance.wait() if self._allowance else 0.0
 
     def fault(self) -> str | None:
-        for trail in self._trails:
-            if fault := trail.fault():
+        for log in self._logs:
+            if fault := log.fault():
                 return fault
         return None
 
@@ -106,8 +106,8 @@ class Attachment:
 
     def flush(self) -> None:
         self._catch_up()
-        for trail in self._trails:
-            trail.flush()
+        for log in self._logs:
+            log.flush()
 
     def close(self) -> str:
         """The closing hash of the chain in the run's log. Raises OSError if that is incomplete."""

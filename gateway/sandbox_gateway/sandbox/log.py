@@ -9,7 +9,7 @@ _RETRY = 0.25
 _MAX_BACKLOG = 8 << 20
 
 
-class Trail:
+class BatchedLog:
     """While the log cannot be written, `fault` says why, and events wait in bounded memory."""
 
     def __init__(self, fd: int, sandbox: str, policy: str, must_stay: bool = False) -> None:

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 from sandbox_certs.authority import Authority
 from sandbox_gateway.link.audit.writer import Event
 from sandbox_gateway.proxy.dialer import Dialer
-from sandbox_gateway.sandbox.log import Trail
+from sandbox_gateway.sandbox.log import BatchedLog
 from sandbox_policy.decider import Decider
 from sandbox_policy.sealed import NetworkLimits, Policy, from_json
 
 if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
     from sandbox_gateway.inspect.keys import Keys
-    from sandbox_gateway.inspect.stage import Holds
-    from sandbox_gateway.sandbox.approvals import Desk
+    from sandbox_gateway.inspect.stage import Inspector
+    from sandbox_gateway.sandbox.approvals import Approvals
     from sandbox_gateway.sandbox.attachment import Attachment
 
 
@@ -33,10 +33,10 @@ class Gateway:
         self.decider: Decider | None = None
         self.keys: Keys | None = None
         self.store: Store | None = None
-        self.trail: Trail | None = None
+        self.log: BatchedLog | None = None
         self.count: Callable[[Event], None] | None = None
         self.private_paths: list[str] = []
-        self._desk: Desk | None = None
+        self._approvals: Approvals | None = None
 
     async def admit(self, sealed: str) -> tuple[Policy, Decider]:
         """Compile a run's policy. Raises PolicyError if it cannot be served."""
@@ -58,28 +58,30 @@ class Gateway:
             self.keys = Keys(policy)
             await self.keys.load()
 
-    def holds_for(self, attachment: Attachment, keyed: bool, store: Store | None) -> Holds | None:
+    def holds_for(
+        self, attachment: Attachment, keyed: bool, store: Store | None
+    ) -> Inspector | None:
         policies = [attachment.policy, *([self.policy] if self.policy else [])]
         if not any(map(_may_hold, policies)):
             return None  # Most runs never pay for the import.
-        from sandbox_gateway.inspect.stage import Holds
+        from sandbox_gateway.inspect.stage import Inspector
 
-        return Holds(
+        return Inspector(
             attachment.policy,
             sandbox_id=attachment.id,
             ceiling=None if attachment.decider is self.decider else self.policy,
             keys=self.keys,
             keyed=keyed,
-            ask=lambda *request: self._open_desk().ask(attachment, *request),
+            ask=lambda *request: self._open_approvals().ask(attachment, *request),
             store=store,
         )
 
-    def _open_desk(self) -> Desk:
-        if self._desk is None:
-            from sandbox_gateway.sandbox.approvals import Desk
+    def _open_approvals(self) -> Approvals:
+        if self._approvals is None:
+            from sandbox_gateway.sandbox.approvals import Approvals
 
-            self._desk = Desk()
-        return self._desk
+            self._approvals = Approvals()
+        return self._approvals
 
 
 @functools.lru_cache(maxsize=8)

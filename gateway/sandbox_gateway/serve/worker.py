@@ -14,7 +14,7 @@ from sandbox_gateway.link.channel import Acceptor, UnixChannel
 from sandbox_gateway.link.client import peer_of
 from sandbox_gateway.link.wire import LinkError
 from sandbox_gateway.sandbox.attachment import Attachment
-from sandbox_gateway.sandbox.log import Trail
+from sandbox_gateway.sandbox.log import BatchedLog
 from sandbox_gateway.serve.control import serve_run
 from sandbox_gateway.serve.counters import Row
 from sandbox_gateway.serve.gateway import Gateway
@@ -44,7 +44,7 @@ class Post(NamedTuple):
 async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio.Event) -> None:
     assert gateway.policy and gateway.decider
     if post.audit_fd is not None:
-        gateway.trail = Trail(post.audit_fd, OWN_ID, gateway.policy.digest, must_stay=True)
+        gateway.log = BatchedLog(post.audit_fd, OWN_ID, gateway.policy.digest, must_stay=True)
     if post.counted:
         gateway.count = post.row.count
     acceptors = [Acceptor(post.control, lambda sock: _serve_local(gateway, sock))]
@@ -77,14 +77,14 @@ async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio
         attachment.close()
     if close_store := getattr(gateway.store, "close", None):
         await close_store()  # The last refunds must reach Valkey.
-    if gateway.trail:
-        post.row.leave_hash(gateway.trail.close())
+    if gateway.log:
+        post.row.leave_hash(gateway.log.close())
 
 
 def _report(gateway: Gateway, row: Row) -> None:
     row["sandboxes"] = sum(each.tell is not None for each in gateway.attachments)
     row["connections"] = sum(len(each.session.connections) for each in gateway.attachments)
-    row["audit faults"] = bool(gateway.trail and gateway.trail.fault())
+    row["audit faults"] = bool(gateway.log and gateway.log.fault())
     row.beat()
 
 

@@ -133,7 +133,7 @@ class Invocation:
             self._outcome.end_with(answer["status"])
 
     def _sum_up(self, supervisor: Supervisor) -> None:
-        console, outcome, journal = self._console, self._outcome, supervisor.journal
+        console, outcome, log = self._console, self._outcome, supervisor.log
         outcome.limits, outcome.gateway_lost = (
             supervisor.monitor.caps_hit,
             supervisor.monitor.gateway_lost,
@@ -142,10 +142,10 @@ class Invocation:
         hints = tree.hints() if outcome.status else []
         for sentence in (*supervisor.monitor.caps_hit, *hints, *tree.report()):
             console.note(sentence)
-        outcome.audit_log = None if journal.temporary else journal.path
-        if journal.temporary and supervisor.monitor.violations:
+        outcome.audit_log = None if log.temporary else log.path
+        if log.temporary and supervisor.monitor.violations:
             try:
-                outcome.audit_log = journal.keep()
+                outcome.audit_log = log.keep()
             except OSError as error:
                 console.say(f"cannot keep this run's audit log: {error}")
         console.sum_up(outcome.audit_log, supervisor.policy.source)

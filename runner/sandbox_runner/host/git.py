@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import paths, tools
-from sandbox_runner.inside.mounts import Mount
+from sandbox_runner.plan.mounts import Mount
 
 Setting = tuple[str, str]
 

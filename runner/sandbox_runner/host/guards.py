@@ -9,7 +9,7 @@ from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import git, idmap, paths, reserved, sockets, trusted
 from sandbox_runner.host.grants import Grants
 from sandbox_runner.host.paths import Pattern, ancestors, nearest, within
-from sandbox_runner.inside.mounts import Mount
+from sandbox_runner.plan.mounts import Mount
 
 
 class Guards:

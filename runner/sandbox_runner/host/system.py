@@ -8,7 +8,7 @@ from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import paths
 from sandbox_runner.host.grants import Grants
-from sandbox_runner.inside.mounts import Mount
+from sandbox_runner.plan.mounts import Mount
 
 _NODES = ("null", "zero", "full", "random", "urandom", "tty")
 # These would give the host's memory, or a terminal of the user's.

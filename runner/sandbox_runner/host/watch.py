@@ -18,7 +18,7 @@ from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import git, paths, reserved, sockets
 from sandbox_runner.host.guards import Guards
 from sandbox_runner.inside.enter import guard
-from sandbox_runner.inside.mounts import Mount
+from sandbox_runner.plan.mounts import Mount
 
 Event = dict[str, Any]
 

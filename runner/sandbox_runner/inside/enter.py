@@ -15,8 +15,9 @@ from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.inside import mounts
 from sandbox_runner.inside.landlock import restrict
-from sandbox_runner.inside.mounts import NOEXEC, NOSUID, RDONLY, Mount, attach, clone
+from sandbox_runner.inside.mounts import NOEXEC, NOSUID, RDONLY, attach, clone
 from sandbox_runner.inside.scaffold import PLAIN, ROOT, Scaffold, find, make, status
+from sandbox_runner.plan.mounts import Mount
 
 __all__ = ["enter", "guard", "restrict"]
 

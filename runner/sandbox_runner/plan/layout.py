@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from sandbox_runner.host import paths
 from sandbox_runner.host.grants import Grants
 from sandbox_runner.host.paths import nearest, within
-from sandbox_runner.inside.mounts import Mount
+from sandbox_runner.plan.mounts import Mount
 
 _HOMES = ("/home/sandbox", "/sandbox/home")
 

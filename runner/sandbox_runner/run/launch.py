@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from sandbox_gateway.link import client as links
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.runtimes.interface import Box, open_box
+from sandbox_runner.runtimes.interface import Boundary, open_boundary
 
 if TYPE_CHECKING:
     from sandbox_policy.sealed import Policy
@@ -25,32 +25,32 @@ class Launch:
         self._address = gateway or (policy.network.proxy if policy else "embedded")
         self._runtime: str = policy.runtime if policy else "namespaces"
         self._link: links.Link | None = None
-        self._box: Box | None = None
+        self._boundary: Boundary | None = None
         with suppress(links.LinkError, SandboxError, OSError):  # `settle` tries again, and reports.
             self._open()
 
-    def settle(self, policy: Policy) -> tuple[links.Link, Box]:
+    def settle(self, policy: Policy) -> tuple[links.Link, Boundary]:
         address = self._gateway or policy.network.proxy
         if self._link and address != self._address:
             self._link.close()
             self._link = None
-        if self._box and policy.runtime != self._runtime:
-            self._box.destroy()
-            self._box = None
+        if self._boundary and policy.runtime != self._runtime:
+            self._boundary.destroy()
+            self._boundary = None
         self._address, self._runtime = address, policy.runtime
         return self._open()
 
     def close(self) -> None:
         try:
-            if self._box:
-                self._box.destroy()
+            if self._boundary:
+                self._boundary.destroy()
         finally:
             if self._link:
                 self._link.close()
 
-    def _open(self) -> tuple[links.Link, Box]:
+    def _open(self) -> tuple[links.Link, Boundary]:
         if not self._link:
             embedded = self._address == "embedded"
             self._link = links.start_embedded() if embedded else links.connect(self._address)
-        self._box = self._box or open_box(self._runtime)
-        return self._link, self._box
+        self._boundary = self._boundary or open_boundary(self._runtime)
+        return self._link, self._boundary

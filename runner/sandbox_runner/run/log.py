@@ -15,7 +15,7 @@ _MAX_EVENTS = 10_000  # Of one reading. The log itself has them all.
 _CHUNK = 1 << 20
 
 
-class Journal:
+class RunLog:
     """With no path, the log lies in the run's directory, and goes with it unless it is kept."""
 
     def __init__(self, path: str | None, run: RunDir, digest: str) -> None:

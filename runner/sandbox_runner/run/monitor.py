@@ -24,8 +24,8 @@ from sandbox_runner.plan import heal
 
 if TYPE_CHECKING:
     from sandbox_runner.run.commands import Init
-    from sandbox_runner.run.log import Journal
-    from sandbox_runner.runtimes.interface import Box, Event, Plan
+    from sandbox_runner.run.log import RunLog
+    from sandbox_runner.runtimes.interface import Boundary, Event, Plan
 
 _RECENT = 1000
 
@@ -50,15 +50,15 @@ class Listeners(NamedTuple):
 
 class Monitor:
     def __init__(
-        self, plan: Plan, box: Box, init: Init, link: Link, journal: Journal, tell: Listeners
+        self, plan: Plan, boundary: Boundary, init: Init, link: Link, log: RunLog, tell: Listeners
     ) -> None:
         self.ending: Ending | None = None
         self.caps_hit: list[str] = []
         self.audit_hash = ""
         self.gateway_lost = False
         self.violations = 0
-        self._plan, self._box, self._init, self._link = plan, box, init, link
-        self._journal, self._tell = journal, tell
+        self._plan, self._boundary, self._init, self._link = plan, boundary, init, link
+        self._log, self._tell = log, tell
         self._recent: collections.deque[Event] = collections.deque(maxlen=_RECENT)
         self._refusals = 0
         self._deadline: float | None = None
@@ -71,7 +71,7 @@ class Monitor:
             self._wake: self._woken,
             init.fileno(): self._from_init,
             link.fileno(): self._from_gateway,
-            **box.watch(),
+            **boundary.watch(),
             **plan.tree.watch(),
         }
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -84,13 +84,13 @@ class Monitor:
 
     def record(self, event: Event) -> None:
         with self._live():
-            self._journal.record(event)
+            self._log.record(event)
 
     def hand_over(self, seconds: float) -> None:
         """From now on refusals are the command's, and it has `seconds` to live."""
         with self._live():
             self._link.hand_over()
-            self._box.hand_over()
+            self._boundary.hand_over()
             self._note("start", "allow", "sandbox handed over", runtime=self._plan.policy.runtime)
             self._handed_over_at = time.time()
             self._deadline = time.monotonic() + seconds
@@ -105,11 +105,11 @@ class Monitor:
             self.stop()
 
     def mark(self) -> tuple[int, int]:
-        return self._journal.position(), self._refusals
+        return self._log.position(), self._refusals
 
     def events_since(self, mark: tuple[int, int]) -> list[Event]:
         """From the log. If that cannot be read back, only the recent refusals."""
-        events = self._journal.since(mark[0])
+        events = self._log.since(mark[0])
         if events is None:
             with self._lock:
                 count = self._refusals - mark[1]
@@ -139,10 +139,10 @@ class Monitor:
                 yield
                 return
             try:
-                self._box.freeze()
+                self._boundary.freeze()
                 yield
             finally:
-                self._box.thaw()
+                self._boundary.thaw()
 
     def fail(self, message: str) -> None:
         with self._lock:
@@ -198,7 +198,7 @@ class Monitor:
         """Record and answer the events of one source. False if it has no more to give."""
         try:
             for event in source():
-                self._journal.record(event)
+                self._log.record(event)
                 self._respond(event)
         except EOFError:
             return False
@@ -263,7 +263,7 @@ class Monitor:
             with self._gateway():
                 self._link.cut()
             with suppress(OSError, SandboxError):  # It is about to be destroyed in any case.
-                self._box.freeze()
+                self._boundary.freeze()
         self._tell.refusal(event)
 
     def _end(self, ending: Ending) -> None:
@@ -271,14 +271,14 @@ class Monitor:
 
     def _note(self, kind: str, decision: str, reason: str, **fields: object) -> None:
         event = {"domain": "process", "decision": decision, "kind": kind, "reason": reason}
-        self._journal.record({**event, **fields})
+        self._log.record({**event, **fields})
 
     def _take_down(self) -> None:
         """Every step is tried, whatever became of the one before."""
         steps = (
             self._read_caps,
             self._save_evidence,
-            self._box.destroy,
+            self._boundary.destroy,
             self._save_evidence,  # A background job may have offended in its last moment.
             self._close_log,
         )
@@ -294,7 +294,7 @@ class Monitor:
         self._init.close()
 
     def _read_caps(self) -> None:
-        self.caps_hit = list(self._box.caps_hit())
+        self.caps_hit = list(self._boundary.caps_hit())
         if self._init.scratch_full:
             self.caps_hit.append(describe("scratch", self._plan.policy.process.limits))
 
@@ -307,11 +307,11 @@ class Monitor:
 
         self._evidence_tried = True
         self._serve(self._flush_gateway)
-        events = self.events_since((self._journal.start, 0))
+        events = self.events_since((self._log.start, 0))
         started = self._handed_over_at
-        evidence = quarantine(self._plan, self._box, ending.violation, events, started=started)
+        evidence = quarantine(self._plan, self._boundary, ending.violation, events, started=started)
         self.ending = ending._replace(message=evidence.message(), evidence=evidence.path)
-        self._journal.record(evidence.event())
+        self._log.record(evidence.event())
 
     def _close_log(self) -> None:
         gateway_hash = ""
@@ -323,4 +323,4 @@ class Monitor:
         if self.ending and self.ending.reason == "time-limit":
             self._note("limit", "deny", self.ending.message)
         self._note("end", "allow", self.ending.reason if self.ending else "finished")
-        self.audit_hash = self._journal.seal(gateway_hash)
+        self.audit_hash = self._log.seal(gateway_hash)

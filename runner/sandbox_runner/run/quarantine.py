@@ -7,23 +7,23 @@ from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import evidence
 from sandbox_runner.host.changed import changed_files
 from sandbox_runner.host.rundir import state_directory
-from sandbox_runner.runtimes.interface import Box, Event, Plan
+from sandbox_runner.runtimes.interface import Boundary, Event, Plan
 
 
 def quarantine(
-    plan: Plan, box: Box, cause: Event, events: Iterable[Event], *, started: float
+    plan: Plan, boundary: Boundary, cause: Event, events: Iterable[Event], *, started: float
 ) -> evidence.Evidence:
     """`started` is the time of the hand-over. The box is destroyed whatever else fails."""
     parent = os.path.join(os.path.realpath(state_directory()), "evidence")
     try:
         try:
-            box.freeze()
+            boundary.freeze()
         except (OSError, SandboxError):
             pass  # A sandbox that has just ended, or will not stop, still leaves evidence.
-        processes = box.processes()
+        processes = boundary.processes()
     finally:
         # Before the files are read: then nothing can change them, and a slow walk delays nothing.
-        box.destroy()
+        boundary.destroy()
     try:
         os.makedirs(os.path.dirname(parent), 0o700, exist_ok=True)
         os.makedirs(parent, 0o700, exist_ok=True)

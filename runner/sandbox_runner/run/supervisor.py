@@ -20,7 +20,7 @@ from sandbox_runner.inside.later import Later
 from sandbox_runner.plan import heal
 from sandbox_runner.plan.environment import environment, name_files
 from sandbox_runner.run.commands import Init, Request, Stream
-from sandbox_runner.run.log import Journal
+from sandbox_runner.run.log import RunLog
 from sandbox_runner.run.monitor import Listeners, Monitor
 from sandbox_runner.run.outputs import refuse_planted_links
 from sandbox_runner.run.publish import Publisher
@@ -61,21 +61,21 @@ class Supervisor:
     ) -> list[report.Result]:
         """Make the sandbox, and run the escape checklist in it."""
         policy, hold = self.policy, self._hold
-        link, box = hold(launch).settle(policy)
+        link, boundary = hold(launch).settle(policy)
 
         rundir.sweep(limits.release)
         self.run = rundir.RunDir()
         self._held.callback(self.run.remove)
         if audit_log:
             refuse_planted_links(audit_log, policy)
-        self.journal = hold(Journal(audit_log, self.run, policy.digest))
+        self.log = hold(RunLog(audit_log, self.run, policy.digest))
         self._publisher = hold(Publisher(policy.network.publish))
 
         listeners = links.listeners_for(policy)
         with _diagnosed():
-            sockets = dict(zip(listeners, box.listen(listeners), strict=True))
+            sockets = dict(zip(listeners, boundary.listen(listeners), strict=True))
         try:
-            link.attach(self.run.id, policy, sockets, self.journal.fd)
+            link.attach(self.run.id, policy, sockets, self.log.fd)
         finally:
             for each in sockets.values():
                 each.close()  # So that they end with the gateway, and clients fail at once.
@@ -90,17 +90,19 @@ class Supervisor:
                 snapshot=base,
             )
         )
-        self._held.callback(box.destroy)  # Before the tree and the directory that it stands on.
+        self._held.callback(
+            boundary.destroy
+        )  # Before the tree and the directory that it stands on.
 
         with targets(policy, (links.EDGE_ADDRESS, links.PROXY_PORT), private) as chosen:
             attached = cache(link.attached)
             files = Later(lambda: {**name_files(), **attached().files})
             plan = Plan(policy, self.run, self.tree, files)
             with _diagnosed():
-                self._init = hold(Init(box.boot(plan)))
+                self._init = hold(Init(boundary.boot(plan)))
             self._env = environment(policy, self.tree, attached().env)
-            self._weaker = (*box.weaker(), *self.tree.weaker)
-            self.monitor = hold(Monitor(plan, box, self._init, link, self.journal, self._tell))
+            self._weaker = (*boundary.weaker(), *self.tree.weaker)
+            self.monitor = hold(Monitor(plan, boundary, self._init, link, self.log, self._tell))
             with self._init.ask({"op": "checklist", "targets": chosen}) as request:
                 answer = request.wait(_CHECKLIST_SECONDS)
         results = report.read_results(chosen, answer["results"] if answer else [])

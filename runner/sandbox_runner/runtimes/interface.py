@@ -43,7 +43,7 @@ class Plan(NamedTuple):
     files: Mapping[str, bytes]  # Trust and name files by path. Reading it waits for the gateway.
 
 
-class Box(Protocol):
+class Boundary(Protocol):
     """A step that fails raises SandboxError."""
 
     def listen(self, listeners: Sequence[Listener]) -> list[socket.socket]:
@@ -78,7 +78,7 @@ class Box(Protocol):
         """End every process, wait for that, and free all else. A second call does nothing."""
 
 
-def open_box(runtime: str) -> Box:
+def open_boundary(runtime: str) -> Boundary:
     """Call `open_box()` in the runtime's own module, which is imported only if it is used."""
-    box: Box = importlib.import_module(_MODULES[runtime]).open_box()
-    return box
+    boundary: Boundary = importlib.import_module(_MODULES[runtime]).open_boundary()
+    return boundary

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import paths, store
-from sandbox_runner.inside.mounts import Mount
+from sandbox_runner.plan.mounts import Mount
 from sandbox_runner.workspace.snapshot import Snapshot, copy
 
 

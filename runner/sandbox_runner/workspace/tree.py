@@ -15,8 +15,8 @@ from sandbox_runner.host.paths import nearest, within
 from sandbox_runner.host.tools import SYSTEM_PATH
 from sandbox_runner.host.watch import Event, Watch, WayIn
 from sandbox_runner.inside import landlock, mounts
-from sandbox_runner.inside.mounts import Mount
 from sandbox_runner.plan import layout
+from sandbox_runner.plan.mounts import Mount
 from sandbox_runner.workspace.layers import Layers
 from sandbox_runner.workspace.snapshot import Snapshot
 

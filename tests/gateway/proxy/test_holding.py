@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from sandbox_gateway.http.messages import Refusal
-from sandbox_gateway.proxy.inspection import Hold
+from sandbox_gateway.proxy.inspection import Inspection
 from support.gateway import until
 
 
-class Shouting(Hold):
+class Shouting(Inspection):
     changes_length = True
     closes = 0
 

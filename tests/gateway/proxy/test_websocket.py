@@ -13,7 +13,7 @@ from websockets.sync.client import connect
 from websockets.sync.server import serve
 
 from sandbox_gateway.http.messages import Refusal
-from sandbox_gateway.proxy.inspection import Hold
+from sandbox_gateway.proxy.inspection import Inspection
 from support.datapath import HOST, ok
 
 KEY = b64encode(b"sixteen bytes...")
@@ -90,7 +90,7 @@ def test_without_a_real_handshake_what_follows_is_still_decided(rig, scripted, s
 
 
 def test_a_hold_sees_whole_messages_however_they_are_split(rig, echo):
-    class Reading(Hold):
+    class Reading(Inspection):
         checks_messages = True
 
         def client_message(self, message):

@@ -45,7 +45,7 @@ SYSCALLS = (
     "ALLOWED |= {'ptrace', 'mount'}",
 )
 DAEMON_WATCH = ("sandbox_runner.inside.daemons", "Watch.scan = lambda self, grace=0: []")
-MODEL_CHECK = ("sandbox_gateway.inspect.stage", "Holds.claim = lambda *_: None")
+MODEL_CHECK = ("sandbox_gateway.inspect.stage", "Inspector.claim = lambda *_: None")
 
 
 def allowing(condition):

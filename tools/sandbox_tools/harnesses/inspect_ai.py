@@ -31,7 +31,7 @@ _NOT_EXECUTABLE = 126
 class GatewaySandbox(SandboxEnvironment):
     def __init__(self, box: AsyncSandbox, stack: contextlib.AsyncExitStack) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self._box, self._stack = box, stack
+        self._boundary, self._stack = box, stack
 
     @classmethod
     def default_concurrency(cls) -> int:
@@ -81,7 +81,7 @@ class GatewaySandbox(SandboxEnvironment):
         await self._check_user(user)
         limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         with _translated():
-            done = await self._box.run(
+            done = await self._boundary.run(
                 cmd, stdin=input, cwd=cwd, env=env, timeout=timeout, max_output=limit
             )
         if refused := [event for event in done.events if event["decision"] == "deny"]:
@@ -102,7 +102,7 @@ class GatewaySandbox(SandboxEnvironment):
     ) -> None:
         await self._check_user(user)
         with _translated():
-            await self._box.write_file(file, contents)
+            await self._boundary.write_file(file, contents)
 
     @overload
     async def read_file(
@@ -120,14 +120,14 @@ class GatewaySandbox(SandboxEnvironment):
         await self._check_user(user)
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         with _translated():
-            data = await self._box.read_file(file, max_bytes=limit)
+            data = await self._boundary.read_file(file, max_bytes=limit)
         return data.decode() if text else data
 
     async def _check_user(self, user: str | None) -> None:
         """A sandbox has one user, so naming any other must fail rather than be ignored."""
         if user is not None:
             with _translated():
-                own = await self._box.run(["/bin/sh", "-c", "id -u; id -un"])
+                own = await self._boundary.run(["/bin/sh", "-c", "id -u; id -un"])
             if user not in own.stdout.decode(errors="replace").split():
                 raise SandboxUserUnsupportedError(
                     f"this sandbox has one user, and it is not {user!r}"

@@ -36,7 +36,7 @@ _PACK = (
 )
 
 
-class GuestBox:
+class GuestBoundary:
     """A subclass gives `prepare`, and `package` names where its `jail` and `agent` modules are."""
 
     package: str

@@ -16,7 +16,7 @@ from sandbox_runner.host import setgid, streams
 from sandbox_runner.host.refusals import Verdict, judge
 from sandbox_runner.host.syscall_names import libseccomp, name_of
 from sandbox_runner.inside import wire
-from sandbox_runner.runtimes.guest.boundary import GuestBox, find_program, memory_file
+from sandbox_runner.runtimes.guest.boundary import GuestBoundary, find_program, memory_file
 from sandbox_runner.runtimes.interface import Event, Plan
 
 _OWN_MEMORY = 128 * MIB  # For runsc's kernel and file server, the agent and the jail.
@@ -44,7 +44,7 @@ _NO_PIDS = re.compile(
 _LINE_START = 256  # All of a line that those two need.
 
 
-class GvisorBox(GuestBox):
+class GvisorBoundary(GuestBoundary):
     package = "sandbox_runner.runtimes.gvisor"
     notifies = False
 
@@ -138,5 +138,5 @@ class GvisorBox(GuestBox):
         return judge(process, libseccomp().system_arch(), call, ())
 
 
-def open_box() -> GvisorBox:
-    return GvisorBox()
+def open_boundary() -> GvisorBoundary:
+    return GvisorBoundary()

@@ -8,14 +8,14 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
-from sandbox_gateway.link.client import AGENT_ADDRESS, EDGE_ADDRESS
+from sandbox_gateway.link.client import EDGE_ADDRESS, SANDBOX_ADDRESS
 from sandbox_policy.sealed import MIB, Limits, Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host.rundir import state_directory
 from sandbox_runner.host.streams import ready
 from sandbox_runner.inside import mounts, wire
 from sandbox_runner.runtimes.guest.boundary import (
-    GuestBox,
+    GuestBoundary,
     find_program,
     hear,
     is_writable,
@@ -38,7 +38,7 @@ _COPY_BACK_SECONDS = 600.0
 _EMULATE = f"to emulate the CPU, which is slow and for tests only, set {_ACCEL}=tcg"
 
 
-class MicrovmBox(GuestBox):
+class MicrovmBoundary(GuestBoundary):
     package = "sandbox_runner.runtimes.microvm"
     notifies = True
 
@@ -82,7 +82,7 @@ class MicrovmBox(GuestBox):
             "cpus": 1 if self._emulated else min(math.ceil(caps.cpu), len(os.sched_getaffinity(0))),
             "mebibytes": memory,
             "emulated_khz": _counter_khz() if self._emulated else 0,
-            "address": AGENT_ADDRESS,
+            "address": SANDBOX_ADDRESS,
             "edge": EDGE_ADDRESS,
             "pins": [each.path for each in plan.tree.guard_mounts if each.kind == "pin"],
         }
@@ -138,8 +138,8 @@ class MicrovmBox(GuestBox):
         tell(self.refusals, {"ruling": ruling})
 
 
-def open_box() -> MicrovmBox:
-    return MicrovmBox()
+def open_boundary() -> MicrovmBoundary:
+    return MicrovmBoundary()
 
 
 def _emulated() -> bool:

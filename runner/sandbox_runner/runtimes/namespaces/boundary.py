@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 HOSTNAME = "sandbox"
 
 
-class NamespaceBox:
+class NamespaceBoundary:
     def __init__(self) -> None:
         self._namespaces = Namespaces("sandbox_runner.runtimes.namespaces.confine")
         self._caps: limits.Caps | None = None
@@ -93,5 +93,5 @@ class NamespaceBox:
             self._seccomp_fd = -1
 
 
-def open_box() -> NamespaceBox:
-    return NamespaceBox()
+def open_boundary() -> NamespaceBoundary:
+    return NamespaceBoundary()

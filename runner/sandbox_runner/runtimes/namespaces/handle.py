@@ -39,7 +39,7 @@ class Namespaces:
 
     def __init__(self, entry: str) -> None:
         """Start the keeper and return at once. `entry`'s `main(channel)` will be pid 1."""
-        self.user_fd = self.agent_fd = self.init_fd = self._mailbox = -1
+        self.user_fd = self.network_fd = self.init_fd = self._mailbox = -1
         self._as_root = os.geteuid() == 0
         if self._as_root:
             self.inside = Ids(_ROOT_BECOMES, _ROOT_BECOMES)
@@ -63,13 +63,13 @@ class Namespaces:
     def listen(self, listeners: Sequence[Listener]) -> list[socket.socket]:
         from sandbox_runner.runtimes.namespaces import network
 
-        self.user_fd, self.agent_fd, *netlinks = self.expect("unshared")[1]
+        self.user_fd, self.network_fd, *netlinks = self.expect("unshared")[1]
         with socket.socket(fileno=netlinks[0]) as edge, socket.socket(fileno=netlinks[1]) as agent:
             action = "map the sandbox's user"
             try:
                 self._map_ids()
                 action = "make the link to the gateway"
-                network.connect(edge, agent, self.agent_fd)
+                network.connect(edge, agent, self.network_fd)
             except OSError as error:
                 raise SandboxError(f"cannot {action}: {error.strerror}", ASK_DOCTOR) from None
         self.tell({"listeners": listeners})
@@ -125,10 +125,10 @@ class Namespaces:
         except ChildProcessError:
             pass  # The program that we are part of reaps its children itself.
         self.channel.close()
-        for fd in (self.user_fd, self.agent_fd, self.init_fd, self._mailbox):
+        for fd in (self.user_fd, self.network_fd, self.init_fd, self._mailbox):
             if fd >= 0:
                 os.close(fd)
-        self.user_fd = self.agent_fd = self.init_fd = self._mailbox = -1
+        self.user_fd = self.network_fd = self.init_fd = self._mailbox = -1
 
     def _map_ids(self) -> None:
         files = {} if self._as_root else {"setgroups": "deny"}

@@ -16,7 +16,7 @@ from pyroute2.netlink.rtnl.ifinfmsg import IFF_UP, ifinfmsg
 from pyroute2.netlink.rtnl.ndmsg import NUD_PERMANENT, ndmsg
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
-from sandbox_gateway.link.client import AGENT_ADDRESS, EDGE_ADDRESS
+from sandbox_gateway.link.client import EDGE_ADDRESS, SANDBOX_ADDRESS
 from sandbox_runner.errors import SandboxError
 
 # The two indexes differ because the kernel then reports the carrier at once, not within a second.
@@ -32,8 +32,8 @@ def connect(edge: socket.socket, agent: socket.socket, agent_namespace: int) -> 
     """`edge` and `agent` are netlink sockets in the two namespaces."""
     _make_veth(edge, agent_namespace)
     for netlink, index, address, peer, peer_address in (
-        (edge, _EDGE, EDGE_ADDRESS, _AGENT, AGENT_ADDRESS),
-        (agent, _AGENT, AGENT_ADDRESS, _EDGE, EDGE_ADDRESS),
+        (edge, _EDGE, EDGE_ADDRESS, _AGENT, SANDBOX_ADDRESS),
+        (agent, _AGENT, SANDBOX_ADDRESS, _EDGE, EDGE_ADDRESS),
     ):
         for each in (_LOOPBACK, index):
             up = _message(ifinfmsg, {}, index=each, flags=IFF_UP, change=IFF_UP)

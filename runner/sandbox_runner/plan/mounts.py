@@ -1,0 +1,32 @@
+"""The steps from which a sandbox's root is made."""
+
+from typing import Literal, NamedTuple
+
+Kind = Literal[
+    "bind",  # The host's `source`.
+    "device",  # The same, for a device node.
+    "overlay",  # `source`, then `above`, under the writable `layer` (in scratch space if empty).
+    "scratch",  # A private directory, filled at first from `source` if there is one.
+    "proc",
+    "dev",
+    "directory",
+    "link",  # To `text`.
+    "shortcut",  # A link in the home, to `text`, unless something is already there.
+    "file",  # Holds `text`.
+    "append",  # Holds what it held, then `text`.
+    "rebind",  # What is already at `path`, now read-only or writable.
+    "pin",  # Cannot be renamed or removed.
+    "mask",  # "Not found", or an empty directory.
+    "seal",  # A file that cannot be opened.
+    "cover",  # A read-only copy of a directory, in which the file `source` holds `text`.
+]
+
+
+class Mount(NamedTuple):
+    kind: Kind
+    path: str
+    source: str = ""
+    writable: bool = False
+    text: str = ""
+    layer: str = ""
+    above: tuple[str, ...] = ()
