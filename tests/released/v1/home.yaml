@@ -1,0 +1,1 @@
+{filesystem: {read: [/usr], home: agent}, network: {}, process: {}, inference: {}}
