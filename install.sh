@@ -2,19 +2,21 @@
 # Install sandbox-gateway from this checkout on Debian or Ubuntu, then show it at work.
 set -euo pipefail
 
-usage="usage: install.sh [--prefix DIR] [--no-demo] [--no-compile] [--dev]
+usage="usage: install.sh [--prefix DIR] [--no-demo] [--no-compile] [--dev [--extras LIST]]
   --prefix DIR  the virtual environment to make; the commands are then in DIR/bin
   --no-demo     only install
   --no-compile  leave the gateway interpreted: a quicker install, and more CPU for each request
-  --dev         install in editable form, uncompiled, with what the tests and benchmarks import"
+  --dev         install in editable form, uncompiled, with what the tests and benchmarks import
+  --extras LIST with --dev, only these extras"
 source=$(dirname "$(readlink -f "$0")")
-prefix="" demo=true compile=true dev=false
+prefix="" demo=true compile=true dev=false extras=dev,bench,inspect,valkey
 while (($#)); do
   case $1 in
   --prefix) prefix=$(realpath -m "${2:?$usage}") && shift ;;
   --no-demo) demo=false ;;
   --no-compile) compile=false ;;
   --dev) dev=true ;;
+  --extras) extras=${2:?$usage} && shift ;;
   -h | --help) echo "$usage" && exit 0 ;;
   *) echo "$usage" >&2 && exit 2 ;;
   esac
@@ -38,7 +40,7 @@ if $dev; then
   index=${PIP_INDEX_URL:-$("$venv/bin/pip" config get global.index-url 2>/dev/null || true)}
   [ -z "$index" ] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}
   "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --system-certs --link-mode copy \
-    --compile-bytecode --editable "${source}[dev,bench,inspect,valkey]"
+    --compile-bytecode --editable "${source}[$extras]"
 else
   HATCH_BUILD_HOOK_ENABLE_CUSTOM=$compile "$venv/bin/pip" install --quiet --use-pep517 "$source"
 fi
