@@ -1,6 +1,6 @@
 """The system calls that Python's `os` lacks. Each raises OSError, as `os` would.
 
-A Python that was built for an old C library, such as conda's, also lacks pidfds and memfds.
+A Python that was built for an old C library, such as conda's, also lacks pidfds.
 """
 
 import ctypes
@@ -46,10 +46,6 @@ def setns(fd: int, kind: int) -> None:
 
 def prctl(option: int, value: int | str) -> int:
     return call("prctl", option, value, 0, 0, 0)
-
-
-def memfd_create(name: str) -> int:
-    return call("memfd_create", name, 1)  # MFD_CLOEXEC
 
 
 def close_range(first: int, last: int = 0xFFFFFFFF) -> None:

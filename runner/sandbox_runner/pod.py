@@ -1,17 +1,27 @@
 """`python -m sandbox_runner.pod ROLE`: what each container of a Kubernetes Job runs."""
 
 import sys
-from importlib import import_module
 
 from sandbox_gateway.link.wire import LinkError
 from sandbox_policy.errors import PolicyError, printable
 from sandbox_runner.errors import SandboxError
 
-# Manifests that users have stored name the roles.
-_ROLES = {"agent": "boot", "relay": "sidecar", "seed": "seed"}
-
 try:
-    status = import_module(f"sandbox_runner.runtimes.pod.{_ROLES[sys.argv[1]]}").main(*sys.argv[2:])
+    role, *arguments = sys.argv[1:]
+    if role == "agent":  # Manifests that users have stored name the roles.
+        from sandbox_runner.runtimes.pod import boot
+
+        status = boot.main(*arguments)
+    elif role == "relay":
+        from sandbox_runner.run import sidecar
+
+        status = sidecar.main(*arguments)
+    elif role == "seed":
+        from sandbox_runner.runtimes.pod import seed
+
+        status = seed.main(*arguments)
+    else:
+        raise SandboxError(f"there is no role {role!r}", "use agent, relay or seed")
 except (SandboxError, PolicyError, LinkError, OSError, EOFError) as error:
     lines = f"sandbox-run: {str(error) or 'the other container hung up'}".splitlines()
     print(*map(printable, lines), sep="\n", file=sys.stderr)

@@ -1,1 +1,1 @@
-"""What a run and a gateway share: one framing, one client, typed events and the log."""
+"""What a run and a gateway share, and all that the runner imports from the gateway."""

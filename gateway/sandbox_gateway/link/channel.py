@@ -7,15 +7,13 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from sandbox_gateway.link import wire
-from sandbox_gateway.link.wire import LinkError, Message
+from sandbox_gateway.link.wire import SAME_RELEASE, LinkError, Message
 from sandbox_policy.errors import PolicyError
-
-_SAME_RELEASE = "use the same release of sandbox-gateway on both sides"
 
 
 class _Strict(Message):
     def __missing__(self, field: str) -> NoReturn:
-        raise LinkError(f"the message {self['type']!r} has no {field!r}", _SAME_RELEASE)
+        raise LinkError(f"the message {self['type']!r} has no {field!r}", SAME_RELEASE)
 
 
 class Channel:
@@ -47,7 +45,7 @@ class Channel:
             self.arrived.clear()
             await self.arrived.wait()
         if message["type"] not in kinds:
-            raise LinkError(f"the gateway did not expect {message['type']!r}", _SAME_RELEASE)
+            raise LinkError(f"the gateway did not expect {message['type']!r}", SAME_RELEASE)
         return _Strict(message)
 
     def __enter__(self) -> None:
@@ -62,7 +60,7 @@ class Channel:
         elif isinstance(error, asyncio.CancelledError):
             self.send("error", cause="the gateway was stopped", fix="start it, then the sandbox")
         elif error and not known:
-            self.send("error", cause=f"the gateway failed: {error!r}", fix=_SAME_RELEASE)
+            self.send("error", cause=f"the gateway failed: {error!r}", fix=SAME_RELEASE)
         self.close()
         self.ended = True
         return known

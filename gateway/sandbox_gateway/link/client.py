@@ -1,4 +1,4 @@
-"""A run's side of its link to a gateway, embedded or shared. Standard library only.
+"""A run's side of its link to a gateway, embedded, shared or remote. Standard library only.
 
     link = start_embedded()                  # or connect(address)
     sockets = {l: open_listener(l) for l in listeners_for(policy)}    # each in its namespace
@@ -22,15 +22,16 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 from sandbox_gateway.link import wire
 from sandbox_gateway.link.spawn import spawn_in_session
 from sandbox_gateway.link.wire import LinkError as LinkError
-from sandbox_gateway.link.wire import Message
+from sandbox_gateway.link.wire import Message, Unreachable
 
 if TYPE_CHECKING:
+    from sandbox_gateway.link.messages import Attach, RemoteAttach, Setup
     from sandbox_policy.sealed import Policy
 
 EDGE_ADDRESS = "198.18.0.1"
@@ -44,14 +45,13 @@ REMOTE_NAME = "sandbox-gateway.invalid"
 LINK_PROTOCOL, PROXY_PROTOCOL = "sandbox-link/1", "sandbox-proxy/1"
 SERVED = b"+"  # The gateway's first byte on a proxy connection that it will serve.
 
-_PATIENCE = 60.0
 _ETH_P_IP = 0x0800
 _LOST = "start the gateway again, then the sandbox"
 
 
 class Listener(NamedTuple):
     kind: Literal["proxy", "direct", "loopback", "dns", "stray"]
-    namespace: Literal["edge", "agent"]
+    namespace: Literal["edge", "sandbox"]
     port: int
 
 
@@ -72,7 +72,7 @@ def listeners_for(policy: Policy) -> list[Listener]:
         Listener("dns", "edge", DNS_PORT),
         Listener("stray", "edge", 0),
         *(Listener("direct", "edge", port) for port in direct),
-        *(Listener("loopback", "agent", port) for port in sorted(loopback_ports)),
+        *(Listener("loopback", "sandbox", port) for port in sorted(loopback_ports)),
     ]
 
 
@@ -95,6 +95,8 @@ class Link:
 
     def __init__(self, sock: socket.socket, pid: int | None = None) -> None:
         self.pid = pid  # Of an embedded gateway.
+        self.patience = 60.0
+        self.lost = "the gateway has stopped", _LOST  # What a hang-up means, and its fix.
         self._sock = sock
         self._inbox = wire.Inbox()
         self._refusals: list[Message] = []
@@ -120,17 +122,19 @@ class Link:
         from sandbox_policy.sealed import to_json
 
         fds = [sock if isinstance(sock, int) else sock.fileno() for sock in listeners.values()]
-        data = wire.encode(
-            "attach",
-            sandbox=sandbox,
-            policy=to_json(policy),
-            listeners=[listener.kind for listener in listeners],
-            audit=audit_fd is not None,
-        )
-        self._send(data, fds if audit_fd is None else [*fds, audit_fd])
+        message: Attach = {
+            "sandbox": sandbox,
+            "policy": to_json(policy),
+            "listeners": [listener.kind for listener in listeners],
+            "audit": audit_fd is not None,
+        }
+        self._send("attach", message, fds if audit_fd is None else [*fds, audit_fd])
+
+    def attach_remote(self, message: RemoteAttach) -> None:
+        self._send("attach", message)
 
     def attached(self) -> Attached:
-        reply = self._reply("attached")
+        reply = cast("Setup", self._reply("attached"))
         files = {path: bytes.fromhex(data) for path, data in reply["files"].items()}
         return Attached(reply["env"], files)
 
@@ -163,9 +167,14 @@ class Link:
         return events
 
     def waiting(self) -> list[Message]:
-        """Requests newly held for a person (`approval`, `method`, `url`), as `refusals` read."""
+        """Requests that newly wait for approval (`approval`, `method`, `url`), as `refusals` read."""
         events, self._waiting = self._waiting, []
         return events
+
+    def hang_up(self) -> None:
+        """End the link for both sides, and wake a thread that waits on it."""
+        with contextlib.suppress(OSError):
+            self._sock.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._sock.close()
@@ -176,24 +185,24 @@ class Link:
                 os.waitpid(pid, 0)
 
     def _call(self, kind: str) -> Message:
-        self._send(wire.encode(kind), [])
+        self._send(kind, {})
         return self._reply(kind)
 
-    def _send(self, data: bytes, fds: list[int]) -> None:
+    def _send(self, kind: str, fields: Mapping[str, object], fds: Sequence[int] = ()) -> None:
         try:
-            wire.send(self._sock, data, fds)
+            wire.send(self._sock, {"v": wire.VERSION, "type": kind, **fields}, fds)
         except OSError:
             while not self._error and self._read(0):  # It may have said why before it closed.
                 pass
-            raise self._error or LinkError("the gateway has stopped", _LOST) from None
+            raise self._error or LinkError(*self.lost) from None
 
     def _reply(self, kind: str, keep: bool = False) -> Message:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + self.patience
         while kind not in self._replies:
             if self._error:
                 raise self._error
             if not self._read(max(0.0, deadline - time.monotonic())):
-                raise LinkError(f"the gateway did not answer within {_PATIENCE:.0f} s", _LOST)
+                raise Unreachable(f"the gateway did not answer within {self.patience:.0f} s", _LOST)
         return self._replies[kind] if keep else self._replies.pop(kind)
 
     def _read(self, timeout: float) -> bool:
@@ -217,7 +226,7 @@ class Link:
                 else:
                     self._replies[message["type"]] = message
             if not alive:
-                raise LinkError("the gateway has stopped", _LOST)
+                raise LinkError(*self.lost)
         except LinkError as error:
             self._error = error
         return True
@@ -247,7 +256,7 @@ def connect(address: str) -> Link:
         sock.connect(address.removeprefix("unix:"))
     except OSError as error:
         sock.close()
-        raise LinkError(
+        raise Unreachable(
             f"cannot reach the gateway at {address}: {error.strerror or error}",
             "start `sandbox-gateway serve` as this user, and pass the socket's path that it prints",
         ) from None

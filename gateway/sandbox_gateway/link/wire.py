@@ -1,13 +1,19 @@
-"""Messages on a control socket: a length, versioned JSON, and descriptors beside them."""
+"""The one framing: a length, a JSON object, and descriptors beside them.
+
+The link's messages also carry a version and a type (`encode`, `Inbox.next`). Those between the
+supervisor and a sandbox go bare (`send`, `receive`). Init imports this, so it imports little.
+"""
 
 import json
 import os
 import socket
 import struct
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 VERSION = 1
 MAX_MESSAGE = 64 << 20  # A sealed policy of 100,000 rules takes about 6 MiB.
+SAME_RELEASE = "use the same release of sandbox-gateway on both sides"
 
 Message = dict[str, Any]
 
@@ -26,17 +32,45 @@ class LinkError(Exception):
         return f"{self.cause}\n  fix: {self.fix}"
 
 
+class Unreachable(LinkError):
+    """No gateway answered. One that is still starting may yet."""
+
+
 def encode(kind: str, **fields: object) -> bytes:
-    body = json.dumps({"v": VERSION, "type": kind, **fields}, default=str).encode()
+    return _frame({"v": VERSION, "type": kind, **fields})
+
+
+def send(sock: socket.socket, message: Mapping[str, object], fds: Sequence[int] = ()) -> None:
+    """Send on a blocking socket. Each group of descriptors rides on one of the first bytes."""
+    data, sent = _frame(message), 0
+    for start in range(0, len(fds), _FDS_PER_SEND):
+        sent += socket.send_fds(sock, [data[sent : sent + 1]], fds[start : start + _FDS_PER_SEND])
+    sock.sendall(data[sent:], socket.MSG_NOSIGNAL)
+
+
+def receive(sock: socket.socket) -> tuple[Message, list[int]]:
+    """Read one message and no further. Raise EOFError if the peer has gone, or sent nonsense."""
+    inbox = Inbox()
+    try:
+        while (message := inbox.take()) is None:
+            if not inbox.receive(sock, inbox.missing()):
+                raise EOFError
+    except (ConnectionError, EOFError, LinkError):
+        inbox.close()
+        raise EOFError from None
+    return message, inbox.take_fds()
+
+
+def _frame(message: Mapping[str, object]) -> bytes:
+    body = json.dumps(message, default=str).encode()
     return _LENGTH.pack(len(body)) + body
 
 
-def send(sock: socket.socket, data: bytes, fds: list[int]) -> None:
-    """Send on a blocking socket. Each group of descriptors rides on one of the first bytes."""
-    sent = 0
-    for start in range(0, len(fds), _FDS_PER_SEND):
-        sent += socket.send_fds(sock, [data[sent : sent + 1]], fds[start : start + _FDS_PER_SEND])
-    sock.sendall(data[sent:])
+def _nonsense() -> LinkError:
+    return LinkError(
+        "the other side does not speak the gateway's protocol",
+        "use the address that `sandbox-gateway serve` printed",
+    )
 
 
 class Inbox:
@@ -47,10 +81,10 @@ class Inbox:
         self._buffer = bytearray()
         self._fds: list[int] = []
 
-    def receive(self, sock: socket.socket) -> bool:
-        """Read once from a Unix socket. False at the end of the stream."""
+    def receive(self, sock: socket.socket, size: int = 1 << 16) -> bool:
+        """Read once. False at the end of the stream."""
         space = socket.CMSG_SPACE(4 * _FDS_PER_SEND)
-        data, extras, _, _ = sock.recvmsg(1 << 16, space, socket.MSG_CMSG_CLOEXEC)
+        data, extras, _, _ = sock.recvmsg(size, space, socket.MSG_CMSG_CLOEXEC)
         for level, kind, packed in extras:
             if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
                 self._fds += memoryview(packed).cast("i")
@@ -60,27 +94,35 @@ class Inbox:
     def feed(self, data: bytes) -> None:
         self._buffer += data
 
-    def next(self) -> Message | None:
-        if len(self._buffer) < _LENGTH.size:
+    def missing(self) -> int:
+        """How many more bytes the first length, or else the first message, needs."""
+        size = _LENGTH.unpack_from(self._buffer)[0] if len(self._buffer) >= _LENGTH.size else 0
+        if _LENGTH.size + size > self._limit:
+            self._buffer.clear()
+            raise _nonsense()
+        return _LENGTH.size + size - len(self._buffer)
+
+    def take(self) -> Message | None:
+        if (missing := self.missing()) > 0:
             return None
-        end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
-        if end <= self._limit and len(self._buffer) < end:
-            return None
+        end = len(self._buffer) + missing
         try:
-            message = json.loads(self._buffer[_LENGTH.size : end]) if end <= self._limit else None
+            message = json.loads(self._buffer[_LENGTH.size : end])
         except (ValueError, RecursionError):
             message = None
         del self._buffer[:end]
-        if not isinstance(message, dict) or not isinstance(message.get("type"), str):
-            raise LinkError(
-                "the other side does not speak the gateway's protocol",
-                "use the address that `sandbox-gateway serve` printed",
-            )
-        if message.get("v") != VERSION:
-            raise LinkError(
-                f"the other side speaks version {message.get('v')!r}, and this one {VERSION}",
-                "use the same release of sandbox-gateway on both sides",
-            )
+        if not isinstance(message, dict):
+            raise _nonsense()
+        return message
+
+    def next(self) -> Message | None:
+        if (message := self.take()) is None:
+            return None
+        if not isinstance(message.get("type"), str):
+            raise _nonsense()
+        if (version := message.get("v")) != VERSION:
+            cause = f"the other side speaks version {version!r}, and this one {VERSION}"
+            raise LinkError(cause, SAME_RELEASE)
         return message
 
     def take_fds(self) -> list[int]:

@@ -6,6 +6,7 @@ import os
 import socket
 import stat
 from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
 
 from sandbox_certs.authority import Authority
 from sandbox_certs.trust import trust_env, trust_files
@@ -17,6 +18,9 @@ from sandbox_gateway.sandbox.attachment import Attachment
 from sandbox_gateway.serve.gateway import Gateway
 from sandbox_policy.sealed import Policy
 
+if TYPE_CHECKING:
+    from sandbox_gateway.link.messages import Attach, Setup
+
 _LISTENER_KINDS = {"proxy", "direct", "loopback", "dns", "stray"}
 _MAX_UNREAD = 1 << 20
 LOG_FIX = "free space for the log, or give --audit-log another file"
@@ -27,7 +31,7 @@ async def serve_run(gateway: Gateway, sock: socket.socket) -> None:
     channel = UnixChannel(sock)
     with channel, contextlib.ExitStack() as owned:
         channel.send("hello", private=gateway.private_paths)
-        message = await channel.expect("attach")
+        message = cast("Attach", await channel.expect("attach"))
         fds = channel.inbox.take_fds()
         owned.callback(_close_all, fds)
         kinds = message["listeners"]
@@ -64,7 +68,8 @@ async def converse(
         raise LinkError(fault, LOG_FIX)
     policy = attachment.policy
     files = files_for(gateway.authority, etc, bool(policy.network.tunnels))
-    channel.send("attached", env=_environment(policy, proxy, etc, resolves), files=files)
+    setup: Setup = {"env": _environment(policy, proxy, etc, resolves), "files": files}
+    channel.send("attached", **setup)
     actions = {
         "hand_over": attachment.hand_over,
         "cut": attachment.session.cut,

@@ -17,6 +17,7 @@ from sandbox_certs.authority import Authority
 from sandbox_gateway.inspect.budget import MemoryLedger
 from sandbox_gateway.link.channel import Channel
 from sandbox_gateway.link.client import LINK_PROTOCOL, PROXY_PROTOCOL, REMOTE_NAME, SERVED
+from sandbox_gateway.link.messages import RemoteAttach
 from sandbox_gateway.link.wire import LinkError
 from sandbox_gateway.proxy.resets import Resets
 from sandbox_gateway.sandbox.attachment import Attachment
@@ -88,7 +89,7 @@ class Remotes:
         policy, decider = gateway.policy, gateway.decider
         assert policy and decider
         with channel, contextlib.ExitStack() as owned:
-            message = await channel.expect("attach")
+            message = cast(RemoteAttach, await channel.expect("attach"))
             if message["digest"] != policy.digest:
                 raise LinkError(
                     f"the gateway enforces policy {policy.digest}, not this sandbox's",

@@ -17,36 +17,26 @@ from contextlib import ExitStack
 from sandbox_policy import syscalls
 from sandbox_runner import linux
 
-CALLS = ("chmod", "fchmod", "fchmodat", "fchmodat2")
 _OPENAT2, _RESOLVE_IN_ROOT = 437, 0x10
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = -100, 0x100, 0x1000
 _PATH_MAX = 4096
 
 
-def is_asked(name: str | None, arguments: Sequence[int]) -> bool:
-    """Whether this is a chmod to a mode that is setgid, and not setuid."""
-    return name in CALLS and arguments[syscalls.FILE_MODES[name][0]] & 0o6000 == stat.S_ISGID
-
-
-def chmod(
-    name: str | None, arguments: Sequence[int], pid: int, waits: Callable[[], bool]
-) -> int | None:
+def chmod(name: str, arguments: Sequence[int], pid: int, waits: Callable[[], bool]) -> int | None:
     """Make the call, and return its errno or 0. None if it is not one for us to make."""
-    if name is None or not is_asked(name, arguments):
-        return None
-    with ExitStack() as held:
+    with ExitStack() as opened:
 
-        def hold(fd: int) -> int:
-            held.callback(os.close, fd)
+        def own_fd(fd: int) -> int:
+            opened.callback(os.close, fd)
             return fd
 
         try:
-            task = hold(os.open(f"/proc/{pid}", os.O_PATH))
+            task = own_fd(os.open(f"/proc/{pid}", os.O_PATH))
             if not waits():
                 return None
-            target = hold(_target(name, arguments, task, hold))
+            target = own_fd(_target(name, arguments, task, own_fd))
             found = os.fstat(target)
-            status = os.read(hold(os.open("status", os.O_RDONLY, dir_fd=task)), 4096)
+            status = os.read(own_fd(os.open("status", os.O_RDONLY, dir_fd=task)), 4096)
         except (OSError, OverflowError):
             return None
         if not stat.S_ISDIR(found.st_mode):
@@ -65,14 +55,14 @@ def chmod(
         return 0
 
 
-def _target(name: str, arguments: Sequence[int], task: int, hold: Callable[[int], int]) -> int:
+def _target(name: str, arguments: Sequence[int], task: int, own_fd: Callable[[int], int]) -> int:
     """Open what the call names. No link leads out of the caller's root."""
     at = _AT_FDCWD if name == "chmod" else ctypes.c_int(arguments[0]).value
     flags = arguments[3] if name == "fchmodat2" else 0
     start = "cwd" if at == _AT_FDCWD else f"fd/{at}"
     if name == "fchmod":
         return os.open(f"fd/{at}", os.O_PATH, dir_fd=task)
-    memory = hold(os.open("mem", os.O_RDONLY, dir_fd=task))
+    memory = own_fd(os.open("mem", os.O_RDONLY, dir_fd=task))
     path = os.fsdecode(os.pread(memory, _PATH_MAX, arguments[name != "chmod"]).partition(b"\0")[0])
     if own := re.fullmatch(r"/proc/self/(fd/[0-9]+)", path):  # How the C library spells lchmod.
         return os.open(own[1], os.O_PATH, dir_fd=task)
@@ -84,5 +74,5 @@ def _target(name: str, arguments: Sequence[int], task: int, hold: Callable[[int]
         path = f"{os.readlink(start, dir_fd=task)}/{path}"
     follow = os.O_NOFOLLOW if flags & _AT_SYMLINK_NOFOLLOW else 0
     how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC | follow, 0, _RESOLVE_IN_ROOT)
-    root = hold(os.open("root", os.O_PATH, dir_fd=task))
+    root = own_fd(os.open("root", os.O_PATH, dir_fd=task))
     return linux.syscall(_OPENAT2, root, path, how, len(how))

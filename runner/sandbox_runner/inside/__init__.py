@@ -1,1 +1,1 @@
-"""The code that runs inside a sandbox, whatever the runtime. It needs only the standard library."""
+"""What runs in the sandbox: `enter` makes the root, `confine` locks it, and `init` serves."""

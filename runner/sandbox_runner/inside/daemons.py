@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterable
 
-from sandbox_runner.inside.processes import Task, all_tasks, command_line, with_descendants
+from sandbox_runner.inside.processes import Task, command_line, kill, live_tasks, with_descendants
 
 INTERVAL = 0.5  # Seconds between calls of `Watch.scan`.
 GRACE = 2.0
@@ -17,7 +17,6 @@ GRACE = 2.0
 _HOUSEKEEPING = ("gc", "maintenance", "fsmonitor--daemon", "credential-cache--daemon")
 _HOUSEKEEPING_GRACE = 60.0
 _INTERPRETERS = ("bash", "dash", "java", "node", "perl", "python", "ruby", "sh")
-_SIGKILL = 9
 
 
 class Watch:
@@ -33,8 +32,7 @@ class Watch:
 
     def scan(self, grace: float = GRACE) -> list[dict[str, object]]:
         """Kill each daemon whose grace time is over, with all it started; return their events."""
-        # A leader that has exited shows as a zombie while its other threads run on.
-        tasks = [task for task in all_tasks() if task.state != "Z" or task.threads > 1]
+        tasks = live_tasks()
         self._commands &= {number for task in tasks for number in (task.session, task.pid)}
         me, now = os.getpid(), time.monotonic()
         orphans = [
@@ -54,11 +52,7 @@ class Watch:
                 continue
             del self._since[orphan.session]
             session = [task for task in tasks if task.session == orphan.session]
-            for task in with_descendants(session, tasks):
-                try:
-                    os.kill(task.pid, _SIGKILL)
-                except ProcessLookupError:
-                    continue
+            kill(with_descendants(session, tasks))
             events.append(_event(orphan, housekeeping))
         return events
 

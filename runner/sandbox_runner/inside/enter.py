@@ -13,25 +13,13 @@ from typing import Any
 
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.inside import mounts
-from sandbox_runner.inside.landlock import restrict
-from sandbox_runner.inside.mounts import NOEXEC, NOSUID, RDONLY, attach, clone
+from sandbox_runner.inside import mounts, steps
+from sandbox_runner.inside.mounts import DEV_LINKS, NOEXEC, NOSUID, RDONLY, attach, clone
 from sandbox_runner.inside.scaffold import PLAIN, ROOT, Scaffold, find, make, status
 from sandbox_runner.plan.mounts import Mount
 
-__all__ = ["enter", "guard", "restrict"]
-
 _STUBS = "/dev/.sandbox"  # What masks are made from.
-_BROWSER_TRUST = (
-    "/etc/pki/nssdb/cert9.db"  # Chromium reads it only from the home, and writes there.
-)
-_DEV_LINKS = {
-    "fd": "/proc/self/fd",
-    "stdin": "/proc/self/fd/0",
-    "stdout": "/proc/self/fd/1",
-    "stderr": "/proc/self/fd/2",
-    "ptmx": "pts/ptmx",
-}
+_BROWSER_TRUST = "/etc/pki/nssdb/cert9.db"  # Chromium reads it only from the home, and writes it.
 _PROC_READ_ONLY = ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi")
 _PROC_BLANK = ("kcore", "keys", "key-users", "timer_list", "sched_debug", "latency_stats")
 _FIXES = {
@@ -39,6 +27,13 @@ _FIXES = {
     "overlay": "this needs overlayfs (Linux 5.11, or 5.19 when started by root), a directory with "
     "no mount inside it, and XDG_STATE_HOME on a local disk outside that directory",
 }
+
+
+def unshare() -> None:
+    """Call this once in the run's cgroup, which then becomes the cgroup namespace's root."""
+    with steps.step("create the mount, ipc, uts and cgroup namespaces"):
+        others = linux.CLONE_NEWIPC | linux.CLONE_NEWUTS | linux.CLONE_NEWCGROUP
+        linux.unshare(linux.CLONE_NEWNS | others)
 
 
 def enter(message: Mapping[str, Any], fds: Sequence[int], files: Mapping[str, bytes]) -> None:
@@ -192,7 +187,7 @@ class _Builder(Scaffold):
     def _play_dev(self, step: Mount) -> None:
         self._directory(step.path)
         self._skeleton(step.path)
-        for name, target in _DEV_LINKS.items():
+        for name, target in DEV_LINKS.items():
             os.symlink(target, f"{ROOT}/dev/{name}")
         terminals = mounts.create("devpts", NOSUID | NOEXEC, ptmxmode="666", mode="620", max="256")
         self._mount(terminals, "/dev/pts")
@@ -262,12 +257,14 @@ def _in_home(path: str) -> Iterator[tuple[int, str]]:
     A persistent home may be in use by another sandbox, so each step starts from a descriptor.
     """
     *parents, name = path.split("/")[1:]
-    with contextlib.ExitStack() as held:
-        held.callback(os.close, fd := mounts.open_path(ROOT))
+    with contextlib.ExitStack() as opened:
+        opened.callback(os.close, fd := mounts.open_path(ROOT))
         for parent in parents:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(parent, dir_fd=fd)
-            held.callback(os.close, fd := mounts.open_path(parent, os.O_PATH | os.O_DIRECTORY, fd))
+            opened.callback(
+                os.close, fd := mounts.open_path(parent, os.O_PATH | os.O_DIRECTORY, fd)
+            )
         yield fd, name
 
 

@@ -10,6 +10,9 @@ The supervisor sends    and init answers, with the same `id`
   dial                    reply (with a socket, if something listens on that port)
   signal, resize          nothing
 Unasked, init sends `event` for each daemon that it kills.
+
+A message that carries descriptors says in `fds` how its receiver uses each ("r", "w" or "rw"), so
+a bridge can carry them over a plain byte stream without knowing what the message means.
 """
 
 import errno
@@ -21,24 +24,15 @@ import sys
 import time
 import warnings  # noqa: F401  (C code imports it on demand, when nothing can be imported.)
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 
-from sandbox_runner.inside import daemons, oom, spawn, transfer, wire
+from sandbox_gateway.link import wire
+from sandbox_runner.inside import daemons, oom, spawn, transfer
 from sandbox_runner.inside.probes import run_checklist
 from sandbox_runner.inside.rlimits import scratch_is_full
 
 _JOBS = {"read": transfer.read, "write": transfer.write}
-
-
-def serve(channel: socket.socket, allowed_daemons: Iterable[str] = ()) -> None:
-    """Call this with every control in place, in the process that orphans fall to."""
-    # From here on the files are the command's, so nothing more may be imported from them.
-    sys.path.clear()
-    sys.meta_path.clear()
-    try:
-        _Server(channel, daemons.Watch(allowed_daemons)).run()
-    except (ConnectionError, EOFError):
-        pass
 
 
 def _start(message: wire.Message, stdio: list[int], terminal: int | None) -> int:
@@ -49,25 +43,26 @@ def _start(message: wire.Message, stdio: list[int], terminal: int | None) -> int
     return spawn.start(message["argv"], message["env"], stdio)
 
 
-class _Server:
-    def __init__(self, channel: socket.socket, watch: daemons.Watch) -> None:
-        self._channel, self._watch = channel, watch
+class Server:
+    def __init__(self, channel: socket.socket, allowed_daemons: Iterable[str] = ()) -> None:
+        self._channel, self._watch = channel, daemons.Watch(allowed_daemons)
         self._running: dict[int, int] = {}  # A request's id, by pid.
         self._master: int | None = None
         self._next_scan: float | None = None  # None while init has no child, and can sleep.
 
-    def run(self) -> None:
+    def serve(self) -> None:
+        """Call this with every control in place, in the process that orphans fall to."""
+        # From here on the files are the command's, so nothing more may be imported from them.
+        sys.path.clear()
+        sys.meta_path.clear()
+        with suppress(ConnectionError, EOFError):
+            self._run()
+
+    def _run(self) -> None:
         woken, waker = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-        handlers = {
-            "checklist": self._checklist,
-            "spawn": self._spawn,
-            "signal": self._signal,
-            "resize": self._resize,
-            "dial": self._dial,
-        }
         while True:
             pause = None if self._next_scan is None else max(0, self._next_scan - time.monotonic())
             readable = select.select([self._channel.fileno(), woken], [], [], pause)[0]
@@ -76,7 +71,7 @@ class _Server:
                 self._reap()
             if self._channel.fileno() in readable:
                 message, fds = wire.receive(self._channel)
-                handlers[message["op"]](message, fds)
+                getattr(self, f"on_{message['op']}")(message, fds)
                 for fd in fds:
                     os.close(fd)
             if self._next_scan is not None and time.monotonic() >= self._next_scan:
@@ -84,12 +79,12 @@ class _Server:
                 for event in self._watch.scan():
                     wire.send(self._channel, {"op": "event", "event": event})
 
-    def _checklist(self, message: wire.Message, fds: list[int]) -> None:
+    def on_checklist(self, message: wire.Message, fds: list[int]) -> None:
         # A watch of its own: the policy's exceptions are not what is being tested.
         results = run_checklist(message["targets"], daemons.Watch().scan)
         wire.send(self._channel, {"op": "reply", "id": message["id"], "results": results})
 
-    def _spawn(self, message: wire.Message, fds: list[int]) -> None:
+    def on_spawn(self, message: wire.Message, fds: list[int]) -> None:
         number, stage, given = message["id"], "setup", iter(list(fds))
         try:
             opened = {}
@@ -138,23 +133,21 @@ class _Server:
             }
             wire.send(self._channel, answer)
 
-    def _signal(self, message: wire.Message, fds: list[int]) -> None:
+    def on_signal(self, message: wire.Message, fds: list[int]) -> None:
         pid = next((pid for pid, number in self._running.items() if number == message["id"]), 0)
-        try:
+        with suppress(ProcessLookupError):
             if pid and message["whom"] == "tree":
                 spawn.kill_tree(pid)
             elif pid and message["whom"] == "group":
                 os.killpg(os.getpgid(pid), message["signal"])
             elif pid:
                 os.kill(pid, message["signal"])
-        except ProcessLookupError:
-            pass
 
-    def _resize(self, message: wire.Message, fds: list[int]) -> None:
+    def on_resize(self, message: wire.Message, fds: list[int]) -> None:
         if self._master is not None:
             spawn.resize(self._master, message["size"])
 
-    def _dial(self, message: wire.Message, fds: list[int]) -> None:
+    def on_dial(self, message: wire.Message, fds: list[int]) -> None:
         reply = {"op": "reply", "id": message["id"]}
         # Node and others bind "localhost" to ::1 alone.
         for family, host in ((socket.AF_INET, b"127.0.0.1"), (socket.AF_INET6, b"::1")):

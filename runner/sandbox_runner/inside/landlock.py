@@ -3,11 +3,9 @@
 import os
 import stat
 import struct
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from sandbox_runner import linux
-from sandbox_runner.errors import SandboxError
 from sandbox_runner.inside.mounts import open_path
 
 # Under ABI 1 no file can move between directories, which breaks most package managers.
@@ -30,9 +28,8 @@ def abi() -> int:
         return 0
 
 
-def restrict(message: Mapping[str, Any]) -> None:
+def restrict(version: int, writable: Iterable[str]) -> None:
     """Confine this thread and its children. Call it after `enter`, with no_new_privs set."""
-    version = message["landlock"]
     if version < OLDEST:
         return  # The host has said so, in `Tree.weaker`.
     handled = sum(rights for since, rights in _SINCE.items() if since <= version)
@@ -41,20 +38,15 @@ def restrict(message: Mapping[str, Any]) -> None:
         ("/", _EXECUTE | _READ_FILE | _READ_DIR),
         ("/dev", _WRITE_FILE | _TRUNCATE | _IOCTL_DEV),
         ("/proc", _WRITE_FILE | _TRUNCATE),
-        *((path, ~(_MAKE_DEVICE | _RESOLVE_UNIX)) for path in message["writable"]),
+        *((path, ~(_MAKE_DEVICE | _RESOLVE_UNIX)) for path in writable),
     ]
     attributes = struct.pack("QQQ", handled, 0, _SCOPES if version >= _SCOPES_SINCE else 0)
-    try:
-        ruleset = linux.syscall(_CREATE_RULESET, attributes, len(attributes), 0)
-        for path, rights in rules:
-            fd = open_path(path)
-            if not stat.S_ISDIR(os.fstat(fd).st_mode):
-                rights &= _ON_FILES
-            linux.syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights & handled, fd), 0)
-            os.close(fd)
-        linux.syscall(_RESTRICT_SELF, ruleset, 0)
-        os.close(ruleset)
-    except OSError as error:
-        raise SandboxError(
-            f"cannot apply Landlock: {error}", "run `sandbox-run --doctor`"
-        ) from None
+    ruleset = linux.syscall(_CREATE_RULESET, attributes, len(attributes), 0)
+    for path, rights in rules:
+        fd = open_path(path)
+        if not stat.S_ISDIR(os.fstat(fd).st_mode):
+            rights &= _ON_FILES
+        linux.syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights & handled, fd), 0)
+        os.close(fd)
+    linux.syscall(_RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)

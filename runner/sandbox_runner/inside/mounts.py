@@ -7,6 +7,8 @@ from sandbox_runner import linux
 
 RDONLY, NOSUID, NODEV, NOEXEC, IDMAP = 1, 2, 4, 8, 0x100000  # MOUNT_ATTR_*, and MS_* but the last.
 MS_REC, MS_UNBINDABLE, MS_PRIVATE = 0x4000, 0x20000, 0x40000
+DEV_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"}
+DEV_LINKS |= {name: f"/proc/self/fd/{fd}" for fd, name in enumerate(("stdin", "stdout", "stderr"))}
 
 _OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT = 428, 429, 430, 431, 432
 _OPENAT2, _MOUNT_SETATTR = 437, 442

@@ -32,6 +32,19 @@ def all_tasks() -> list[Task]:
     return [task for task in map(read_task, pids) if task]
 
 
+def live_tasks() -> list[Task]:
+    # A leader that has exited shows as a zombie while its other threads run on.
+    return [task for task in all_tasks() if task.state != "Z" or task.threads > 1]
+
+
+def kill(tasks: list[Task], number: int = 9) -> None:
+    for task in tasks:
+        try:
+            os.kill(task.pid, number)
+        except ProcessLookupError:
+            continue
+
+
 def with_descendants(roots: list[Task], tasks: list[Task]) -> list[Task]:
     """`roots` and all of `tasks` below them, parents first."""
     children = collections.defaultdict(list)

@@ -5,10 +5,11 @@ import fcntl
 import os
 import signal
 import termios
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from sandbox_gateway.link.spawn import spawn_in_session
+from sandbox_runner.inside.processes import kill, live_tasks, with_descendants
 
 _CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _KILL_ROUNDS = 20
@@ -79,31 +80,10 @@ def fork(job: Callable[[], None], stdio: Sequence[int]) -> int:
 def kill_tree(leader: int) -> None:
     """Kill the session that `leader` began, and every descendant of its members."""
     for _ in range(_KILL_ROUNDS):  # A victim may fork between the listing and its signal.
-        children: dict[int, list[int]] = {}
-        victims = []
-        for pid, parent, session in _processes():
-            children.setdefault(parent, []).append(pid)
-            if leader in (pid, session):
-                victims.append(pid)
-        if not victims:
+        tasks = live_tasks()
+        if not (members := [task for task in tasks if leader in (task.pid, task.session)]):
             return
-        for pid in victims:
-            victims.extend(children.pop(pid, ()))
-            try:
-                os.kill(pid, signal.SIGKILL)
-            except ProcessLookupError:
-                pass
-
-
-def _processes() -> Iterator[tuple[int, int, int]]:
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb") as file:
-                state, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
-        except (OSError, ValueError):
-            continue
-        if state != b"Z":
-            yield int(name), int(parent), int(session)
+        kill(with_descendants(members, tasks))
 
 
 def _run(job: Callable[[], None], stdio: Sequence[int]) -> NoReturn:

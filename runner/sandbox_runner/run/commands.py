@@ -7,8 +7,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from sandbox_gateway.link import wire
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.inside import wire
 from sandbox_runner.runtimes.interface import Event
 
 Stream = int | Literal["null", "pty"]  # A descriptor, or something for init to open.

@@ -1,46 +1,29 @@
-"""What a runtime is given, and what it gives back.
+"""What every runtime gives the supervisor.
 
-A runtime builds a `Box`: a boundary with init (`sandbox_runner.inside.init`) running in it. The
+A runtime builds a `Boundary`, with init (`sandbox_runner.inside.init`) running in it. The
 supervisor does the rest in the same way for every runtime, by talking to that init: the checklist,
 commands, signals, terminals and published ports. The order of calls is
 
-    box = open_box(runtime)     starts what it can before the policy is known
-    box.listen(listeners)       the network link, and the sockets that the gateway accepts on
-    box.boot(plan)              the files, the limits and the process controls; returns init's end
-    box.watch()                 served on the supervisor's thread from then on
-    box.hand_over()             the checklist has passed; whatever follows is the command's doing
-    box.destroy()               always, also after a failure of any step above
+    open_boundary(runtime)  starts what it can before the policy is known
+    listen(listeners)       the network link, and the sockets that the gateway accepts on
+    boot(plan)              the files, the limits and the process controls; returns init's end
+    watch()                 served on the supervisor's thread from then on
+    hand_over()             the checklist has passed; whatever follows is the command's doing
+    destroy()               always, also after a failure of any step above
 """
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+from sandbox_runner.runtimes.plan import Event as Event
+from sandbox_runner.runtimes.plan import Plan as Plan
 
 if TYPE_CHECKING:
     import socket
 
     from sandbox_gateway.link.client import Listener
-    from sandbox_policy.sealed import Policy
-    from sandbox_runner.host.rundir import RunDir
-    from sandbox_runner.workspace.tree import Tree
-
-# An audit event, less the fields that the supervisor adds: v, time, sandbox, policy and probe.
-Event = dict[str, Any]
-
-_MODULES = {
-    "namespaces": "sandbox_runner.runtimes.namespaces.boundary",
-    "gvisor": "sandbox_runner.runtimes.gvisor.boundary",
-    "microvm": "sandbox_runner.runtimes.microvm.boundary",
-}
-
-
-class Plan(NamedTuple):
-    policy: Policy  # For the host's side only: it never enters the sandbox.
-    run: RunDir
-    tree: Tree
-    files: Mapping[str, bytes]  # Trust and name files by path. Reading it waits for the gateway.
 
 
 class Boundary(Protocol):
@@ -79,6 +62,16 @@ class Boundary(Protocol):
 
 
 def open_boundary(runtime: str) -> Boundary:
-    """Call `open_box()` in the runtime's own module, which is imported only if it is used."""
-    boundary: Boundary = importlib.import_module(_MODULES[runtime]).open_boundary()
-    return boundary
+    if runtime == "gvisor":
+        from sandbox_runner.runtimes.gvisor.boundary import GvisorBoundary
+
+        return GvisorBoundary()
+    if runtime == "microvm":
+        from sandbox_runner.runtimes.microvm.boundary import MicrovmBoundary
+
+        return MicrovmBoundary()
+    if runtime == "namespaces":
+        from sandbox_runner.runtimes.namespaces.boundary import NamespaceBoundary
+
+        return NamespaceBoundary()
+    raise ValueError(f"there is no runtime {runtime!r}")

@@ -67,10 +67,10 @@ def test_a_proxy_connection_needs_a_certificate_and_a_standing_link(cluster, ori
         return False
 
     cluster.start(rules(origin))
-    relay = cluster.attach("box")
+    link = cluster.attach("box")
     assert served(cluster.identity("box"))
     assert not served(cluster.identity("other")) and not served(None)
-    relay.close()
+    link.close()
     assert not served(cluster.identity("box"))
 
 
@@ -90,12 +90,12 @@ def test_a_cut_sandbox_stays_cut_when_it_links_again(cluster, origin):
 
 def test_a_sandbox_carries_on_through_a_new_replica_with_the_same_ca(cluster, origin):
     cluster.start(rules(origin))
-    relay = cluster.attach("box")
-    relay.hand_over()
-    assert cluster.send(relay, "/ok/first").status == 200
+    link = cluster.attach("box")
+    link.hand_over()
+    assert cluster.send(link, "/ok/first").status == 200
     cluster.gateway.stop()
     with pytest.raises(OSError, match="502"):
-        cluster.send(relay, "/ok/between")
+        cluster.send(link, "/ok/between")
     cluster.start(rules(origin), cluster.gateway.remote_port)
-    assert cluster.send(relay, "/ok/second").status == 200
+    assert cluster.send(link, "/ok/second").status == 200
     assert [seen.path for seen in origin.seen] == ["/ok/first", "/ok/second"]

@@ -11,7 +11,7 @@ from support.origin import Origin
 from support.sabotage import sabotaged
 from support.sandbox import policy_of
 
-LANDLOCK = ("sandbox_runner.inside.landlock", "def restrict(message): pass")
+LANDLOCK = ("sandbox_runner.inside.landlock", "def restrict(*_): pass")
 READ_ONLY_MOUNTS = (
     "sandbox_runner.inside.mounts",
     """
@@ -37,7 +37,7 @@ CAPABILITIES = (
 )
 NO_NEW_PRIVS = ("sandbox_runner.inside.privileges", "def drop_privileges(): pass")
 FILTER = (
-    "sandbox_runner.inside.seccomp",
+    "sandbox_runner.host.filter",
     "def compile_filter(process): return bytes.fromhex('06000000 0000ff7f')",
 )
 SYSCALLS = (

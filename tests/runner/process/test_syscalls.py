@@ -9,7 +9,8 @@ from sandbox_policy import syscalls
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.sealed import Process
 from sandbox_runner.host import syscall_names as names
-from sandbox_runner.inside import seccomp
+from sandbox_runner.host.filter import compile_filter
+from sandbox_runner.plan.filter import all_but
 
 CALLS = Path(__file__).with_name("calls.py").read_text()
 NUMBERS = {
@@ -137,7 +138,7 @@ def test_the_command_has_no_privilege(user):
 )
 def test_a_list_that_cannot_be_honoured_is_an_error(process, complaint):
     with pytest.raises(PolicyError, match=complaint):
-        seccomp.compile_filter(process)
+        compile_filter(process)
 
 
 def test_the_tables_name_real_calls_and_do_not_contradict_each_other():
@@ -159,7 +160,7 @@ def test_all_but_matches_exactly_the_other_numbers():
     for _ in range(50):
         base = rng.getrandbits(32)
         values = {base ^ rng.getrandbits(rng.choice((3, 8, 32))) for _ in range(rng.randint(1, 5))}
-        pairs = seccomp.all_but(values)
+        pairs = all_but(values)
         near = {value ^ 1 << bit for value in values for bit in range(32)}
         for number in values | near | {rng.getrandbits(32) for _ in range(50)}:
             assert any(number & mask == value for mask, value in pairs) == (number not in values)

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from sandbox_runner.inside import wire
+from sandbox_gateway.link import wire
 from sandbox_runner.runtimes.guest.bridge import Bridge
 
 MESSAGE, DATA, CREDIT, END, REFUSE, DIAL = range(6)

@@ -1,4 +1,4 @@
-"""Answer the requests that an `-> ask` rule holds, in any of this user's gateways.
+"""Answer the requests that wait for approval under `-> ask`, in any of this user's gateways.
 
 On a terminal it waits and asks about each one. An answer covers that one request, and no answer
 is a refusal. Exit 1 if the named request no longer waits.

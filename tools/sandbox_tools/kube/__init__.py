@@ -1,6 +1,6 @@
 """The Kubernetes manifests of one sealed run.
 
-    Job:  seed, then   agent ── loopback ── relay ══ mutual TLS ══ gateway Deployment ── upstreams
+    Job:  seed, then   init ── loopback ── sidecar ══ mutual TLS ══ gateway Deployment ── upstreams
                        (pid 1 probes,       (holds the policy              │
                         then starts CMD)     and the client key)         Valkey
 

@@ -10,7 +10,7 @@ Fault = tuple[tuple[str, ...], str, str]  # The key, the cause and the fix.
 
 SCRATCH = ("/tmp", "/dev/shm", HOME)
 _RESERVED = ("/proc", "/sys", "/dev", "/etc/sandbox-gateway", "/opt/sandbox-gateway")
-_IN_THE_IMAGE = "remove it, and put only what the agent may read in --image"
+_IN_THE_IMAGE = "remove it, and put only what the command may read in --image"
 
 
 def faults(policy: Policy) -> Iterator[Fault]:

@@ -36,7 +36,7 @@ def job(run: Run) -> list[Manifest]:
         resources=resources("100m", "256Mi"),
     )
     cap = {"cpu": f"{math.ceil(limits.cpu * 1000)}m", "memory": str(limits.memory)}
-    agent = container(
+    main = container(
         "agent",
         run.image,
         [*_POD, "agent", _CONTROL_PORT],
@@ -55,8 +55,8 @@ def job(run: Run) -> list[Manifest]:
         # The cluster's resolver forwards queries, which would be a way out.
         dnsPolicy="None",
         dnsConfig={"nameservers": ["127.0.0.1"]},
-        initContainers=[*([seed] if volumes else []), _relay(run)],
-        containers=[agent],
+        initContainers=[*([seed] if volumes else []), _sidecar(run)],
+        containers=[main],
         volumes=[
             run.policy_volume(),
             run.secret_volume("relay"),
@@ -72,7 +72,7 @@ def job(run: Run) -> list[Manifest]:
     ]
 
 
-def _relay(run: Run) -> Manifest:
+def _sidecar(run: Run) -> Manifest:
     # With no DNS, addresses come from the variables that the kubelet sets for each Service.
     service = run.named("gateway").upper().replace("-", "_")
     gateway = f"$({service}_SERVICE_HOST):$({service}_SERVICE_PORT_"

@@ -38,10 +38,10 @@ def _certificates(run: Run) -> list[Manifest]:
     life = timedelta(days=30, seconds=run.policy.process.limits.time)
     cert, key = clients.issue([run.name], client=True, life=life)
     gateway = {KEY_FILE: authority.key_file(), "client-ca.pem": clients.ca_pem}
-    relay = {"client.pem": cert, "client.key": key}
+    sidecar = {"client.pem": cert, "client.key": key}
     return [
         _secret(run, part, {k: v.decode() for k, v in {CERT_FILE: authority.ca_pem, **it}.items()})
-        for part, it in (("gateway", gateway), ("relay", relay))
+        for part, it in (("gateway", gateway), ("relay", sidecar))
     ]
 
 

@@ -44,7 +44,7 @@ def gateway(run: Run) -> list[Manifest]:
         resources=resources("100m", "512Mi"),
     )
     volumes = [run.policy_volume(), run.secret_volume("gateway"), {"name": "tmp", "emptyDir": {}}]
-    # The admin port takes any caller, so that the agent's probe of it tests the agent's own policy.
+    # The admin port takes any caller, so that the checklist's probe tests the Job's own policy.
     ingress = [run.peer("from", "agent", LINK_PORT), {"ports": [{"port": ADMIN_PORT}]}]
     ports = {"link": LINK_PORT, "admin": ADMIN_PORT}
     return _service(run, "gateway", server, volumes, ports, run.replicas, ingress=ingress)

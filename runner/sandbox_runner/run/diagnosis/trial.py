@@ -36,9 +36,9 @@ def _veth() -> None:
 
     edge = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
     linux.unshare(linux.CLONE_NEWNET)
-    agent = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
+    inner = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
     try:
-        connect(edge, agent, os.open("/proc/self/ns/net", os.O_RDONLY))
+        connect(edge, inner, os.open("/proc/self/ns/net", os.O_RDONLY))
     except SandboxError:
         raise OSError(errno.EOPNOTSUPP, "veth") from None
 

@@ -1,6 +1,6 @@
-"""The steps that an agent takes in either kind of guest, once the sandbox's files are at ROOT.
+"""What the boot module of either kind of guest does, once the sandbox's files are at ROOT.
 
-The agent is the guest's pid 1 and keeps its privileges. Init and the commands get a pid namespace
+It is the guest's pid 1 and keeps its privileges. Init and the commands get a pid namespace
 and a root of their own, from which they cannot see it.
 """
 
@@ -13,32 +13,32 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
+from sandbox_gateway.link import wire
 from sandbox_runner import linux
-from sandbox_runner.inside import init, oom, privileges, processes, rlimits, seccomp, wire
+from sandbox_runner.inside import init, processes
+from sandbox_runner.inside.confine import confine
+from sandbox_runner.inside.mounts import DEV_LINKS, NODEV, NOEXEC, NOSUID, RDONLY
 from sandbox_runner.runtimes.guest.bridge import Bridge
 
 ROOT = "/guest"
 CGROUP = "/cgroup/sandbox"
-RDONLY, NOSUID, NODEV, NOEXEC = 1, 2, 4, 8
 
 _NODES = {"null": (1, 3), "zero": (1, 5), "full": (1, 7), "random": (1, 8), "urandom": (1, 9)}
 _NODES["tty"] = (5, 0)
-_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"}
-_LINKS |= {name: f"/proc/self/fd/{fd}" for fd, name in enumerate(("stdin", "stdout", "stderr"))}
 
 
 class Lanes(NamedTuple):
     """The conversations that the bridge carries, in its order."""
 
     init: socket.socket
-    control: socket.socket  # The supervisor asks, and the agent answers.
-    refusals: socket.socket  # The agent asks what to do with a refused system call.
-    changes: socket.socket  # The agent sends changed files to the jail.
+    control: socket.socket  # The supervisor asks, and the guest answers.
+    refusals: socket.socket  # The guest asks what to do with a refused system call.
+    changes: socket.socket  # The guest sends changed files to the outer sandbox.
 
 
-class Agent:
+class Guest:
     def __init__(self, stream: int) -> None:
-        """Join the jail at the other end of `stream`, and wait for the supervisor's `plan`."""
+        """Join the outer sandbox at the other end of `stream`, and wait for the supervisor's `plan`."""
         pairs = [socket.socketpair() for _ in Lanes._fields]
         self.lanes = Lanes(*(pair[0] for pair in pairs))
         self._far = [pair[1] for pair in pairs]
@@ -47,10 +47,10 @@ class Agent:
         self.plan = wire.receive(self.lanes.control)[0]
         self._init = 0
 
-    def start_init(self, become: Callable[[], None], *, notify: bool) -> int:
+    def start_init(self, become: Callable[[], None]) -> int:
         """Start init, which calls `become` to take the command's user.
 
-        Return the seccomp listener, if `notify` asks for one.
+        Return the seccomp listener, if the plan asks for one.
         """
         _furnish_dev()
         if os.path.isdir(f"{ROOT}/sys"):
@@ -62,7 +62,7 @@ class Agent:
         if (child := os.fork()) == 0:
             linux.unshare(linux.CLONE_NEWPID)
             if (pid := os.fork()) == 0:
-                self._be_init(become, its, notify)
+                self._be_init(become, its)
             os.closerange(3, 1 << 10)
             # gVisor lets a command stop pid 1. Nothing may run unwatched, so that ends the run.
             if os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):
@@ -85,7 +85,7 @@ class Agent:
     def serve(
         self, answer: Callable[[str], wire.Message], others: Sequence[Callable[[], None]] = ()
     ) -> None:
-        """Carry everything until init or the jail ends. `answer` and `others` get a thread each."""
+        """Carry everything until init or the outer sandbox ends. `answer` and `others` get a thread each."""
 
         def control() -> None:
             while True:
@@ -102,32 +102,29 @@ class Agent:
             threading.Thread(target=job, daemon=True).start()
         self._bridge.run()
 
-    def _be_init(self, become: Callable[[], None], agent: socket.socket, notify: bool) -> NoReturn:
+    def _be_init(self, become: Callable[[], None], parent: socket.socket) -> NoReturn:
         channel, plan = self.lanes.init, self.plan
         try:
             os.setsid()
             write(f"{CGROUP}/cgroup.procs", 0)
             mount("proc", f"{ROOT}/proc", NOSUID | NODEV | NOEXEC)
-            rlimits.apply_rlimits({"open_files": plan["open_files"]})
             null = os.open(f"{ROOT}/dev/null", os.O_RDWR)
             for fd in range(3):
                 os.dup2(null, fd)
             for fd in map(int, os.listdir("/proc/self/fd")):
-                if fd > 2 and fd not in (channel.fileno(), agent.fileno()):
+                if fd > 2 and fd not in (channel.fileno(), parent.fileno()):
                     with contextlib.suppress(OSError):  # The listing's own is closed already.
                         os.close(fd)
             become()
             os.chroot(ROOT)
             os.chdir("/")
-            oom.prepare()
-            privileges.drop_privileges()
-            listener = seccomp.install(bytes.fromhex(plan["seccomp"]), notify=notify)
-            wire.send(agent, {}, [listener] if notify else [])
-            if notify:
-                os.close(listener)
-            agent.close()
+            listeners = confine(plan["controls"])
+            wire.send(parent, {}, listeners)
+            for fd in listeners:
+                os.close(fd)
+            parent.close()
             wire.send(channel, {"op": "confined"})
-            init.serve(channel, plan["daemons"])
+            init.Server(channel, plan["daemons"]).serve()
         except Exception as error:
             wire.send(channel, {"op": "error", "cause": f"the guest's init failed: {error!r}"})
         finally:
@@ -153,7 +150,7 @@ def _furnish_dev() -> None:
     for name, number in _NODES.items():
         os.mknod(f"{dev}/{name}", stat.S_IFCHR | 0o666, os.makedev(*number))
     os.umask(umask)
-    for name, target in _LINKS.items():
+    for name, target in DEV_LINKS.items():
         os.symlink(target, f"{dev}/{name}")
     os.chmod(dev, 0o755)
     os.chown(dev, 1, 1)

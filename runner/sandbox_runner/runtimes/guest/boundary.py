@@ -15,19 +15,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import IO, TYPE_CHECKING, Any
 
+from sandbox_certs.memfd import memfd_create
+from sandbox_gateway.link import wire
 from sandbox_policy.sealed import Limits, Policy, Process
-from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import history, limits, paths
+from sandbox_runner.host.filter import compile_filter
 from sandbox_runner.host.refusals import Referee
 from sandbox_runner.host.streams import ready
-from sandbox_runner.inside import seccomp, wire
-from sandbox_runner.runtimes.namespaces.boundary import HOSTNAME
-from sandbox_runner.runtimes.namespaces.handle import Namespaces, module_directories
+from sandbox_runner.inside.confine import Controls
+from sandbox_runner.runtimes.namespaces.boundary import HOSTNAME, NamespaceBoundary
+from sandbox_runner.runtimes.namespaces.handle import module_directories
 
 if TYPE_CHECKING:
     from sandbox_gateway.link.client import Listener
-    from sandbox_runner.runtimes.interface import Event, Plan
+    from sandbox_runner.runtimes.plan import Event, Plan
 
 _BOOT_SECONDS = 1800  # A block image of a large tree takes minutes.
 _PACK = (
@@ -36,15 +38,14 @@ _PACK = (
 )
 
 
-class GuestBoundary:
-    """A subclass gives `prepare`, and `package` names where its `jail` and `agent` modules are."""
+class GuestBoundary(NamespaceBoundary):
+    """A subclass gives `prepare`, and `package` names where its `outer` and `boot` modules are."""
 
     package: str
     notifies: bool  # Whether the guest's kernel has seccomp listeners.
 
     def __init__(self) -> None:
-        self.held = ExitStack()
-        self.namespaces = Namespaces(f"{self.package}.outer")
+        super().__init__(f"{self.package}.outer")
         self._packer = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _PACK, f"{self.package}.boot"]
             + module_directories(),
@@ -54,17 +55,18 @@ class GuestBoundary:
             env={},
             start_new_session=True,
         )
+        self.opened.enter_context(self._packer)
+        self.opened.callback(self._packer.kill)
         self.events: list[Event] = []
         self.guest_caps: set[str] = set()
         self.frozen = self.handed_over = False
-        self._caps: limits.Caps | None = None
         self._processes: list[dict[str, Any]] = []
         self._questions = itertools.count()
 
     def prepare(self, plan: Plan, given: ExitStack) -> tuple[Limits, wire.Message, dict[str, int]]:
-        """The caps for the host's cgroup, and what the jail needs besides the usual.
+        """The caps for the host's cgroup, and what the outer sandbox needs besides the usual.
 
-        `given` is closed once the jail has its own copies of the descriptors.
+        `given` is closed once the outer sandbox has its own copies of the descriptors.
         """
         raise NotImplementedError
 
@@ -89,49 +91,44 @@ class GuestBoundary:
             self._host_limits, particulars, fds = self.prepare(plan, given)
             self._control, fds["control"] = self._lane(given)
             self.refusals, fds["refusals"] = self._lane(given)
-            self._caps = limits.Caps(self._host_limits, plan.run.id, plan.run.path)
-            self._caps.add(namespaces.fork())
-            if freezer := self._caps.freezer_state:
-                namespaces.thaw_if_orphaned(freezer)
-            tree, more = plan.tree.handoff(namespaces.outside if os.geteuid() == 0 else None)
-            for fd in more:
-                given.callback(os.close, fd)
-            for_jail = {
+            _, tree, more = self.start(plan, self._host_limits, given)
+            outer_filter = compile_filter(Process(), notify=False).hex()
+            for_outer = {
                 "descriptors": list(fds),
                 "tree": tree,
                 "files": {path: data.hex() for path, data in plan.files.items()},
                 "scratch": [each.path for each in plan.tree.mounts if each.kind == "scratch"],
                 "ports": self._ports,
-                "seccomp": seccomp.compile_filter(Process(), notify=False).hex(),
+                "controls": Controls(rlimits={}, seccomp=outer_filter, notify=False),
             }
-            namespaces.tell({**for_jail, **particulars}, [*fds.values(), *more])
-        for_agent = {
+            namespaces.tell({**for_outer, **particulars}, [*fds.values(), *more])
+        for_guest = {
             "hostname": HOSTNAME,
             **namespaces.inside._asdict(),
             **{name: getattr(process.limits, name) for name in ("memory", "pids", "scratch")},
-            "open_files": process.limits.open_files,
             "ports": self._ports,
-            "seccomp": seccomp.compile_filter(process, notify=self.notifies).hex(),
+            "controls": Controls(
+                rlimits={"open_files": process.limits.open_files},
+                seccomp=compile_filter(process, notify=self.notifies).hex(),
+                notify=self.notifies,
+            ),
             "daemons": process.daemons,
         }
-        tell(self._control, for_agent)
+        tell(self._control, for_guest)
         if not self._await(namespaces.channel, time.monotonic() + _BOOT_SECONDS):
             raise SandboxError(f"the guest did not start within {_BOOT_SECONDS} s")
         namespaces.expect("confined")
         return namespaces.channel.dup()
 
-    def agent_files(self) -> dict[str, bytes]:
+    def boot_files(self) -> dict[str, bytes]:
         packed, complaint = self._packer.communicate()
         if self._packer.returncode:
             last = complaint.decode(errors="replace").strip().rpartition("\n")[2]
             raise SandboxError(
-                f"cannot pack the guest's agent: {last}", "install this package again"
+                f"cannot pack the guest's boot module: {last}", "install this package again"
             )
         files: dict[str, bytes] = marshal.loads(packed)
         return files
-
-    def weaker(self) -> Sequence[str]:
-        return self._caps.weaker if self._caps else []
 
     def hand_over(self) -> None:
         for drain in self.drains().values():
@@ -172,19 +169,10 @@ class GuestBoundary:
     def processes(self) -> list[dict[str, Any]]:
         """As the guest tells it, or if it does not, the runtime's own processes on the host."""
         listed = [each for each in self._processes if isinstance(each, dict)]
-        return listed or (self._caps.processes() if self._caps else [])
-
-    def destroy(self) -> None:
-        caps, self._caps = self._caps, None
-        with self.held, self._packer:
-            self._packer.kill()
-            self.namespaces.kill()
-            if caps:
-                caps.remove()  # Before the wait: under cgroup v1, a frozen process dies only here.
-            self.namespaces.destroy()
+        return listed or super().processes()
 
     def ask(self, op: str, seconds: float = 10.0) -> wire.Message:
-        """The agent's answer, or an empty one if it gives none in time."""
+        """The guest's answer, or an empty one if it gives none in time."""
         number, deadline = next(self._questions), time.monotonic() + seconds
         tell(self._control, {"op": op, "id": number})
         try:
@@ -211,7 +199,7 @@ class GuestBoundary:
     def _lane(self, given: ExitStack) -> tuple[socket.socket, int]:
         ours, theirs = socket.socketpair()
         ours.settimeout(10)  # Nothing that a guest does may stop the supervisor's clock.
-        return self.held.enter_context(ours), given.enter_context(theirs).fileno()
+        return self.opened.enter_context(ours), given.enter_context(theirs).fileno()
 
 
 def tell(lane: socket.socket, message: wire.Message) -> None:
@@ -246,4 +234,4 @@ def is_writable(path: str, policy: Policy) -> bool:
 
 
 def memory_file(given: ExitStack) -> IO[bytes]:
-    return given.enter_context(open(linux.memfd_create("guest"), "w+b"))
+    return given.enter_context(open(memfd_create("guest"), "w+b"))

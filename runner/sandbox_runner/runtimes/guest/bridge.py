@@ -16,7 +16,7 @@ import socket
 import struct
 from collections.abc import Collection, Sequence
 
-from sandbox_runner.inside import wire
+from sandbox_gateway.link import wire
 
 _HEADER = struct.Struct("!BII")  # Kind, lane or channel, length.
 _MESSAGE, _DATA, _CREDIT, _END, _REFUSE, _DIAL = range(6)
@@ -56,7 +56,7 @@ class Bridge:
         self._exits: list[tuple[int, wire.Message, list[tuple[_Channel, int]]]] = []
 
     def listen(self, listener: socket.socket) -> None:
-        """In the guest: lead each connection to the same port on the jail's loopback."""
+        """In the guest: lead each connection to the same port on the outer sandbox's loopback."""
         listener.setblocking(False)
         self._listeners[listener.fileno()] = listener
 

@@ -5,14 +5,16 @@ import socket
 import threading
 from collections.abc import Iterable, Sequence
 
+from sandbox_gateway.link import wire
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.inside import mounts, privileges, seccomp, wire
-from sandbox_runner.inside.enter import enter
+from sandbox_runner.inside import mounts
+from sandbox_runner.inside.confine import confine
+from sandbox_runner.inside.enter import enter, unshare
 from sandbox_runner.inside.mounts import NODEV, NOEXEC, NOSUID, RDONLY, attach, clone, create
+from sandbox_runner.inside.steps import step
 from sandbox_runner.runtimes.guest.bridge import Bridge
 from sandbox_runner.runtimes.guest.layout import GUESTS_OWN
-from sandbox_runner.runtimes.namespaces.keeper import step
 
 _MNT_DETACH = 2
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache")
@@ -20,7 +22,7 @@ _DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _TAIL = 2000
 
 
-class Jail:
+class Outer:
     def __init__(self, channel: socket.socket) -> None:
         """Wait for the supervisor's `plan`. It speaks once we are in the cgroup."""
         self._channel = channel
@@ -31,14 +33,12 @@ class Jail:
         self._said = b""
         self._reader, self.console = os.pipe()
         self._listening = threading.Thread(target=self._listen, daemon=True)
-        linux.prctl(linux.PR_SET_NAME, "sandbox-jail")
+        linux.prctl(linux.PR_SET_NAME, "sandbox-outer")
         os.setsid()
 
     def build_root(self, root: str, programs: Iterable[str], devices: Iterable[str] = ()) -> None:
         """Make a root of the host's `programs` and `devices`, with the sandbox's own at `root`."""
-        with step("create the mount, ipc, uts and cgroup namespaces"):
-            others = linux.CLONE_NEWIPC | linux.CLONE_NEWUTS | linux.CLONE_NEWCGROUP
-            linux.unshare(linux.CLONE_NEWNS | others)
+        unshare()
         with step("bring the runtime's program into its sandbox"):
             wanted = [*filter(os.path.exists, _SYSTEM), *programs]
             trees = {
@@ -74,10 +74,7 @@ class Jail:
 
     def confine(self) -> None:
         """From here on, we and all that we start have what a command would have, and no more."""
-        with step("drop the capabilities"):
-            privileges.drop_privileges()
-        with step("install the seccomp filter"):
-            seccomp.install(bytes.fromhex(self.plan["seccomp"]), notify=False)
+        confine(self.plan["controls"])
 
     def start(self, argv: Sequence[str], stdin: int = 0, keep: Iterable[int] = ()) -> int:
         """Start a program that writes to our console, and inherits the descriptors in `keep`."""
@@ -93,7 +90,7 @@ class Jail:
             raise self.failure(f"{argv[0]} failed")
 
     def carry(self, stream: int, changes: socket.socket) -> None:
-        """Join the supervisor to the agent, until one of them goes."""
+        """Join the supervisor to the boot module, until one of them goes."""
         lanes = [socket.socket(fileno=self.fds[name]) for name in ("control", "refusals")]
         try:
             Bridge(stream, [self._channel, *lanes, changes], self.plan["ports"]).run()
@@ -110,7 +107,7 @@ class Jail:
 
     def _listen(self) -> None:
         while data := os.read(self._reader, 1 << 16):
-            # What a kernel says as it dies of the agent's exit would push out the reason.
+            # What a kernel says as it dies of the boot module's exit would push out the reason.
             if b"Attempted to kill init" not in self._said:
                 self._said = (self._said + data)[-_TAIL:]
 

@@ -1,7 +1,7 @@
-"""The files that a guest's agent needs: this interpreter, and the modules that it imports.
+"""The files that a guest's boot module needs: this interpreter, and the modules that it imports.
 
 A guest is given these and not our installation, so it sees no host path that the policy omits.
-They are found by importing the agent in a fresh interpreter and asking what that has loaded.
+They are found by importing the boot module in a fresh interpreter and asking what that has loaded.
 """
 
 import ctypes
@@ -13,8 +13,8 @@ import os
 import sys
 from typing import Any
 
-INTERPRETER = "/agent/python"
-_MODULES = "/agent/modules"
+INTERPRETER = "/boot/python"
+_MODULES = "/boot/modules"
 
 
 class _LinkMap(ctypes.Structure):
@@ -28,14 +28,14 @@ class _LinkMap(ctypes.Structure):
     ]
 
 
-def main(agent: str) -> None:
+def main(boot: str) -> None:
     """Write to stdout, marshalled, the contents of each file by its path in the guest."""
-    importlib.import_module(agent)
+    importlib.import_module(boot)
     files = {
         INTERPRETER: _read("/proc/self/exe"),
         # Beside the interpreter, this file replaces its whole search for modules.
         f"{INTERPRETER}._pth": f"{_MODULES}\n".encode(),
-        "/init": f"#!{INTERPRETER} -Xutf8\nfrom {agent} import main\nmain()\n".encode(),
+        "/init": f"#!{INTERPRETER} -Xutf8\nfrom {boot} import main\nmain()\n".encode(),
     }
     extensions = set()
     for name, module in list(sys.modules.items()):

@@ -1,7 +1,7 @@
 """The `gvisor` runtime: system calls are served by runsc's kernel, not by the host's.
 
-box.py      finds runsc, and turns its log into audit events; on the host
+boundary.py finds runsc, and turns its log into audit events; on the host
 bundle.py   the OCI bundle's configuration
-jail.py     starts runsc, with no root on the host; pid 1 of the namespace sandbox
-agent.py    caps the processes and starts init; pid 1 of the guest
+outer.py    starts runsc, with no root on the host; pid 1 of the namespace sandbox
+boot.py     caps the processes and starts init; pid 1 of the guest
 """

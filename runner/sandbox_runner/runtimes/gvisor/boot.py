@@ -1,4 +1,4 @@
-"""Pid 1 of the gVisor guest. runsc has mounted the files, and stdin leads to the jail."""
+"""Pid 1 of the gVisor guest. runsc has mounted the files, and stdin leads to the outer sandbox."""
 
 import ctypes
 import os
@@ -6,10 +6,9 @@ import threading
 import time
 from functools import partial
 
+from sandbox_gateway.link import wire
 from sandbox_runner import linux
-from sandbox_runner.inside import wire
-from sandbox_runner.inside.rlimits import apply_rlimits
-from sandbox_runner.runtimes.guest.boot import CGROUP, Agent, mount, write
+from sandbox_runner.runtimes.guest.boot import CGROUP, Guest, mount, write
 
 _AT_NO_AUTOMOUNT = 0x800
 _OWN_TASKS = 4  # Our three threads, and init's parent. They have the command's user.
@@ -17,8 +16,8 @@ _SAMPLE_SECONDS = 0.5
 
 
 def main() -> None:
-    agent = Agent(0)
-    pids, full = min(agent.plan["pids"], 1 << 22), threading.Event()
+    guest = Guest(0)
+    pids, full = min(guest.plan["pids"], 1 << 22), threading.Event()
     # Newer builds apply this cgroup to only some forks, so an rlimit is the real cap. The cgroup,
     # one lower, is here because it counts, and because its refusals are logged.
     mount("cgroup", os.path.dirname(CGROUP), options="pids")
@@ -26,15 +25,15 @@ def main() -> None:
     write(f"{CGROUP}/pids.max", pids - 1)
 
     def answer(op: str) -> wire.Message:
-        listed = agent.processes() if op == "freeze" else []
+        listed = guest.processes() if op == "freeze" else []
         return {"processes": listed, "pids": full.is_set(), "old": _breaks_statx()}
 
-    agent.start_init(partial(_become, agent.plan, pids), notify=False)
-    agent.serve(answer, [partial(_sample, pids, full)])
+    guest.plan["controls"]["rlimits"]["pids"] = pids + _OWN_TASKS
+    guest.start_init(partial(_become, guest.plan))
+    guest.serve(answer, [partial(_sample, pids, full)])
 
 
-def _become(plan: wire.Message, pids: int) -> None:
-    apply_rlimits({"pids": pids + _OWN_TASKS})
+def _become(plan: wire.Message) -> None:
     # runsc can show the user's files only as root's. This gives them, and us, the usual ids.
     linux.unshare(linux.CLONE_NEWUSER)
     for kind in ("uid", "gid"):

@@ -9,17 +9,18 @@ import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
+from sandbox_gateway.link import wire
 from sandbox_policy import syscalls
 from sandbox_policy.sealed import MIB, Limits
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import setgid, streams
-from sandbox_runner.host.refusals import Verdict, judge
+from sandbox_runner.host import streams
 from sandbox_runner.host.syscall_names import libseccomp, name_of
-from sandbox_runner.inside import wire
+from sandbox_runner.host.verdicts import Verdict, judge
+from sandbox_runner.plan.filter import CHMODS
 from sandbox_runner.runtimes.guest.boundary import GuestBoundary, find_program, memory_file
-from sandbox_runner.runtimes.interface import Event, Plan
+from sandbox_runner.runtimes.plan import Event, Plan
 
-_OWN_MEMORY = 128 * MIB  # For runsc's kernel and file server, the agent and the jail.
+_OWN_MEMORY = 128 * MIB  # For runsc's kernel and file server, and our own processes.
 _OWN_TASKS, _TASKS_EACH = 1024, 16  # On the host, a guest's thread can take many.
 
 _FLAGS = (
@@ -64,11 +65,11 @@ class GvisorBoundary(GuestBoundary):
         self._log, writer = streams.pipe()
         self._unfinished, self._heard, self._ended = b"", False, False
         os.set_blocking(self._log, False)
-        self.held.callback(os.close, self._log)
+        self.opened.callback(os.close, self._log)
         given.callback(os.close, writer)
-        agent = memory_file(given)
-        marshal.dump(self.agent_files(), agent)
-        agent.seek(0)
+        packed = memory_file(given)
+        marshal.dump(self.boot_files(), packed)
+        packed.seek(0)
 
         caps = plan.policy.process.limits
         roomier = caps._replace(
@@ -79,7 +80,7 @@ class GvisorBoundary(GuestBoundary):
             "programs": [os.path.dirname(runsc)],
             "flags": [*_FLAGS, *(flag for name, flag in _IF_KNOWN.items() if name in known)],
         }
-        return roomier, particulars, {"log": writer, "agent": agent.fileno()}
+        return roomier, particulars, {"log": writer, "boot": packed.fileno()}
 
     def boot(self, plan: Plan) -> socket.socket:
         channel = super().boot(plan)
@@ -134,9 +135,5 @@ class GvisorBoundary(GuestBoundary):
             if name in syscalls.CHECKED:
                 # Shells open sockets that they can do without, and cp keeps a setgid bit.
                 reason = f"{name} is refused with these arguments"
-                return Verdict(name, reason, violation=name not in ("socket", *setgid.CALLS))
+                return Verdict(name, reason, violation=name not in ("socket", *CHMODS))
         return judge(process, libseccomp().system_arch(), call, ())
-
-
-def open_boundary() -> GvisorBoundary:
-    return GvisorBoundary()

@@ -1,6 +1,6 @@
 """The configuration of the OCI bundle.
 
-The container's root holds the agent, and below it the sandbox's finished root. The agent applies
+The container's root holds the boot module, and below it the sandbox's finished root. The boot module applies
 the process domain itself, because runsc would give up the privileges before init's root is made.
 """
 
@@ -12,7 +12,7 @@ from sandbox_runner.runtimes.guest.layout import Part
 
 BUNDLE = "/bundle"
 ROOTFS = f"{BUNDLE}/rootfs"
-ROOT = "/guest"  # As the agent sees it.
+ROOT = "/guest"  # As the boot module sees it.
 
 _CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER MKNOD SETFCAP SETGID SETUID SYS_ADMIN SYS_RESOURCE"
 

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 
 from sandbox_runner import linux
 from sandbox_runner.inside.mounts import RDONLY, attach, create
+from sandbox_runner.inside.steps import step
 from sandbox_runner.runtimes.guest.layout import layout
-from sandbox_runner.runtimes.guest.outer import Jail
+from sandbox_runner.runtimes.guest.outer import Outer
 from sandbox_runner.runtimes.gvisor.bundle import BUNDLE, ROOT, ROOTFS, configuration
-from sandbox_runner.runtimes.namespaces.keeper import step
 
 _PR_CAP_AMBIENT, _RAISE, _CAPABILITY_VERSION = 47, 2, 0x20080522
 # Older builds call these two for even a single id, which a process may map for itself.
@@ -23,33 +23,33 @@ _MAPPERS = {
 
 
 def main(channel: socket.socket) -> None:
-    jail = Jail(channel)
-    runsc, log = jail.plan["runsc"], jail.fds["log"]
-    jail.build_root(ROOTFS + ROOT, jail.plan["programs"])
-    with step("write the OCI bundle"), open(jail.fds["agent"], "rb") as packed:
+    outer = Outer(channel)
+    runsc, log = outer.plan["runsc"], outer.fds["log"]
+    outer.build_root(ROOTFS + ROOT, outer.plan["programs"])
+    with step("write the OCI bundle"), open(outer.fds["boot"], "rb") as packed:
         _write({ROOTFS + path: data for path, data in marshal.load(packed).items()})
-        config = configuration(layout(ROOTFS + ROOT, jail.plan["scratch"]))
+        config = configuration(layout(ROOTFS + ROOT, outer.plan["scratch"]))
         _write({f"{BUNDLE}/config.json": json.dumps(config).encode(), **_MAPPERS})
         for path in ("/tmp", f"{ROOTFS}/cgroup"):
             os.mkdir(path)
 
     with step("pass the capabilities on to runsc"):
         _keep_capabilities()
-    argv = [runsc, *jail.plan["flags"], "--root=/state", f"--debug-log=/proc/self/fd/{log}"]
+    argv = [runsc, *outer.plan["flags"], "--root=/state", f"--debug-log=/proc/self/fd/{log}"]
     ours, theirs = socket.socketpair()
     with theirs:
-        jail.run([*argv, "create", f"--bundle={BUNDLE}", "sandbox"], theirs.fileno(), [log])
+        outer.run([*argv, "create", f"--bundle={BUNDLE}", "sandbox"], theirs.fileno(), [log])
     with step("start runsc"):
         # Older builds take a file here, which newer kernels show in every namespace, as a sign
         # that they are on the host's network, and refuse to start.
         attach(create("tmpfs", RDONLY), "/proc/sys/net/core")
-    jail.run([*argv, "start", "sandbox"], keep=[log])
+    outer.run([*argv, "start", "sandbox"], keep=[log])
     os.close(log)
 
-    jail.confine()
+    outer.confine()
     unused, changes = socket.socketpair()
     with unused:
-        jail.carry(ours.fileno(), changes)
+        outer.carry(ours.fileno(), changes)
 
 
 def _write(files: Mapping[str, bytes]) -> None:

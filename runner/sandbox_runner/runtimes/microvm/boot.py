@@ -9,19 +9,11 @@ import time
 from collections.abc import Collection, Sequence
 from functools import partial
 
+from sandbox_gateway.link import wire
 from sandbox_runner import linux
-from sandbox_runner.inside import mounts, notifications, processes, wire
-from sandbox_runner.runtimes.guest.boot import (
-    CGROUP,
-    NODEV,
-    NOEXEC,
-    NOSUID,
-    RDONLY,
-    ROOT,
-    Agent,
-    mount,
-    write,
-)
+from sandbox_runner.inside import mounts, notifications, processes
+from sandbox_runner.inside.mounts import NODEV, NOEXEC, NOSUID, RDONLY
+from sandbox_runner.runtimes.guest.boot import CGROUP, ROOT, Guest, mount, write
 from sandbox_runner.runtimes.guest.layout import Part
 from sandbox_runner.runtimes.microvm import link
 from sandbox_runner.runtimes.microvm.copyback import Changes
@@ -44,16 +36,16 @@ def main() -> None:
     link.join(os.environ["ADDRESS"])
     stream = socket.socket()
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    stream.connect((link.JAIL_ADDRESS.encode(), link.PORT))
+    stream.connect((link.OUTER_ADDRESS.encode(), link.PORT))
     files = wire.receive(stream)[0]
-    agent = Agent(stream.fileno())
+    guest = Guest(stream.fileno())
 
     parts = [Part(*fields) for fields in files["parts"]]
-    _mount_files(parts, files["on_image"], agent.plan)
+    _mount_files(parts, files["on_image"], guest.plan)
     changes = _guard_image(parts, files["pins"]) if files["on_image"] else None
-    _make_cgroup(agent.plan)
-    listener = agent.start_init(partial(_become, agent.plan), notify=True)
-    agent.serve(partial(_answer, agent, changes), [partial(_refer, agent, listener)])
+    _make_cgroup(guest.plan)
+    listener = guest.start_init(partial(_become, guest.plan))
+    guest.serve(partial(_answer, guest, changes), [partial(_refer, guest, listener)])
 
 
 def _mount_files(parts: Sequence[Part], on_image: bool, plan: wire.Message) -> None:
@@ -94,7 +86,7 @@ def _guard_image(parts: Sequence[Part], pins: Sequence[str]) -> Changes:
 
 
 def _copy(root: str, path: str, target: str, points: Collection[str], plan: wire.Message) -> None:
-    """Give a scratch directory what the jail put in it, down to the places of other mounts."""
+    """Give a scratch directory what the outer sandbox put in it, down to the places of other mounts."""
     status = os.lstat(root + path)
     if stat.S_ISLNK(status.st_mode):
         os.symlink(os.readlink(root + path), target)
@@ -132,7 +124,7 @@ def _become(plan: wire.Message) -> None:
     linux.prctl(_PR_SET_SECUREBITS, 0)
 
 
-def _refer(agent: Agent, listener: int) -> None:
+def _refer(guest: Guest, listener: int) -> None:
     """Let the host rule on each refused call."""
     with contextlib.suppress(EOFError):
         while listener >= 0 and select.select([listener], [], []):
@@ -141,11 +133,11 @@ def _refer(agent: Agent, listener: int) -> None:
             cookie, pid, arch, call, arguments = waiting
             task = processes.read_task(pid)
             report = {"arch": arch, "call": call, "arguments": arguments}
-            wire.send(agent.lanes.refusals, {**report, "program": task.name if task else ""})
-            notifications.answer(listener, cookie, *wire.receive(agent.lanes.refusals)[0]["ruling"])
+            wire.send(guest.lanes.refusals, {**report, "program": task.name if task else ""})
+            notifications.answer(listener, cookie, *wire.receive(guest.lanes.refusals)[0]["ruling"])
 
 
-def _answer(agent: Agent, changes: Changes | None, op: str) -> wire.Message:
+def _answer(guest: Guest, changes: Changes | None, op: str) -> wire.Message:
     answer: wire.Message = {
         "memory": _counter("memory.events", "oom_kill") > 0,
         "pids": _counter("pids.events", "max") > 0,
@@ -156,14 +148,14 @@ def _answer(agent: Agent, changes: Changes | None, op: str) -> wire.Message:
         write(f"{CGROUP}/cgroup.freeze", 1)
         while not _counter("cgroup.events", "frozen"):
             time.sleep(0.005)
-        answer["processes"] = agent.processes()
+        answer["processes"] = guest.processes()
         if changes:
             reader, writer = os.pipe()
-            wire.send(agent.lanes.changes, {"fds": ["r"]}, [reader])
+            wire.send(guest.lanes.changes, {"fds": ["r"]}, [reader])
             os.close(reader)
             with open(writer, "wb") as output:
                 changes.send(output)
-            answer |= wire.receive(agent.lanes.changes)[0]
+            answer |= wire.receive(guest.lanes.changes)[0]
         else:
             os.sync()  # What was written through a mapping is still in our cache.
     return answer

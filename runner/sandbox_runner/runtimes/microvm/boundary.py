@@ -8,12 +8,13 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
+from sandbox_gateway.link import wire
 from sandbox_gateway.link.client import EDGE_ADDRESS, SANDBOX_ADDRESS
 from sandbox_policy.sealed import MIB, Limits, Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host.rundir import state_directory
 from sandbox_runner.host.streams import ready
-from sandbox_runner.inside import mounts, wire
+from sandbox_runner.inside import mounts
 from sandbox_runner.runtimes.guest.boundary import (
     GuestBoundary,
     find_program,
@@ -22,9 +23,9 @@ from sandbox_runner.runtimes.guest.boundary import (
     memory_file,
     tell,
 )
-from sandbox_runner.runtimes.interface import Event, Plan
 from sandbox_runner.runtimes.microvm import kernel
 from sandbox_runner.runtimes.microvm.initramfs import write_initramfs
+from sandbox_runner.runtimes.plan import Event, Plan
 
 _VMM, _ACCEL = "SANDBOX_MICROVM_VMM", "SANDBOX_MICROVM_ACCEL"
 _PROGRAMS = {"firecracker": "firecracker", "qemu": "qemu-system-x86_64"}
@@ -32,7 +33,7 @@ _MODULES = {
     "firecracker": ("virtio_mmio", "virtio_net", "virtio_blk", "crc32c_generic", "ext4"),
     "qemu": ("virtio_mmio", "virtio_net", "9pnet_virtio", "9p"),
 }
-_GUEST_MEMORY = 192 * MIB  # For the guest's kernel and the agent.
+_GUEST_MEMORY = 192 * MIB  # For the guest's kernel and the boot module.
 _VMM_MEMORY, _VMM_TASKS = 384 * MIB, 256
 _COPY_BACK_SECONDS = 600.0
 _EMULATE = f"to emulate the CPU, which is slow and for tests only, set {_ACCEL}=tcg"
@@ -58,7 +59,7 @@ class MicrovmBoundary(GuestBoundary):
         modules = kernel.modules(guest, _MODULES[vmm])
         ordered = {f"/modules/{i:02}-{name}": modules[name] for i, name in enumerate(modules)}
         initramfs = memory_file(given)
-        write_initramfs(initramfs, {**self.agent_files(), **ordered})
+        write_initramfs(initramfs, {**self.boot_files(), **ordered})
         fds = {
             "initramfs": initramfs.fileno(),
             "kernel": given.enter_context(open(kernel.unpacked(guest), "rb")).fileno(),
@@ -136,10 +137,6 @@ class MicrovmBoundary(GuestBoundary):
             raise SandboxError("the guest's report of a refused call made no sense") from None
         yield from self.take_events()
         tell(self.refusals, {"ruling": ruling})
-
-
-def open_boundary() -> MicrovmBoundary:
-    return MicrovmBoundary()
 
 
 def _emulated() -> bool:

@@ -1,6 +1,6 @@
 """The guest's one network device, and the way from it to the gateway.
 
-    guest eth0 ── tap ── jail's network namespace, which only forwards ── veth ── edge
+    guest eth0 ── tap ── the outer sandbox, which only forwards ── veth ── edge
 
 The guest takes over the address that the veth had. Plain ioctls do it all, because the guest has
 no room for a netlink library.
@@ -16,7 +16,7 @@ import struct
 from sandbox_runner import linux
 
 TAP = "tap0"
-JAIL_ADDRESS, PORT = "198.18.0.5", 1024  # Where the agent finds the jail.
+OUTER_ADDRESS, PORT = "198.18.0.5", 1024  # Where the boot module finds the outer sandbox.
 GUEST_MAC = "02:00:c6:12:00:06"
 
 _SET_FLAGS, _SET_ADDRESS, _SET_NETMASK = 0x8914, 0x8916, 0x891C
@@ -28,7 +28,7 @@ _ANY, _ALL = "0.0.0.0", "255.255.255.255"
 
 
 def make_tap(device: str, guest: str, edge: str) -> None:
-    """In the jail: leave a tap that the VMM can open with no capability, and route through it."""
+    """In the outer sandbox: leave a tap that the VMM can open with no capability, and route through it."""
     with open(device, "r+b", buffering=0) as tun:
         fcntl.ioctl(tun, _TUN_ATTACH, struct.pack("16sH22x", TAP.encode(), _TAP_FLAGS))
         fcntl.ioctl(tun, _TUN_OWNER, os.getuid())
@@ -39,7 +39,7 @@ def make_tap(device: str, guest: str, edge: str) -> None:
     _route(edge, _ALL, _ANY, "eth0")
     _route(_ANY, _ANY, edge, "eth0")
     _ioctl(_SET_ARP, neighbour)
-    _configure(TAP, JAIL_ADDRESS)
+    _configure(TAP, OUTER_ADDRESS)
     _route(guest, _ALL, _ANY, TAP)
     with open("/proc/sys/net/ipv4/ip_forward", "wb", buffering=0) as file:
         file.write(b"1")
@@ -52,8 +52,8 @@ def join(guest: str) -> None:
             file.write(b"1")
     _ioctl(_SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     _configure("eth0", guest)
-    _route(JAIL_ADDRESS, _ALL, _ANY, "eth0")
-    _route(_ANY, _ANY, JAIL_ADDRESS, "eth0")
+    _route(OUTER_ADDRESS, _ALL, _ANY, "eth0")
+    _route(_ANY, _ANY, OUTER_ADDRESS, "eth0")
 
 
 def _configure(name: str, address: str) -> None:

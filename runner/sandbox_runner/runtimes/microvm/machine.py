@@ -6,7 +6,7 @@ from sandbox_runner.runtimes.microvm.link import GUEST_MAC, TAP
 
 SHARES = ("cached", "live")  # The same directory twice, for the guest to mount in two ways.
 
-# A panic, which the agent's exit also is, resets the machine at once, and that ends the VMM.
+# A panic, which the boot module's exit also is, resets the machine at once, and that ends the VMM.
 _BOOT = "console=ttyS0 quiet panic=-1 reboot=k pci=off i8042.noaux cryptomgr.notests no_timer_check"
 
 
@@ -21,7 +21,7 @@ class Machine(NamedTuple):
     def boot_arguments(self) -> str:
         # On a busy host an emulated kernel fails to measure that rate, and then hangs.
         clock = f" tsc_early_khz={self.emulated_khz} tsc=reliable" if self.emulated_khz else ""
-        return f"{_BOOT}{clock} ADDRESS={self.address}"  # The kernel hands the last to the agent.
+        return f"{_BOOT}{clock} ADDRESS={self.address}"  # The kernel hands the last to the boot module.
 
 
 def qemu_arguments(machine: Machine, root: str) -> list[str]:

@@ -6,28 +6,28 @@ import select
 import socket
 import threading
 
+from sandbox_gateway.link import wire
 from sandbox_runner import linux
-from sandbox_runner.inside import wire
 from sandbox_runner.inside.mounts import attach
+from sandbox_runner.inside.steps import step
 from sandbox_runner.runtimes.guest.layout import layout
-from sandbox_runner.runtimes.guest.outer import Jail, seal
+from sandbox_runner.runtimes.guest.outer import Outer, seal
 from sandbox_runner.runtimes.microvm import copyback, image, link
 from sandbox_runner.runtimes.microvm.machine import (
     Machine,
     firecracker_configuration,
     qemu_arguments,
 )
-from sandbox_runner.runtimes.namespaces.keeper import step
 
 _ROOT = "/guest"
 _BOOT_SECONDS = 600
 
 
 def main(channel: socket.socket) -> None:
-    jail = Jail(channel)
-    plan, fds = jail.plan, jail.fds
+    outer = Outer(channel)
+    plan, fds = outer.plan, outer.fds
     on_image = plan["vmm"] == "firecracker"
-    jail.build_root(_ROOT, plan["programs"], () if "devices" in fds else plan["devices"])
+    outer.build_root(_ROOT, plan["programs"], () if "devices" in fds else plan["devices"])
     if "devices" in fds:
         with step("give the VMM its devices"):
             os.makedirs("/dev/lent")
@@ -37,7 +37,7 @@ def main(channel: socket.socket) -> None:
                 os.symlink(f"/dev/lent/{os.path.basename(path)}", path)
     with step("make the guest's network device"):
         link.make_tap("/dev/net/tun", plan["address"], plan["edge"])
-        listener = socket.create_server((link.JAIL_ADDRESS, link.PORT))
+        listener = socket.create_server((link.OUTER_ADDRESS, link.PORT))
 
     opened = {name: fds[name] for name in ("kernel", "initramfs", "image") if name in fds}
     paths = {name: f"/proc/self/fd/{fd}" for name, fd in opened.items()}
@@ -59,15 +59,15 @@ def main(channel: socket.socket) -> None:
 
     changes, receiver = socket.socketpair()
     if on_image and os.fork() == 0:
-        _receive_changes(jail, receiver)
-    jail.confine()
+        _receive_changes(outer, receiver)
+    outer.confine()
     if on_image:
         receiver.close()
-        jail.run([plan["mkfs"], *mkfs], keep=[fds["image"]])
+        outer.run([plan["mkfs"], *mkfs], keep=[fds["image"]])
         arguments = ["--no-api", "--config-file", "/firecracker.json"]
     else:
         arguments = qemu_arguments(machine, _ROOT)
-    vmm = linux.pidfd_open(jail.start([plan["program"], *arguments], keep=opened.values()))
+    vmm = linux.pidfd_open(outer.start([plan["program"], *arguments], keep=opened.values()))
     for fd in opened.values():
         os.close(fd)
 
@@ -77,13 +77,13 @@ def main(channel: socket.socket) -> None:
             listener.fileno()
             not in select.select([listener.fileno(), vmm], [], [], _BOOT_SECONDS)[0]
         ):
-            raise jail.failure("the guest did not boot")
+            raise outer.failure("the guest did not boot")
         stream = listener.accept()[0]
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     wire.send(stream, {"parts": parts, "pins": plan["pins"], "on_image": on_image})
     # A VMM that dies closes no connection of its guest's.
     threading.Thread(target=_hang_up, args=(vmm, stream), daemon=True).start()
-    jail.carry(stream.fileno(), changes)
+    outer.carry(stream.fileno(), changes)
 
 
 def _hang_up(vmm: int, stream: socket.socket) -> None:
@@ -91,14 +91,14 @@ def _hang_up(vmm: int, stream: socket.socket) -> None:
     stream.shutdown(socket.SHUT_RD)
 
 
-def _receive_changes(jail: Jail, lane: socket.socket) -> None:
+def _receive_changes(outer: Outer, lane: socket.socket) -> None:
     """In a process of its own, whose root is the sandbox's."""
     try:
         linux.close_range(3, lane.fileno() - 1)
         linux.close_range(lane.fileno() + 1)
         os.chroot(_ROOT)
         os.chdir("/")
-        jail.confine()
+        outer.confine()
         while True:
             with open(wire.receive(lane)[1][0], "rb") as source:
                 wire.send(lane, {"failures": copyback.apply(source)})

@@ -7,8 +7,9 @@ The keeper is a fresh interpreter, so neither it nor init ever holds the policy 
 the namespaces, forks init, and then only waits, out of the sandbox's sight and reach, to kill init
 if the supervisor dies.
 
-keeper.py     what the keeper, and init before it serves, do; in order
+keeper.py     what the keeper does, in order
+boot.py       what init does before it serves
 handle.py     the supervisor's end of the keeper
-network.py    the veth, addresses and routes
-box.py        the runtime, as the supervisor sees it
+network.py    the veth, addresses and routes, sent through pyroute.py
+boundary.py   the runtime, as the supervisor sees it
 """

@@ -8,56 +8,71 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from sandbox_runner.runtimes.namespaces.handle import Namespaces
 
 if TYPE_CHECKING:
     from sandbox_gateway.link.client import Listener
+    from sandbox_gateway.link.wire import Message
+    from sandbox_policy.sealed import Limits
     from sandbox_runner.host import limits, refusals
-    from sandbox_runner.runtimes.interface import Event, Plan
+    from sandbox_runner.inside.confine import Controls
+    from sandbox_runner.runtimes.plan import Event, Plan
 
 HOSTNAME = "sandbox"
 
 
 class NamespaceBoundary:
-    def __init__(self) -> None:
-        self._namespaces = Namespaces("sandbox_runner.runtimes.namespaces.confine")
+    """Also the outer sandbox of a guest, with another `entry` as its pid 1."""
+
+    def __init__(self, entry: str = "sandbox_runner.runtimes.namespaces.boot") -> None:
+        self.namespaces = Namespaces(entry)
+        self.opened = ExitStack()  # Closed last.
         self._caps: limits.Caps | None = None
-        self._seccomp_fd = -1
         self._refusals: refusals.Listener
 
     def listen(self, listeners: Sequence[Listener]) -> list[socket.socket]:
-        return self._namespaces.listen(listeners)
+        return self.namespaces.listen(listeners)
 
     def boot(self, plan: Plan) -> socket.socket:
-        from sandbox_runner.host import limits, refusals
-        from sandbox_runner.inside import seccomp
+        from sandbox_runner.host import refusals
+        from sandbox_runner.host.filter import compile_filter
 
-        namespaces, process = self._namespaces, plan.policy.process
-        program = seccomp.compile_filter(process)
-        pid = namespaces.fork()
-        self._caps = caps = limits.Caps(process.limits, plan.run.id, plan.run.path)
-        caps.add(pid)
-        if caps.freezer_state:
-            namespaces.thaw_if_orphaned(caps.freezer_state)
-        tree, fds = plan.tree.handoff(namespaces.outside if os.geteuid() == 0 else None)
-        try:
-            message = {
-                "hostname": HOSTNAME,
-                "tree": tree,
+        namespaces, process = self.namespaces, plan.policy.process
+        program = compile_filter(process)
+        with ExitStack() as given:
+            caps, tree, fds = self.start(plan, process.limits, given)
+            controls: Controls = {
                 "rlimits": caps.rlimits,
+                "landlock": (tree["landlock"], tree["writable"]),
                 "seccomp": program.hex(),
-                "daemons": process.daemons,
+                "notify": True,
             }
-            namespaces.tell(message, fds)
-        finally:
-            for fd in fds:
-                os.close(fd)
+            message = {"hostname": HOSTNAME, "tree": tree, "daemons": process.daemons}
+            namespaces.tell({**message, "controls": controls}, fds)
         namespaces.tell({path: data.hex() for path, data in plan.files.items()})
         (self._seccomp_fd,) = namespaces.expect("confined")[1]
+        self.opened.callback(os.close, self._seccomp_fd)
         self._refusals = refusals.Listener(self._seccomp_fd, process)
         return namespaces.channel.dup()
+
+    def start(
+        self, plan: Plan, most: Limits, given: ExitStack
+    ) -> tuple[limits.Caps, Message, list[int]]:
+        """Start pid 1 under its caps. Return those, its tree, and what `given` will close."""
+        from sandbox_runner.host import limits
+
+        pid = self.namespaces.fork()
+        self._caps = caps = limits.Caps(most, plan.run.id, plan.run.path)
+        caps.add(pid)
+        if caps.freezer_state:
+            self.namespaces.thaw_if_orphaned(caps.freezer_state)
+        tree, fds = plan.tree.handoff(self.namespaces.outside if os.geteuid() == 0 else None)
+        for fd in fds:
+            given.callback(os.close, fd)
+        return caps, tree, fds
 
     def weaker(self) -> Sequence[str]:
         return self._caps.weaker if self._caps else []
@@ -84,14 +99,8 @@ class NamespaceBoundary:
 
     def destroy(self) -> None:
         caps, self._caps = self._caps, None
-        self._namespaces.kill()
-        if caps:
-            caps.remove()  # Before the wait: under cgroup v1, a frozen process dies only here.
-        self._namespaces.destroy()
-        if self._seccomp_fd >= 0:
-            os.close(self._seccomp_fd)
-            self._seccomp_fd = -1
-
-
-def open_boundary() -> NamespaceBoundary:
-    return NamespaceBoundary()
+        with self.opened:
+            self.namespaces.kill()
+            if caps:
+                caps.remove()  # Before the wait: under cgroup v1, a frozen process dies only here.
+            self.namespaces.destroy()

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from sandbox_gateway.link import wire
 from sandbox_gateway.link.client import Listener
 from sandbox_gateway.link.spawn import spawn_in_session
 from sandbox_runner import linux
-from sandbox_runner.errors import ASK_DOCTOR, SandboxError
-from sandbox_runner.inside import wire
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.inside.steps import step
 
 _CHANNEL_FD = 3
 _ROOT_BECOMES = 1000  # Inside, tools should see what is true: a user with no privileges.
@@ -64,14 +65,11 @@ class Namespaces:
         from sandbox_runner.runtimes.namespaces import network
 
         self.user_fd, self.network_fd, *netlinks = self.expect("unshared")[1]
-        with socket.socket(fileno=netlinks[0]) as edge, socket.socket(fileno=netlinks[1]) as agent:
-            action = "map the sandbox's user"
-            try:
+        with socket.socket(fileno=netlinks[0]) as edge, socket.socket(fileno=netlinks[1]) as inner:
+            with step("map the sandbox's user"):
                 self._map_ids()
-                action = "make the link to the gateway"
-                network.connect(edge, agent, self.network_fd)
-            except OSError as error:
-                raise SandboxError(f"cannot {action}: {error.strerror}", ASK_DOCTOR) from None
+            with step("make the link to the gateway"):
+                network.connect(edge, inner, self.network_fd)
         self.tell({"listeners": listeners})
         return [socket.socket(fileno=fd) for fd in self.expect("listening")[1]]
 

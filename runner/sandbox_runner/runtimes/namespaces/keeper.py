@@ -7,28 +7,21 @@ import os
 import select
 import signal
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
+from sandbox_gateway.link import wire
 from sandbox_gateway.link.client import Listener, open_listener
 from sandbox_runner import linux
-from sandbox_runner.errors import ASK_DOCTOR, SandboxError
-from sandbox_runner.inside import wire
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.inside.steps import step
 
 CHANNEL_FD = 3
 
 _NO_IPV6_ON_NEW_LINKS = {"ipv6/conf/default/disable_ipv6": "1"}
 _EDGE_SETTINGS = {**_NO_IPV6_ON_NEW_LINKS, "ipv4/icmp_ratemask": "0"}  # Stray UDP fails at once.
-_AGENT_SETTINGS = {**_NO_IPV6_ON_NEW_LINKS, "ipv4/ip_unprivileged_port_start": "0"}
-
-
-@contextmanager
-def step(action: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SandboxError(f"cannot {action}: {error.strerror or error}", ASK_DOCTOR) from None
+_INNER_SETTINGS = {**_NO_IPV6_ON_NEW_LINKS, "ipv4/ip_unprivileged_port_start": "0"}
 
 
 def main(owner: int, entry: str) -> NoReturn:
@@ -42,9 +35,9 @@ def main(owner: int, entry: str) -> NoReturn:
     except (ConnectionError, EOFError):
         pass
     except SandboxError as error:
-        _report(channel, cause=error.cause, fix=error.fix)
+        wire.send(channel, {"op": "error", "cause": error.cause, "fix": error.fix})
     except Exception as error:  # There is no stderr to show a traceback on.
-        _report(channel, cause=f"the sandbox's init failed: {error!r}")
+        wire.send(channel, {"op": "error", "cause": f"the sandbox's init failed: {error!r}"})
     finally:
         os._exit(0)
 
@@ -61,10 +54,10 @@ def _keep(channel: socket.socket, owner: int, entry: str) -> None:
         linux.unshare(linux.CLONE_NEWUSER)
     with step("create a network namespace"):
         edge, edge_netlink = _new_network(_EDGE_SETTINGS)
-        agent, agent_netlink = _new_network(_AGENT_SETTINGS)
+        inner, inner_netlink = _new_network(_INNER_SETTINGS)
     user = os.open("/proc/self/ns/user", os.O_RDONLY)
-    wire.send(channel, {"op": "unshared"}, [user, agent, edge_netlink, agent_netlink])
-    for fd in (user, edge_netlink, agent_netlink):
+    wire.send(channel, {"op": "unshared"}, [user, inner, edge_netlink, inner_netlink])
+    for fd in (user, edge_netlink, inner_netlink):
         os.close(fd)
 
     # Now, while the host is busy, and while we can still read our own installation.
@@ -74,11 +67,11 @@ def _keep(channel: socket.socket, owner: int, entry: str) -> None:
     sockets = []
     with step("open the gateway's sockets"):
         for listener in listeners:
-            linux.setns(edge if listener.namespace == "edge" else agent, linux.CLONE_NEWNET)
+            linux.setns(edge if listener.namespace == "edge" else inner, linux.CLONE_NEWNET)
             sockets.append(open_listener(listener).detach())
-        linux.setns(agent, linux.CLONE_NEWNET)
+        linux.setns(inner, linux.CLONE_NEWNET)
     wire.send(channel, {"op": "listening"}, sockets)
-    for fd in (*sockets, agent):
+    for fd in (*sockets, inner):
         os.close(fd)
 
     ids = wire.receive(channel)[0]
@@ -122,7 +115,3 @@ def _new_network(settings: dict[str, str]) -> tuple[int, int]:
             pass  # Comforts, not controls: a container may have /proc/sys read-only.
     netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
     return os.open("/proc/self/ns/net", os.O_RDONLY), netlink.detach()
-
-
-def _report(channel: socket.socket, **fields: object) -> None:
-    wire.send(channel, {"op": "error", **fields})

@@ -22,9 +22,7 @@ def quarantine(cause: dict[str, Any], writable: Sequence[str], since: float) -> 
         tasks = [task for task in processes.all_tasks() if task.pid != os.getpid()]
         if not (running := [task for task in tasks if task.state not in "TZ"]):
             break
-        for task in running:
-            with suppress(ProcessLookupError):
-                os.kill(task.pid, signal.SIGSTOP)
+        processes.kill(running, signal.SIGSTOP)
     changed = (entry for top in writable for entry in _changed(top, since - 0.01))
     files = list(itertools.islice(changed, _MAX_ENTRIES + 1))
     return {

@@ -1,4 +1,4 @@
-"""The relay against a gateway that never hangs up, so each connection is the relay's to end."""
+"""A remote link against a gateway that never hangs up, so each connection is its own to end."""
 
 import asyncio
 import contextlib
@@ -11,37 +11,37 @@ import pytest
 from sandbox_certs.authority import Authority
 from sandbox_gateway.link import wire
 from sandbox_gateway.link.client import LINK_PROTOCOL, PROXY_PROTOCOL, REMOTE_NAME, SERVED
-from sandbox_gateway.link.remote import Relay
+from sandbox_gateway.link.remote import RemoteLink
 from support.cluster import write_identity
 from support.gateway import PATIENCE, until
 
 
 @pytest.fixture
 def ends(tmp_path):
-    """A relay, a pool to call it from, and a function that accepts its next connection."""
+    """A remote link, a pool to call it from, and a function that accepts its next connection."""
     authority = Authority.ephemeral()
     ca = tmp_path / "ca.pem"
     ca.write_bytes(authority.ca_pem)
-    cert, key = write_identity(authority, tmp_path, "box")
+    cert, key = write_identity(authority, tmp_path, "one")
     context = authority.new_context([REMOTE_NAME], (LINK_PROTOCOL, PROXY_PROTOCOL))
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.settimeout(PATIENCE)
         pool = stack.enter_context(ThreadPoolExecutor(1))
-        relay = Relay(f"127.0.0.1:{listener.getsockname()[1]}", ca=ca, cert=cert, key=key)
-        stack.callback(relay.close)
+        remote = RemoteLink(f"127.0.0.1:{listener.getsockname()[1]}", ca=ca, cert=cert, key=key)
+        stack.callback(remote.close)
 
         def accept():
             sock = listener.accept()[0]
             sock.settimeout(PATIENCE)
             return stack.enter_context(context.wrap_socket(sock, server_side=True))
 
-        yield relay, pool, accept
+        yield remote, pool, accept
 
 
 def greet(ends, kind, **fields):
-    relay, pool, accept = ends
-    attaching = pool.submit(relay.attach, "digest", ("127.0.0.1", 0))
+    remote, pool, accept = ends
+    attaching = pool.submit(remote.attach, "digest", ("127.0.0.1", 0))
     link = accept()
     assert b"attach" in link.recv(1 << 16)
     link.sendall(wire.encode(kind, **fields))
@@ -50,14 +50,14 @@ def greet(ends, kind, **fields):
 
 def test_a_connection_is_kept_until_both_ends_have_closed(ends):
     """Left to the collector, its descriptor is closed early, and the number's next user hangs."""
-    relay, _, accept = ends
+    remote, _, accept = ends
     greet(ends, "attached", env={}, files={})[1].result()
 
     def tasks():
-        return len(asyncio.all_tasks(relay._loop))
+        return len(asyncio.all_tasks(remote._loop))
 
     idle = tasks()
-    with socket.create_connection(("127.0.0.1", relay.port), PATIENCE) as client:
+    with socket.create_connection(("127.0.0.1", remote.port), PATIENCE) as client:
         far = accept()
         far.sendall(SERVED + b"hello")
         assert client.recv(5) == b"hello"
