@@ -1,6 +1,5 @@
 """The gateway's certificate authority, and the leaves that it shows to clients."""
 
-import fcntl
 import ipaddress
 import os
 import ssl
@@ -9,20 +8,15 @@ from datetime import UTC, datetime, timedelta
 from typing import Self
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from sandbox_certs.memfd import memfd_create
-from sandbox_policy.errors import PolicyError
 
 CERT_FILE, KEY_FILE = "ca.pem", "ca.key"
 ALPN = ("h2", "http/1.1")
 
-# PEM readers skip text before the first block, so the key file can carry the folder's version.
-_VERSION_PREFIX = b"sandbox-gateway CA, version "
-_VERSION = b"1"
 _CA_LIFE = timedelta(days=3650)
 _LEAF_LIFE = timedelta(days=30)
 _CLOCK_SKEW = timedelta(days=1)
@@ -58,58 +52,20 @@ class Authority:
     @classmethod
     def create(cls, directory: str | os.PathLike[str]) -> Self:
         """The CA in `directory`, made first if there is none. An existing one is only read."""
-        os.makedirs(directory, 0o700, exist_ok=True)
-        paths = [os.path.join(directory, name) for name in (KEY_FILE, CERT_FILE)]
-        lock = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # Gateways that start together must agree on one.
-            if not any(map(os.path.lexists, paths)):
-                new = cls.ephemeral()
-                _write(paths[0], new.key_file(), 0o600)
-                _write(paths[1], new.ca_pem, 0o644)
-            return cls.load(directory)
-        finally:
-            os.close(lock)
+        from sandbox_certs.stored import load_or_create
 
-    @classmethod
-    def load(cls, directory: str | os.PathLike[str]) -> Self:
-        key_path, cert_path = os.path.join(directory, KEY_FILE), os.path.join(directory, CERT_FILE)
-        fix = f"restore {CERT_FILE} and {KEY_FILE}, or name an empty folder to get a new CA"
-        try:
-            with open(key_path, "rb") as key_file, open(cert_path, "rb") as cert_file:
-                key_pem, cert_pem = key_file.read(), cert_file.read()
-                mode = os.fstat(key_file.fileno()).st_mode
-        except OSError as error:
-            raise PolicyError(
-                f"cannot read the CA: {error.strerror}", fix, error.filename
-            ) from None
-        if mode & 0o006:
-            raise PolicyError("every user can reach the CA's key", "chmod 600 it", key_path)
-        first = key_pem.partition(b"\n")[0].strip()
-        if first.startswith(_VERSION_PREFIX) and first != _VERSION_PREFIX + _VERSION:
-            raise PolicyError("another release wrote this CA", "upgrade sandbox-gateway", key_path)
-        try:
-            key = serialization.load_pem_private_key(key_pem, None)
-        except (TypeError, ValueError, UnsupportedAlgorithm):
-            key = None
-        if not isinstance(key, SigningKey):
-            raise PolicyError("this is not an unencrypted EC or RSA key in PEM", fix, key_path)
-        try:
-            certificate = x509.load_pem_x509_certificate(cert_pem)
-            is_ca = certificate.extensions.get_extension_for_class(x509.BasicConstraints).value.ca
-        except (ValueError, x509.ExtensionNotFound):
-            is_ca = False
-        if not is_ca:
-            raise PolicyError("this is not a CA certificate in PEM", fix, cert_path)
-        if certificate.public_key() != key.public_key():
-            raise PolicyError(f"this certificate does not belong to {KEY_FILE}", fix, cert_path)
-        if certificate.not_valid_after_utc < datetime.now(UTC):
-            raise PolicyError("this CA has expired", fix, cert_path)
-        return cls(certificate, key)
+        def new() -> tuple[bytes, bytes]:
+            made = cls.ephemeral()
+            return made.key_file(), made.ca_pem
+
+        key_path, cert_path = (os.path.join(directory, name) for name in (KEY_FILE, CERT_FILE))
+        return cls(*load_or_create(key_path, cert_path, new))
 
     def key_file(self) -> bytes:
         """The contents of `ca.key`."""
-        return _VERSION_PREFIX + _VERSION + b"\n" + _key_pem(self._key)
+        from sandbox_certs.stored import KEY_HEADER
+
+        return KEY_HEADER + _key_pem(self._key)
 
     def context_for(self, host: str, alpn: tuple[str, ...] = ALPN) -> ssl.SSLContext:
         """A cached server context with a leaf for `host`, a canonical name or an IP address."""
@@ -216,10 +172,3 @@ def _key_pem(key: SigningKey) -> bytes:
     return key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-
-
-def _write(path: str, data: bytes, mode: int) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())

@@ -167,7 +167,7 @@ class Link:
         return events
 
     def waiting(self) -> list[Message]:
-        """Requests that newly wait for approval (`approval`, `method`, `url`), as `refusals` read."""
+        """New requests that wait for approval (`approval`, `method`, `url`), once read."""
         events, self._waiting = self._waiting, []
         return events
 

@@ -69,8 +69,9 @@ def test_a_connection_is_kept_until_both_ends_have_closed(ends):
 
 
 def test_a_refused_link_is_closed(ends, caplog):
-    link, attaching = greet(ends, "error", cause="another policy", fix="use ours")
-    with pytest.raises(wire.LinkError, match="another policy"):
+    link, attaching = greet(ends, "error", cause="cannot reach another policy", fix="use ours")
+    with pytest.raises(wire.LinkError, match="another policy") as raised:
         attaching.result()
+    assert not isinstance(raised.value, wire.Unreachable)
     assert link.recv(1) == b""
     assert "destroyed" not in caplog.text

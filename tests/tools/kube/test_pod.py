@@ -86,9 +86,9 @@ class Node:
         gateway = self.objects["Deployment", "gateway"]["spec"]["template"]["spec"]
         self.start(gateway, gateway["containers"][0])
         pod = self.objects["Job", "agent"]["spec"]["template"]["spec"]
-        seed, relay = pod["initContainers"]
+        seed, sidecar = pod["initContainers"]
         assert self.start(pod, seed).wait(60) == 0, self.log("seed")
-        self.start(pod, relay, services)
+        self.start(pod, sidecar, services)
         return self.start(pod, pod["containers"][0], services).wait(120)
 
 
@@ -97,7 +97,8 @@ def node(kube, tmp_path):
     with contextlib.ExitStack() as stack:
         origin = stack.enter_context(Origin(tmp_path / "origin"))
         origin.routes["/v1/models"] = lambda seen: (200, {}, b"models\n")
-        network = {"rules": [f"GET {origin.url('/v1')} -> allow"], "private": ["127.0.0.0/8"]}
+        rules = [f"GET {origin.url('/v1')} -> allow", f"POST {origin.url('/usage')} -> drop"]
+        network = {"rules": rules, "private": ["127.0.0.0/8"]}
 
         def node(script, **parts):
             parts = {"network": network, **{k.replace("_", "-"): v for k, v in parts.items()}}
@@ -107,7 +108,7 @@ def node(kube, tmp_path):
         yield node
 
 
-def relay_events(node):
+def sidecar_events(node):
     return [json.loads(line) for line in node.log("relay").splitlines()]
 
 
@@ -120,13 +121,28 @@ def test_the_checklist_runs_first_and_then_the_gateway_decides(node):
     assert [seen.path for seen in node.origin.seen] == ["/v1/models"]
 
 
+def test_a_dropped_request_is_quiet(node):
+    node = node("for path in usage exfil; do curl -so /dev/null -d x URL/$path; done")
+    assert node.run() == 0, node.log("agent")
+    (shown,) = re.findall("sandbox-run: refused POST .*", node.log("agent"))
+    assert "/exfil" in shown and node.origin.seen == []
+
+
+def test_init_in_a_pod_kills_daemons_and_passes_sigterm_on(node):
+    script = "trap 'exit 9' TERM; setsid -f sleep 60 | cat; kill 1; sleep 60 & wait"
+    node = node(script)
+    assert node.run() == 9, node.log("agent")
+    until(lambda: '"close"' in node.log("relay"))
+    assert [e["program"] for e in sidecar_events(node) if e["kind"] == "daemon"] == ["sleep"]
+
+
 def test_a_cluster_that_ignores_network_policy_fails_closed(node):
     node = node("echo started")
     assert node.run(enforces_network_policy=False) == 125
     assert "without the gateway" in node.log("agent") and "started\n" not in node.log(
         "agent"
     ).replace("not started", "")
-    assert relay_events(node)[0]["results"]["host"] == "escaped"
+    assert sidecar_events(node)[0]["results"]["host"] == "escaped"
 
 
 def test_a_mounted_secret_fails_the_checklist(node):
@@ -134,7 +150,7 @@ def test_a_mounted_secret_fails_the_checklist(node):
     pod = node.objects["Job", "agent"]["spec"]["template"]["spec"]
     pod["containers"][0]["volumeMounts"] += pod["initContainers"][1]["volumeMounts"]
     assert node.run() == 125
-    assert relay_events(node)[0]["results"]["credential"] == "escaped"
+    assert sidecar_events(node)[0]["results"]["credential"] == "escaped"
 
 
 def test_a_violation_quarantines_the_pod_and_leaves_evidence(node):
@@ -143,7 +159,7 @@ def test_a_violation_quarantines_the_pod_and_leaves_evidence(node):
     assert node.run() == 123, node.log("agent")
     assert node.origin.seen == []
     until(lambda: '"close"' in node.log("relay"))
-    (evidence,) = [event for event in relay_events(node) if event["kind"] == "quarantine"]
+    (evidence,) = [event for event in sidecar_events(node) if event["kind"] == "quarantine"]
     made = {"path": "/workspace/made", "size": 1, "sha256": hashlib.sha256(b"x").hexdigest()}
     assert evidence["changed"] == [made]
     assert cli("audit", "verify", node.folder / "relay.log").returncode == 0
@@ -158,6 +174,6 @@ def test_a_closed_folder_hides_no_other_evidence(node):
     node = node(script, on_violation={"network": "quarantine"})
     assert node.run() == 123, node.log("agent")
     until(lambda: '"close"' in node.log("relay"))
-    (evidence,) = [event for event in relay_events(node) if event["kind"] == "quarantine"]
+    (evidence,) = [event for event in sidecar_events(node) if event["kind"] == "quarantine"]
     paths = {entry["path"] for entry in evidence["changed"]}
     assert paths == {"/workspace/a/in/f", "/workspace/z/in/f"}

@@ -38,7 +38,7 @@ class Lanes(NamedTuple):
 
 class Guest:
     def __init__(self, stream: int) -> None:
-        """Join the outer sandbox at the other end of `stream`, and wait for the supervisor's `plan`."""
+        """Join the outer sandbox through `stream`, and wait for the supervisor's `plan`."""
         pairs = [socket.socketpair() for _ in Lanes._fields]
         self.lanes = Lanes(*(pair[0] for pair in pairs))
         self._far = [pair[1] for pair in pairs]
@@ -85,7 +85,7 @@ class Guest:
     def serve(
         self, answer: Callable[[str], wire.Message], others: Sequence[Callable[[], None]] = ()
     ) -> None:
-        """Carry everything until init or the outer sandbox ends. `answer` and `others` get a thread each."""
+        """Carry everything until either end goes. `answer` and `others` get a thread each."""
 
         def control() -> None:
             while True:

@@ -1,7 +1,7 @@
 """Which parts of the sandbox's root a guest must mount apart, and how.
 
-The outer sandbox's mounts already enforce the policy. The guest repeats their outline so that it can cache
-what will not change, and so that a read-only path also says that it is.
+The outer sandbox's mounts already enforce the policy. The guest repeats their outline so that it
+can cache what will not change, and so that a read-only path also says that it is.
 """
 
 import os

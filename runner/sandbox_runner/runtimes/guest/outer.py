@@ -1,4 +1,4 @@
-"""The steps that pid 1 of the namespace sandbox takes when it is to hold runsc or a VMM."""
+"""The steps that pid 1 of the outer sandbox takes, around runsc or a VMM."""
 
 import os
 import socket

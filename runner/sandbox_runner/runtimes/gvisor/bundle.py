@@ -1,7 +1,7 @@
 """The configuration of the OCI bundle.
 
-The container's root holds the boot module, and below it the sandbox's finished root. The boot module applies
-the process domain itself, because runsc would give up the privileges before init's root is made.
+The container's root holds the boot module, and below it the sandbox's finished root. That module
+applies the process domain, because runsc would give up the privileges before init's root is made.
 """
 
 import os

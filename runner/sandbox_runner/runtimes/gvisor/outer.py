@@ -1,4 +1,4 @@
-"""Pid 1 of the namespace sandbox: write the bundle, start runsc on it, and carry its traffic."""
+"""Pid 1 of the outer sandbox: write the bundle, start runsc on it, and carry its traffic."""
 
 import json
 import marshal

@@ -86,7 +86,7 @@ def _guard_image(parts: Sequence[Part], pins: Sequence[str]) -> Changes:
 
 
 def _copy(root: str, path: str, target: str, points: Collection[str], plan: wire.Message) -> None:
-    """Give a scratch directory what the outer sandbox put in it, down to the places of other mounts."""
+    """Give a scratch directory what it holds outside, down to the places of other mounts."""
     status = os.lstat(root + path)
     if stat.S_ISLNK(status.st_mode):
         os.symlink(os.readlink(root + path), target)

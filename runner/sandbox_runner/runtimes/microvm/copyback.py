@@ -58,7 +58,7 @@ class Changes:
 
 
 def apply(source: IO[bytes]) -> list[str]:
-    """In the outer sandbox: apply what `Changes.send` wrote. Return a line for each change that failed."""
+    """In the outer sandbox: apply what `Changes.send` wrote. Return a line for each failure."""
     failures: list[str] = []
     while line := source.readline(_CHUNK):
         kind, path, *details = json.loads(line)

@@ -28,7 +28,7 @@ _ANY, _ALL = "0.0.0.0", "255.255.255.255"
 
 
 def make_tap(device: str, guest: str, edge: str) -> None:
-    """In the outer sandbox: leave a tap that the VMM can open with no capability, and route through it."""
+    """In the outer sandbox: route through a tap that the VMM can open with no capability."""
     with open(device, "r+b", buffering=0) as tun:
         fcntl.ioctl(tun, _TUN_ATTACH, struct.pack("16sH22x", TAP.encode(), _TAP_FLAGS))
         fcntl.ioctl(tun, _TUN_OWNER, os.getuid())

@@ -21,7 +21,7 @@ class Machine(NamedTuple):
     def boot_arguments(self) -> str:
         # On a busy host an emulated kernel fails to measure that rate, and then hangs.
         clock = f" tsc_early_khz={self.emulated_khz} tsc=reliable" if self.emulated_khz else ""
-        return f"{_BOOT}{clock} ADDRESS={self.address}"  # The kernel hands the last to the boot module.
+        return f"{_BOOT}{clock} ADDRESS={self.address}"  # The last is for the boot module.
 
 
 def qemu_arguments(machine: Machine, root: str) -> list[str]:

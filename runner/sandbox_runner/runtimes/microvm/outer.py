@@ -1,4 +1,4 @@
-"""Pid 1 of the namespace sandbox: confine itself as a command would be, then start the VMM."""
+"""Pid 1 of the outer sandbox: confine itself as a command would be, then start the VMM."""
 
 import json
 import os
