@@ -3,7 +3,8 @@
 import os
 import stat
 import struct
-from collections.abc import Iterable
+from collections.abc import Mapping
+from typing import Any
 
 from sandbox_runner import linux
 from sandbox_runner.inside.mounts import open_path
@@ -28,8 +29,9 @@ def abi() -> int:
         return 0
 
 
-def restrict(version: int, writable: Iterable[str]) -> None:
+def restrict(tree: Mapping[str, Any]) -> None:
     """Confine this thread and its children. Call it after `enter`, with no_new_privs set."""
+    version = tree["landlock"]
     if version < OLDEST:
         return  # The host has said so, in `Tree.weaker`.
     handled = sum(rights for since, rights in _SINCE.items() if since <= version)
@@ -38,7 +40,7 @@ def restrict(version: int, writable: Iterable[str]) -> None:
         ("/", _EXECUTE | _READ_FILE | _READ_DIR),
         ("/dev", _WRITE_FILE | _TRUNCATE | _IOCTL_DEV),
         ("/proc", _WRITE_FILE | _TRUNCATE),
-        *((path, ~(_MAKE_DEVICE | _RESOLVE_UNIX)) for path in writable),
+        *((path, ~(_MAKE_DEVICE | _RESOLVE_UNIX)) for path in tree["writable"]),
     ]
     attributes = struct.pack("QQQ", handled, 0, _SCOPES if version >= _SCOPES_SINCE else 0)
     ruleset = linux.syscall(_CREATE_RULESET, attributes, len(attributes), 0)

@@ -30,7 +30,7 @@ def main(channel: socket.socket) -> None:
         for fd in range(3):
             os.dup2(null.fileno(), fd)
 
-    (listener,) = confine(message["controls"])
+    (listener,) = confine(message["controls"], message["tree"])
     wire.send(channel, {"op": "confined"}, [listener])
     os.close(listener)
 

@@ -44,12 +44,7 @@ class NamespaceBoundary:
         program = compile_filter(process)
         with ExitStack() as given:
             caps, tree, fds = self.start(plan, process.limits, given)
-            controls: Controls = {
-                "rlimits": caps.rlimits,
-                "landlock": (tree["landlock"], tree["writable"]),
-                "seccomp": program.hex(),
-                "notify": True,
-            }
+            controls: Controls = {"rlimits": caps.rlimits, "seccomp": program.hex(), "notify": True}
             message = {"hostname": HOSTNAME, "tree": tree, "daemons": process.daemons}
             namespaces.tell({**message, "controls": controls}, fds)
         namespaces.tell({path: data.hex() for path, data in plan.files.items()})
