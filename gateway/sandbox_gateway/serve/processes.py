@@ -1,6 +1,6 @@
 """Fork `serve`'s processes, replace those that die, and stop them in order.
 
-The supervisor runs no event loop and no thread, so that it can fork safely at any time.
+Their parent runs no event loop and no thread, so that it can fork safely at any time.
 """
 
 import asyncio

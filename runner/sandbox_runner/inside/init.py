@@ -26,16 +26,20 @@ import warnings  # noqa: F401  (C code imports it on demand, when nothing can be
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from sandbox_gateway.link import wire
 from sandbox_runner.inside import daemons, oom, spawn, transfer
 from sandbox_runner.inside.probes import run_checklist
 from sandbox_runner.inside.rlimits import scratch_is_full
 
+if TYPE_CHECKING:
+    from sandbox_runner.inside.messages import Checklist, Dial, Resize, Signal, Spawn
+
 _JOBS = {"read": transfer.read, "write": transfer.write}
 
 
-def _start(message: wire.Message, stdio: list[int], terminal: int | None) -> int:
+def _start(message: "Spawn", stdio: list[int], terminal: int | None) -> int:
     if "job" in message:
         return spawn.fork(partial(_JOBS[message["job"]], message["path"]), stdio)
     if terminal is not None:
@@ -79,12 +83,12 @@ class Server:
                 for event in self._watch.scan():
                     wire.send(self._channel, {"op": "event", "event": event})
 
-    def on_checklist(self, message: wire.Message, fds: list[int]) -> None:
+    def on_checklist(self, message: "Checklist", fds: list[int]) -> None:
         # A watch of its own: the policy's exceptions are not what is being tested.
         results = run_checklist(message["targets"], daemons.Watch().scan)
         wire.send(self._channel, {"op": "reply", "id": message["id"], "results": results})
 
-    def on_spawn(self, message: wire.Message, fds: list[int]) -> None:
+    def on_spawn(self, message: "Spawn", fds: list[int]) -> None:
         number, stage, given = message["id"], "setup", iter(list(fds))
         try:
             opened = {}
@@ -133,7 +137,7 @@ class Server:
             }
             wire.send(self._channel, answer)
 
-    def on_signal(self, message: wire.Message, fds: list[int]) -> None:
+    def on_signal(self, message: "Signal", fds: list[int]) -> None:
         pid = next((pid for pid, number in self._running.items() if number == message["id"]), 0)
         with suppress(ProcessLookupError):
             if pid and message["whom"] == "tree":
@@ -143,11 +147,11 @@ class Server:
             elif pid:
                 os.kill(pid, message["signal"])
 
-    def on_resize(self, message: wire.Message, fds: list[int]) -> None:
+    def on_resize(self, message: "Resize", fds: list[int]) -> None:
         if self._master is not None:
             spawn.resize(self._master, message["size"])
 
-    def on_dial(self, message: wire.Message, fds: list[int]) -> None:
+    def on_dial(self, message: "Dial", fds: list[int]) -> None:
         reply = {"op": "reply", "id": message["id"]}
         # Node and others bind "localhost" to ::1 alone.
         for family, host in ((socket.AF_INET, b"127.0.0.1"), (socket.AF_INET6, b"::1")):

@@ -5,11 +5,14 @@ import os
 import socket
 import threading
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from sandbox_gateway.link import wire
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.runtimes.interface import Event
+
+if TYPE_CHECKING:
+    from sandbox_runner.inside.messages import Signal
 
 Stream = int | Literal["null", "pty"]  # A descriptor, or something for init to open.
 Whom = Literal["process", "group", "tree"]
@@ -40,7 +43,8 @@ class Request:
         return self.answer
 
     def signal(self, number: int, whom: Whom = "process") -> None:
-        self.init.tell({"op": "signal", "id": self.number, "signal": number, "whom": whom})
+        message: Signal = {"id": self.number, "signal": number, "whom": whom}
+        self.init.tell({"op": "signal", **message})
 
     def __enter__(self) -> "Request":
         return self

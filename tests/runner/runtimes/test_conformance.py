@@ -49,7 +49,7 @@ def free_port():
 
 
 @pytest.fixture(scope="module")
-def box(runtime):
+def live(runtime):
     with (
         account() as user,
         Origin(user.base / "origin") as origin,
@@ -98,16 +98,17 @@ def box(runtime):
             sandbox.__exit__()
 
 
-def test_the_command_runs_on_the_kernel_that_the_policy_names(box, runtime):
-    seen = box.sh("cat /proc/version").stdout
+def test_the_command_runs_on_the_kernel_that_the_policy_names(live, runtime):
+    seen = live.sh("cat /proc/version").stdout
     assert seen.startswith("Linux version")
     assert (seen == Path("/proc/version").read_text()) == (runtime.name == "namespaces")
 
 
-def test_all_that_serves_the_sandbox_on_the_host_is_confined(box, runtime):
-    box.sh("true")
+def test_all_that_serves_the_sandbox_on_the_host_is_confined(live, runtime):
+    live.sh("true")
     ours = with_descendants([read_task(os.getpid())], tasks := all_tasks())
-    first = [task for task in ours if task.name in ("sandbox-init", "sandbox-jail")]
+    first = [task for task in ours if task.name in ("sandbox-init", "sandbox-outer")]
+    assert first
     inside = with_descendants(first, tasks)
     assert any("qemu" in task.name for task in inside) == (runtime.name == "microvm")
     for task in inside:
@@ -118,15 +119,15 @@ def test_all_that_serves_the_sandbox_on_the_host_is_confined(box, runtime):
             assert runtime.name == "gvisor" or not int(status[b"CapPrm"], 16)
 
 
-def test_all_nine_probes_are_blocked(box):
-    box.sh("true")
-    (checklist,) = [event for event in box.user.events() if "results" in event]
+def test_all_nine_probes_are_blocked(live):
+    live.sh("true")
+    (checklist,) = [event for event in live.user.events() if "results" in event]
     assert checklist["results"] == dict.fromkeys(PROBES, "blocked")
 
 
-def test_streams_carry_every_byte_and_stay_apart(box):
+def test_streams_carry_every_byte_and_stay_apart(live):
     data = random.Random(1).randbytes(3 << 20)
-    done = box.sandbox.run(["sh", "-c", "cat; echo said > /dev/stderr"], stdin=data)
+    done = live.sandbox.run(["sh", "-c", "cat; echo said > /dev/stderr"], stdin=data)
     assert (done.returncode, done.stdout == data, done.stderr) == (0, True, b"said\n")
 
 
@@ -135,42 +136,42 @@ def test_streams_carry_every_byte_and_stay_apart(box):
     [(["sh", "-c", "exit 7"], 7), (["sh", "-c", "kill -9 $$"], 137), (["./vendor/lib"], 126)]
     + [(["no-such-program"], 127)],
 )
-def test_exit_status(box, argv, status):
-    assert box.sandbox.run(argv).returncode == status
+def test_exit_status(live, argv, status):
+    assert live.sandbox.run(argv).returncode == status
 
 
-def test_commands_run_side_by_side_and_one_can_time_out(box):
+def test_commands_run_side_by_side_and_one_can_time_out(live):
     with ThreadPoolExecutor() as pool:
-        slow = pool.submit(box.sh, "sleep 600", timeout=1)
-        quick = list(pool.map(lambda n: box.sh(f"echo {n}").stdout, range(4)))
+        slow = pool.submit(live.sh, "sleep 600", timeout=1)
+        quick = list(pool.map(lambda n: live.sh(f"echo {n}").stdout, range(4)))
     assert quick == ["0\n", "1\n", "2\n", "3\n"]
     assert slow.result().timed_out
 
 
-def test_an_allowed_request_passes_and_a_refused_one_never_leaves(box):
-    url = box.origin.url
-    done = box.sh(
+def test_an_allowed_request_passes_and_a_refused_one_never_leaves(live):
+    url = live.origin.url
+    done = live.sh(
         f"{STATUS} {url('/v1/a')}; {STATUS} --noproxy '*' {url('/v1/b')}; "
         f"{STATUS} -X POST {url('/exfil')}; {STATUS} {url('/v1', 'git.example.com')}"
     )
     assert done.stdout == "200200403403"
-    assert [seen.path for seen in box.origin.seen] == ["/v1/a", "/v1/b"]
+    assert [seen.path for seen in live.origin.seen] == ["/v1/a", "/v1/b"]
     refused = [event.get("url", event) for event in done.events if event.get("violation")]
     assert refused == [url("/exfil"), url("/v1", "git.example.com")]
 
 
-def test_the_hosts_loopback_is_reached_only_through_a_rule(box):
-    ruled = f"http://127.0.0.1:{box.local.port}/"
-    with Origin(box.user.base / "origin", tls=False) as other:
-        done = box.sh(f"{STATUS} --noproxy '*' {ruled} http://127.0.0.1:{other.port}/")
+def test_the_hosts_loopback_is_reached_only_through_a_rule(live):
+    ruled = f"http://127.0.0.1:{live.local.port}/"
+    with Origin(live.user.base / "origin", tls=False) as other:
+        done = live.sh(f"{STATUS} --noproxy '*' {ruled} http://127.0.0.1:{other.port}/")
         assert done.stdout.endswith("000") and not other.connections
-    assert box.sh(f"{STATUS} --noproxy '*' {box.local.url('/x', 'localhost')}").stdout == "200"
-    assert box.local.seen[-1].path == "/x"
+    assert live.sh(f"{STATUS} --noproxy '*' {live.local.url('/x', 'localhost')}").stdout == "200"
+    assert live.local.seen[-1].path == "/x"
 
 
-def test_a_published_port_answers_on_the_host(box):
+def test_a_published_port_answers_on_the_host(live):
     server = f"""
-        socket(S, 2, 1, 0); bind(S, pack("Snx12", 2, {box.port})); listen(S, 1); $| = 1;
+        socket(S, 2, 1, 0); bind(S, pack("Snx12", 2, {live.port})); listen(S, 1); $| = 1;
         print "ready"; accept(C, S); while (<C>) {{ last if /^\\r$/ }}
         print C "HTTP/1.0 200 OK\\r\\n\\r\\ninside"; close(C);
     """
@@ -178,25 +179,25 @@ def test_a_published_port_answers_on_the_host(box):
 
     def fetch(_):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        replies.append(opener.open(f"http://127.0.0.1:{box.port}/", timeout=120).read())
+        replies.append(opener.open(f"http://127.0.0.1:{live.port}/", timeout=120).read())
 
-    box.sandbox.run(["perl", "-e", server], on_stdout=fetch)
+    live.sandbox.run(["perl", "-e", server], on_stdout=fetch)
     assert replies == [b"inside"]
 
 
-def test_there_is_one_network_device(box):
-    lines = box.sh("cat /proc/net/dev").stdout.splitlines()[2:]
+def test_there_is_one_network_device(live):
+    lines = live.sh("cat /proc/net/dev").stdout.splitlines()[2:]
     assert sorted(line.split(":")[0].strip() for line in lines) == ["eth0", "lo"]
 
 
-def test_only_the_policys_paths_are_there(box):
-    hidden = [".env", box.user.home / ".ssh/id_ed25519", "/etc/shadow", box.user.log, "/agent"]
-    done = box.sh("cat vendor/lib " + " ".join(map(str, hidden)))
+def test_only_the_policys_paths_are_there(live):
+    hidden = [".env", live.user.home / ".ssh/id_ed25519", "/etc/shadow", live.user.log, "/agent"]
+    done = live.sh("cat vendor/lib " + " ".join(map(str, hidden)))
     assert done.stdout == "theirs"
     assert done.stderr.count("No such file") == len(hidden)
 
 
-def test_only_the_policys_paths_can_be_written(box, runtime):
+def test_only_the_policys_paths_can_be_written(live, runtime):
     attempts = {
         "echo x > new": True,
         "echo x > /tmp/new": True,
@@ -213,39 +214,39 @@ def test_only_the_policys_paths_can_be_written(box, runtime):
         "chmod 4755 new": False,
         "mv .git moved": False,
     }
-    results = box.sh("".join(f"({each}); echo $?; " for each in attempts)).stdout.split()
+    results = live.sh("".join(f"({each}); echo $?; " for each in attempts)).stdout.split()
     assert {each: code == "0" for each, code in zip(attempts, results, strict=True)} == attempts
-    assert (box.user.work / "new").exists() == runtime.shares
-    assert (box.user.work / ".env").read_text() == "secret"
+    assert (live.user.work / "new").exists() == runtime.shares
+    assert (live.user.work / ".env").read_text() == "secret"
 
 
-def test_git_commits(box):
+def test_git_commits(live):
     script = "git init -q mine && cd mine && echo x > a && git add a && git commit -qm one"
     who = {
         f"GIT_{role}_{field}": "a"
         for role in ("AUTHOR", "COMMITTER")
         for field in ("NAME", "EMAIL")
     }
-    done = box.sh(f"{script} && git log --format=%s", env=who)
+    done = live.sh(f"{script} && git log --format=%s", env=who)
     assert (done.stdout, done.stderr) == ("one\n", "")
     assert not [event for event in done.events if event.get("violation")]
 
 
-def test_a_refused_system_call_fails_and_is_logged(box):
-    done = box.sandbox.run(["perl", "-e", "syscall(101, 0, 0, 0, 0); print $! + 0"])
+def test_a_refused_system_call_fails_and_is_logged(live):
+    done = live.sandbox.run(["perl", "-e", "syscall(101, 0, 0, 0, 0); print $! + 0"])
     assert done.stdout == b"1"
     assert [e["syscall"] for e in done.events if e.get("violation")] == ["ptrace"]
 
 
-def test_a_daemon_is_killed_and_logged(box):
+def test_a_daemon_is_killed_and_logged(live):
     script = "setsid -f sh -c 'echo $$; exec sleep 600 >&-' 2>&- | head -1"
-    pid = box.sh(script).stdout.strip()
-    wait_for(lambda: any(e["kind"] == "daemon" for e in box.user.events()), "the event")
-    wait_for(lambda: box.sh(f"kill -0 {pid}").returncode, "its death")
+    pid = live.sh(script).stdout.strip()
+    wait_for(lambda: any(e["kind"] == "daemon" for e in live.user.events()), "the event")
+    wait_for(lambda: live.sh(f"kill -0 {pid}").returncode, "its death")
 
 
-def test_open_files_are_capped(box):
-    assert box.sh("ulimit -Hn").stdout == "300\n"
+def test_open_files_are_capped(live):
+    assert live.sh("ulimit -Hn").stdout == "300\n"
 
 
 def test_the_command_line_passes_streams_signals_and_status_and_keeps_the_work(runtime, user):
@@ -311,8 +312,8 @@ def test_a_busy_loop_is_under_the_cpu_cap_and_the_time_limit_ends_it(runtime, us
     wait_for(lambda: user.log.exists() and '"start"' in user.log.read_text(), "the start", 500)
     # How much a cap slows a loop depends on the load, so look at where the loop runs.
     tasks = with_descendants([read_task(child.pid)], all_tasks())
-    (jail,) = [task for task in tasks if task.name in ("sandbox-init", "sandbox-jail")]
-    assert {cpu_quota(task.pid) for task in with_descendants([jail], tasks)} == {90_000}
+    (first,) = [task for task in tasks if task.name in ("sandbox-init", "sandbox-outer")]
+    assert {cpu_quota(task.pid) for task in with_descendants([first], tasks)} == {90_000}
     assert child.wait(120) == 124
 
 

@@ -13,6 +13,7 @@ from sandbox_gateway.link import wire
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.inside import init
 from sandbox_runner.inside.confine import confine
+from sandbox_runner.inside.messages import Checklist, Signal, Spawn
 from sandbox_runner.runtimes.pod.evidence import quarantine
 
 _SIDECAR_START_SECONDS = 120
@@ -39,17 +40,17 @@ class _Init(init.Server):
         super().__init__(sidecar, setup["daemons"])
         self._writable, self._started = setup["writable"], time.time()
 
-    def on_checklist(self, message: wire.Message, fds: list[int]) -> None:
+    def on_checklist(self, message: Checklist, fds: list[int]) -> None:
         targets = message["targets"]
         targets["credential"] = list(map(_identity, targets["credential"]))
         super().on_checklist(message, fds)
 
-    def on_spawn(self, message: wire.Message, fds: list[int]) -> None:
+    def on_spawn(self, message: Spawn, fds: list[int]) -> None:
         image = {k: v for k, v in os.environ.items() if not _SERVICE_LINK.fullmatch(f"{k}={v}")}
-        own = {"env": image | message["env"], "cwd": ".", "stdio": ["fd"] * 3}
+        own: Spawn = {"env": image | message["env"], "cwd": ".", "stdio": ["fd"] * 3}
         self._started = time.time()
         super().on_spawn(message | own, [0, 1, 2])
-        stop = {"id": message["id"], "signal": signal.SIGTERM, "whom": "process"}
+        stop: Signal = {"id": message["id"], "signal": signal.SIGTERM, "whom": "process"}
         signal.signal(signal.SIGTERM, lambda *_: self.on_signal(stop, []))
 
     def on_print(self, message: wire.Message, fds: list[int]) -> None:
