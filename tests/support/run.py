@@ -27,7 +27,7 @@ class Run(contextlib.AbstractContextManager):
         self.port, self.dns = last.getsockname()[1], dns.getsockname()
         fd = open_log(self.log)
         try:
-            self.link.attach("sandbox", parse_policy(text), sockets, fd)
+            self.link.attach("box", parse_policy(text), sockets, fd)
             self.setup = self.link.attached()
         except LinkError:
             self.link.close()
