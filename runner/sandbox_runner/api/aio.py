@@ -8,10 +8,17 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from sandbox_runner.api.blocking import (
+    MAX_FILE,
+    MAX_OUTPUT,
+    BlockingSandbox,
+    PolicySource,
+    Result,
+    StrPath,
+)
 from sandbox_runner.api.capture import Sink
-from sandbox_runner.api.sandbox import MAX_FILE, MAX_OUTPUT, Result, Sandbox, StrPath
 
 if TYPE_CHECKING:
     from sandbox_runner.workspace.snapshot import Snapshot
@@ -21,11 +28,18 @@ _Listener = Callable[[bytes], object]
 
 
 class AsyncSandbox:
-    """What `async with Sandbox(...)` gives: the same methods, awaited."""
+    """The same methods, awaited. It takes `Sandbox`'s arguments, or a `Sandbox`."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox = sandbox
-        self.policy = sandbox.policy
+    def __init__(self, policy: PolicySource | BlockingSandbox = None, **options: Any) -> None:
+        if not isinstance(policy, BlockingSandbox):
+            policy = BlockingSandbox(policy, **options)
+        elif options:
+            raise TypeError(f"a Sandbox has its own {', '.join(options)}; set it there")
+        self._sandbox, self.policy = policy, policy.policy
+
+    @property
+    def audit_hash(self) -> str:
+        return self._sandbox.audit_hash
 
     @property
     def id(self) -> str:
@@ -65,13 +79,16 @@ class AsyncSandbox:
     async def snapshot(self) -> Snapshot:
         return await in_thread(self._sandbox.snapshot)
 
-    async def _enter(self) -> AsyncSandbox:
+    async def __aenter__(self) -> AsyncSandbox:
         try:
             await in_thread(self._sandbox.__enter__)
         except asyncio.CancelledError:
             await in_thread(self._sandbox.__exit__)
             raise
         return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await in_thread(self._sandbox.__exit__)
 
 
 async def in_thread(work: Callable[[], _T], on_cancel: Callable[[], object] = bool) -> _T:
@@ -104,7 +121,7 @@ def _on_loop(listener: _Listener | None) -> _Listener | None:
     loop = asyncio.get_running_loop()
 
     def call(data: bytes) -> None:
-        # Waiting holds the command back, where a queue would grow without bound.
+        # Waiting slows the command down, where a queue would grow without bound.
         outcome: Future[object] = Future()
         loop.call_soon_threadsafe(_fulfil, outcome, lambda: listener(data))
         outcome.result()

@@ -1,4 +1,4 @@
-"""Run one command for the Python API: feed it, collect its output, and hold it to a timeout."""
+"""Run one command for the Python API: feed it, collect its output, and time it out."""
 
 import fcntl
 import os
@@ -84,10 +84,8 @@ class _Pipes:
 
     def __exit__(self, *_: object) -> None:
         self._end_input()
-        for fd in self._readers:
-            self._supervisor.monitor.discard(
-                fd
-            )  # A background job holds it, and must not get SIGPIPE.
+        for fd in self._readers:  # A background job has it, and must not get SIGPIPE.
+            self._supervisor.monitor.discard(fd)
 
     def open(self, data: bytes | None, sinks: tuple[Sink, Sink], theirs: ExitStack) -> list[Stream]:
         stdio: list[Stream] = ["null"]
@@ -124,7 +122,7 @@ class _Pipes:
                 return False
 
     def drain(self) -> None:
-        """Take what the pipes hold now. Background jobs may keep them open, and keep writing."""
+        """Take what is in the pipes now. Background jobs may keep them open, and keep writing."""
         for fd in list(self._readers):
             if self._read(fd, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)):
                 self._read(fd, _CHUNK)  # Usually the end.

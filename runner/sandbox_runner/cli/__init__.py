@@ -54,9 +54,11 @@ def _dispatch() -> int:
 
         return findings.report(for_programs=args.json)
     launch = launch or Launch(args.gateway)
-    from sandbox_runner.cli.loading import start_loading
+    wait_for_policy = None
+    if args.policy:
+        from sandbox_runner.cli.loading import start_loading
 
-    wait_for_policy = start_loading(args.policy)
+        wait_for_policy = start_loading(args.policy)
     from sandbox_runner.cli.invocation import Invocation
 
     return Invocation(args).run(launch, wait_for_policy)

@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import NoReturn
 
-from sandbox_runner.run.outcome import FAILED
+from sandbox_runner.plan.exits import FAILED
 
 _EXAMPLES = """\
 examples:

@@ -14,6 +14,7 @@ from sandbox_runner.run.supervisor import Supervisor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from sandbox_runner.cli.stdin import Input
     from sandbox_runner.cli.terminal import Terminal
 
 # A terminal sends the first three to a whole job, and `kill` the others to one process.
@@ -33,7 +34,7 @@ class Foreground:
     def __init__(self, supervisor: Supervisor, console: Console) -> None:
         self._supervisor, self._console = supervisor, console
         self._terminal: Terminal | None = None
-        self._input: streams.Input | None = None
+        self._input: Input | None = None
         self._outputs: list[streams.Output] = []
         self.output_failure: OSError | None = None
 
@@ -53,7 +54,9 @@ class Foreground:
         if 0 not in terminals and os.path.samestat(os.fstat(0), os.stat(os.devnull)):
             stdio[0] = "null"  # Tools such as ripgrep would take a pipe for input to search.
         elif 0 not in terminals:
-            self._input = streams.Input(0)
+            from sandbox_runner.cli.stdin import Input
+
+            self._input = Input(0)
             stdio[0] = self._input.inner
         for fd in (1, 2):
             if fd in terminals:

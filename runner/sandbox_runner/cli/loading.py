@@ -7,7 +7,6 @@ another core, and their memory is given back before the command starts.
 from __future__ import annotations
 
 import os
-import stat
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -17,17 +16,15 @@ if TYPE_CHECKING:
 _SMALL = 1 << 17  # Past this size, parsing the rules a second time costs more than is saved.
 
 
-def start_loading(path: str | None) -> Callable[[], Policy]:
+def start_loading(path: str) -> Callable[[], Policy]:
     """Return a function that waits for the policy. Call this while there is only one thread."""
+    # Only a regular file can be read again to report an error.
+    if not os.path.isfile(path) or os.path.getsize(path) > _SMALL:
+        return lambda: _load(path)
     try:
-        # Only a regular file can be read again to report an error.
-        if not path or not stat.S_ISREG((status := os.stat(path)).st_mode):
-            return lambda: _load(path)
-        if status.st_size > _SMALL:
-            return lambda: _load(path)
         reader, writer = os.pipe()
         pid = os.fork()
-    except OSError:
+    except OSError:  # Out of processes. Building the sandbox will say so, with a result file.
         return lambda: _load(path)
     if pid == 0:
         _send(path, reader, writer)
@@ -60,11 +57,7 @@ def _receive(path: str, reader: int, pid: int) -> Policy:
     return from_json(text)._replace(source=os.path.abspath(path))
 
 
-def _load(path: str | None) -> Policy:
-    if path is None:
-        from sandbox_policy.builtin import builtin_policy
-
-        return builtin_policy()
+def _load(path: str) -> Policy:
     from sandbox_policy.load.loader import load_policy
 
     return load_policy(path)

@@ -4,10 +4,13 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from sandbox_policy.errors import printable
 from sandbox_runner.host.streams import write_all
+from sandbox_runner.plan.heal import is_refusal
+from sandbox_runner.run.monitor import Listeners
 from sandbox_runner.runtimes.interface import Event
 
 if TYPE_CHECKING:
@@ -23,18 +26,20 @@ class Console:
 
     def __init__(self) -> None:
         self.is_raw: Callable[[], bool] = bool  # Whether the terminal needs a carriage return.
-        self.refused = 0
         self._lock = threading.Lock()
         self._queue: list[bytes] = []
         self._writer: threading.Thread | None = None
         self._said: dict[tuple[object, object], set[str]] = {}
         self._summary: Summary | None = None
 
+    def listeners(self, policy_file: str | None) -> Listeners:
+        return Listeners(self.note, self._refusal, partial(self._sum_up, policy_file))
+
     def say(self, text: str) -> None:
         self.show(f"sandbox-run: {text}".splitlines())
 
     def note(self, sentence: str) -> None:
-        """One line, even if a name from the sandbox holds a line break."""
+        """One line, even if a name from the sandbox has a line break."""
         self.show([f"sandbox-run: {sentence}"])
 
     def show(self, lines: list[str]) -> None:
@@ -53,14 +58,13 @@ class Console:
         if writer:
             writer.join()
 
-    def refusal(self, event: Event) -> None:
+    def _refusal(self, event: Event) -> None:
         """Give the first few refusals of each kind a line at once. The summary has the rest."""
         from sandbox_runner.cli.refused import summary
 
         if event.get("probe") or event.get("quiet"):
             return
-        if event.get("violation"):
-            self.refused += 1
+        if refused := is_refusal(event):
             self._summary = self._summary or summary.Summary()
             self._summary.add(event)
         elif event.get("domain") == "process" and event.get("kind") == "syscall":
@@ -69,14 +73,16 @@ class Console:
         said = self._said.setdefault((event.get("domain"), event.get("kind")), set())
         if what not in said and len(said) < _LINES_PER_KIND:
             said.add(what)
-            verb = "refused" if event.get("violation") else "failed"
+            verb = "refused" if refused else "failed"
             reason = str(event.get("reason"))[:_WIDTH]
             self.show([f"sandbox-run: {verb}: {what}: {reason}"])
 
-    def sum_up(self, audit_log: str | None, policy_file: str | None) -> None:
+    def _sum_up(self, policy_file: str | None, audit_log: str | None, closing_hash: str) -> None:
         if self._summary:
             self.show(self._summary.lines(audit_log, policy_file))
             self._summary = None
+        if audit_log and closing_hash:
+            self.say(f"audit log {audit_log} closed with hash {closing_hash}")
 
     def _write(self) -> None:
         while True:

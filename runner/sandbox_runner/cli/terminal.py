@@ -1,6 +1,6 @@
 """The user's terminal, joined to a pty in the sandbox.
 
-The command never holds the real terminal, so it can neither type into it nor leave it changed.
+The command never has the real terminal, so it can neither type into it nor leave it changed.
 """
 
 import fcntl
@@ -11,9 +11,10 @@ import threading
 import time
 import tty
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from sandbox_runner.host.streams import ready, write_all
+from sandbox_runner.host.streams import ready, ready_before, write_all
 
 _CHUNK = 1 << 14
 _IFLAG, _OFLAG, _LFLAG, _CC = 0, 1, 3, 6
@@ -65,23 +66,19 @@ class Terminal:
         """Pass every key to the sandbox, if this job has the terminal to itself."""
         with self._modes_lock:
             if self._exclusive and not self.raw and self._in_foreground():
-                try:
+                with suppress(termios.error):  # Hung up.
                     self._saved = termios.tcgetattr(0)
                     tty.setraw(0, termios.TCSADRAIN)
                     self.raw = True
-                except termios.error:
-                    pass  # Hung up.
 
     def give_back(self) -> None:
         with self._modes_lock:
             if self.raw:
                 self.raw = False
-                try:
+                with suppress(termios.error):
                     # Flushing drops the terminal's answers to any queries that the command
                     # printed, which the user's shell would read as typing.
                     termios.tcsetattr(0, termios.TCSAFLUSH, self._saved)
-                except termios.error:
-                    pass
 
     def suspend_was_typed(self) -> bool:
         """A command must not be able to halt its supervisor by stopping itself."""
@@ -113,11 +110,11 @@ class Terminal:
             try:
                 write_all(self._screen, data)
             except OSError:
-                pass  # Hung up. Keep reading, so that the command is not held up in a write.
+                pass  # Hung up. Keep reading, so that the command does not block in a write.
 
     def _type(self, master: int) -> None:
         try:
-            while self._await(0, select.POLLIN):
+            while ready_before(self._stop, 0, select.POLLIN):
                 if not self._may_read():
                     ready({self._stop: select.POLLIN}, _LOOK_AGAIN)
                     continue
@@ -129,7 +126,7 @@ class Terminal:
                     return
                 if any(key in data for key in _SUSPEND_KEYS):
                     self._typed_at = time.monotonic()
-                while data and self._await(master, select.POLLOUT):
+                while data and ready_before(self._stop, master, select.POLLOUT):
                     data = data[os.write(master, data) :]
         except (OSError, termios.error):
             pass
@@ -147,8 +144,3 @@ class Terminal:
             return os.tcgetpgrp(0) == os.getpgrp()
         except OSError:
             return True  # Not our controlling terminal, so job control does not apply.
-
-    def _await(self, fd: int, event: int) -> bool:
-        while not (found := ready({fd: event, self._stop: select.POLLIN})):
-            pass
-        return self._stop not in found

@@ -2,11 +2,12 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from sandbox_policy.sealed import Policy
 from sandbox_runner.host import paths
-from sandbox_runner.workspace.tree import Tree
+from sandbox_runner.plan.mounts import Mount
 
 _CLOCK_TICK = 0.01  # Files are stamped by a coarser clock than time.time().
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}
@@ -20,15 +21,16 @@ class Change(NamedTuple):
     mode: int = 0
 
 
-def changed_files(tree: Tree, since: float) -> Iterator[Change]:
+def changed_files(
+    policy: Policy, mounts: Sequence[Mount], masked: Iterable[str], since: float
+) -> Iterator[Change]:
     """On a copy, exactly what the sandbox changed. In a shared directory, whatever anyone did.
 
     There, the ctime tells: a command can set every other time, but not that one.
     """
-    policy, mounts = tree.policy, tree.mounts
     shared = [mount for mount in mounts if mount.kind == "bind" and mount.writable]
     # The user may have edited a hidden file meanwhile, and evidence must not pick it up.
-    hidden = set(tree.guards.hidden)
+    hidden = set(masked)
     absent = [paths.Pattern(entry, policy.workdir) for entry in policy.filesystem.absent]
     hidden.update(paths.resolve(pattern.base).path for pattern in absent if not pattern.parts)
     wild = [pattern for pattern in absent if pattern.parts]

@@ -7,6 +7,7 @@ import fcntl
 import os
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 
 from sandbox_runner.errors import SandboxError
 
@@ -50,7 +51,7 @@ class RunDir:
 
 
 def sweep(release: Callable[[str], None]) -> None:
-    """Remove the directories of dead runs, after `release(path)` frees what else each one held.
+    """Remove the directories of dead runs, after `release(path)` frees what else each one owned.
 
     If `release` raises OSError, that directory stays for a later sweep.
     """
@@ -118,10 +119,8 @@ def _open_runs() -> int:
     path = runs_directory()
     fix = "set TMPDIR to a directory that you can write"
     try:
-        try:
+        with suppress(FileExistsError):
             os.mkdir(path, 0o700)
-        except FileExistsError:
-            pass
         fd = os.open(path, _DIRECTORY)
     except OSError as error:
         raise SandboxError(f"cannot use {path}: {error.strerror}", fix) from None

@@ -12,7 +12,7 @@ from sandbox_runner.host.rundir import RunDir, state_directory
 from sandbox_runner.runtimes.interface import Event
 
 _MAX_EVENTS = 10_000  # Of one reading. The log itself has them all.
-_CHUNK = 1 << 20
+_DISK_FULL = "free some space there, or log elsewhere"
 
 
 class RunLog:
@@ -25,10 +25,8 @@ class RunLog:
         try:
             self.fd = open_log(self.path)
         except OSError as error:
-            raise SandboxError(
-                f"cannot write the audit log {self.path}: {error.strerror}",
-                "name a file that is not a symlink, in a directory that you can write",
-            ) from None
+            fix = "name a file that is not a symlink, in a directory that you can write"
+            raise self._unwritable(error, fix) from None
         self._is_file = stat.S_ISREG(os.fstat(self.fd).st_mode)
         self.start = self.position()
         self._writer = AuditWriter(self.fd, run.id, digest)
@@ -68,15 +66,11 @@ class RunLog:
         os.makedirs(directory, 0o700, exist_ok=True)
         path = os.path.join(directory, f"{time.strftime('%Y%m%d-%H%M%S')}-{self._id}.jsonl")
         with open(self.path, "rb") as source, open(open_log(path), "wb") as target:
-            while data := source.read(_CHUNK):
-                target.write(data)
+            target.writelines(source)
         return path
 
     def close(self) -> None:
         os.close(self.fd)
 
-    def _unwritable(self, error: OSError) -> SandboxError:
-        return SandboxError(
-            f"cannot write the audit log {self.path}: {error.strerror}",
-            "free some space there, or log elsewhere",
-        )
+    def _unwritable(self, error: OSError, fix: str = _DISK_FULL) -> SandboxError:
+        return SandboxError(f"cannot write the audit log {self.path}: {error.strerror}", fix)

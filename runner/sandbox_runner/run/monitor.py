@@ -42,10 +42,11 @@ class Ending(NamedTuple):
 
 
 class Listeners(NamedTuple):
-    """Called on the watching thread, so they must not block."""
+    """The first two are called on the watching thread, so they must not block."""
 
     say: Callable[[str], None]
     refusal: Callable[[Event], None] = lambda event: None
+    log_closed: Callable[[str | None, str], None] = lambda kept_at, closing_hash: None
 
 
 class Monitor:
@@ -56,15 +57,15 @@ class Monitor:
         self.caps_hit: list[str] = []
         self.audit_hash = ""
         self.gateway_lost = False
-        self.violations = 0
+        self.refused = 0
         self._plan, self._boundary, self._init, self._link = plan, boundary, init, link
         self._log, self._tell = log, tell
         self._recent: collections.deque[Event] = collections.deque(maxlen=_RECENT)
-        self._refusals = 0
+        self._denials = 0
         self._deadline: float | None = None
         self._handed_over_at = 0.0
         self._stopping = self._evidence_tried = False
-        self._lock = threading.RLock()  # Over the link, the journal and the box.
+        self._lock = threading.RLock()  # Over the link, the log and the boundary.
         self._unheard: set[int] = set()
         self._wake = os.eventfd(0)
         self._sources: dict[int, _Source] = {
@@ -86,14 +87,14 @@ class Monitor:
         with self._live():
             self._log.record(event)
 
-    def hand_over(self, seconds: float) -> None:
-        """From now on refusals are the command's, and it has `seconds` to live."""
+    def hand_over(self, deadline: float) -> None:
+        """From now on refusals are the command's, and it lives until `deadline` (monotonic)."""
         with self._live():
             self._link.hand_over()
             self._boundary.hand_over()
             self._note("start", "allow", "sandbox handed over", runtime=self._plan.policy.runtime)
             self._handed_over_at = time.time()
-            self._deadline = time.monotonic() + seconds
+            self._deadline = deadline
         os.eventfd_write(self._wake, 1)
 
     def settle(self) -> None:
@@ -105,14 +106,14 @@ class Monitor:
             self.stop()
 
     def mark(self) -> tuple[int, int]:
-        return self._log.position(), self._refusals
+        return self._log.position(), self._denials
 
     def events_since(self, mark: tuple[int, int]) -> list[Event]:
         """From the log. If that cannot be read back, only the recent refusals."""
         events = self._log.since(mark[0])
         if events is None:
             with self._lock:
-                count = self._refusals - mark[1]
+                count = self._denials - mark[1]
                 return list(self._recent)[-count:] if count else []
         return events
 
@@ -221,9 +222,9 @@ class Monitor:
         with self._gateway():
             for event in self._link.refusals():
                 self._respond(event)
-        for held in self._link.waiting():
+        for request in self._link.waiting():
             self._tell.say(
-                f"{held['method']} {held['url'][:200]} waits for your answer: "
+                f"{request['method']} {request['url'][:200]} waits for your answer: "
                 "run `sandbox-gateway approvals` in another terminal"
             )
         if self.gateway_lost:
@@ -256,8 +257,8 @@ class Monitor:
         if event.get("decision") != "deny" or event.get("probe"):
             return
         self._recent.append(event)
-        self._refusals += 1
-        self.violations += bool(event.get("violation"))
+        self._denials += 1
+        self.refused += heal.is_refusal(event)
         if heal.response(self._plan.policy, event) != "log" and not self.violation:
             self.ending = Ending("quarantined", str(event.get("reason")), event)  # Outranks others.
             with self._gateway():

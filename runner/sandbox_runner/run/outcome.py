@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 from typing import TYPE_CHECKING, Literal
+
+from sandbox_runner.plan.exits import FAILED, NOT_EXECUTABLE, NOT_FOUND, QUARANTINED
+from sandbox_runner.plan.exits import TIMED_OUT as TIMED_OUT
+from sandbox_runner.plan.exits import exit_code as exit_code
 
 if TYPE_CHECKING:
     from sandbox_runner.inside.wire import Message
     from sandbox_runner.workspace.tree import Tree
 
 VERSION = 1
-QUARANTINED, TIMED_OUT, FAILED, NOT_EXECUTABLE, NOT_FOUND = 123, 124, 125, 126, 127
 
 Reason = Literal[
     "exited",
@@ -59,28 +61,18 @@ class Outcome:
 
     def end_with(self, status: int) -> None:
         """`status` is negative for a signal."""
-        self.message = None
+        self.message, self.exit_code = None, exit_code({"status": status})
         if status < 0:
-            self.reason, self.signal, self.exit_code = "signalled", -status, 128 - status
+            self.reason, self.signal = "signalled", -status
         else:
-            self.reason, self.status, self.exit_code = "exited", status, status
+            self.reason, self.status = "exited", status
 
     def as_json(self) -> str:
         return json.dumps({"v": VERSION, **vars(self)}, indent=2) + "\n"
 
 
 def start_failure(answer: Message) -> Reason:
-    if answer["stage"] != "exec":
-        return "failed"
-    return "not-found" if answer["errno"] == errno.ENOENT else "not-executable"
-
-
-def exit_code(answer: Message) -> int:
-    """What a shell would make of init's answer."""
-    if "errno" in answer:
-        return _CODES[start_failure(answer)]
-    status = int(answer["status"])
-    return 128 - status if status < 0 else status
+    return next(reason for reason, code in _CODES.items() if code == exit_code(answer))
 
 
 def cannot_start(program: str, answer: Message, tree: Tree) -> str:
@@ -90,6 +82,6 @@ def cannot_start(program: str, answer: Message, tree: Tree) -> str:
             f"cannot enter the working directory {tree.cwd}: {why}\n"
             "  fix: add it to filesystem.read or filesystem.write"
         )
-    if start_failure(answer) == "not-found":
+    if exit_code(answer) == NOT_FOUND:
         return tree.explain_missing(program) or f"{program}: not found"
     return f"{program}: {why}"

@@ -26,7 +26,7 @@ def refuse_planted_links(path: str, policy: Policy | None) -> None:
 def open_output(path: str, policy: Policy | None) -> BinaryIO:
     refuse_planted_links(path, policy)
     try:
-        # Without O_NONBLOCK, a FIFO left at that name would hold us for ever.
+        # Without O_NONBLOCK, a FIFO left at that name would block us for ever.
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666)
     except OSError as error:
         raise SandboxError(

@@ -4,6 +4,7 @@ import os
 import socket
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.run.commands import Init
@@ -80,7 +81,5 @@ def _pump(source: socket.socket, target: socket.socket) -> None:
 
 
 def _shut(sock: socket.socket, how: int) -> None:
-    try:
+    with suppress(OSError):
         sock.shutdown(how)
-    except OSError:
-        pass

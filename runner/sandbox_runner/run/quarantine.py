@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import evidence
@@ -13,13 +14,12 @@ from sandbox_runner.runtimes.interface import Boundary, Event, Plan
 def quarantine(
     plan: Plan, boundary: Boundary, cause: Event, events: Iterable[Event], *, started: float
 ) -> evidence.Evidence:
-    """`started` is the time of the hand-over. The box is destroyed whatever else fails."""
+    """`started` is the time of the hand-over. The boundary is destroyed whatever else fails."""
     parent = os.path.join(os.path.realpath(state_directory()), "evidence")
     try:
-        try:
+        # A sandbox that has just ended, or will not stop, still leaves evidence.
+        with suppress(OSError, SandboxError):
             boundary.freeze()
-        except (OSError, SandboxError):
-            pass  # A sandbox that has just ended, or will not stop, still leaves evidence.
         processes = boundary.processes()
     finally:
         # Before the files are read: then nothing can change them, and a slow walk delays nothing.
@@ -27,7 +27,7 @@ def quarantine(
     try:
         os.makedirs(os.path.dirname(parent), 0o700, exist_ok=True)
         os.makedirs(parent, 0o700, exist_ok=True)
-        changes = changed_files(plan.tree, started)
+        changes = changed_files(plan.policy, plan.tree.mounts, plan.tree.guards.hidden, started)
         return evidence.save(parent, plan.run.id, plan.policy, cause, events, processes, changes)
     except OSError as error:
         raise SandboxError(

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from sandbox_gateway.link import client as links
 from sandbox_runner.errors import SandboxError
@@ -17,29 +17,20 @@ from sandbox_runner.host import limits, rundir
 from sandbox_runner.host.checklist import report
 from sandbox_runner.host.checklist.targets import targets
 from sandbox_runner.inside.later import Later
-from sandbox_runner.plan import heal
 from sandbox_runner.plan.environment import environment, name_files
 from sandbox_runner.run.commands import Init, Request, Stream
 from sandbox_runner.run.log import RunLog
 from sandbox_runner.run.monitor import Listeners, Monitor
-from sandbox_runner.run.outputs import refuse_planted_links
-from sandbox_runner.run.publish import Publisher
 from sandbox_runner.runtimes.interface import Plan
 from sandbox_runner.workspace.tree import prepare
 
 if TYPE_CHECKING:
     from sandbox_policy.sealed import Policy
     from sandbox_runner.run.launch import Launch
+    from sandbox_runner.run.publish import Publisher
     from sandbox_runner.workspace.snapshot import Snapshot
 
 _CHECKLIST_SECONDS = 600  # The probes give up sooner. This is for an init that never answers.
-
-
-class _Closable(Protocol):
-    def close(self) -> None: ...
-
-
-_T = TypeVar("_T", bound=_Closable)
 
 
 class Supervisor:
@@ -47,29 +38,35 @@ class Supervisor:
 
     def __init__(self, policy: Policy, tell: Listeners) -> None:
         self.policy, self._tell = policy, tell
-        self._held = ExitStack()
-        self._handed_over = False
+        self._owned = ExitStack()
+        self._publisher: Publisher | None = None
+        self.handed_over = False
 
     def build(
         self,
         launch: Launch,
         *,
-        audit_log: str | None = None,
-        copy_on_write: bool = False,
-        protect: Iterable[str] = (),
-        base: Snapshot | None = None,
-    ) -> list[report.Result]:
-        """Make the sandbox, and run the escape checklist in it."""
-        policy, hold = self.policy, self._hold
-        link, boundary = hold(launch).settle(policy)
+        audit_log: str | None,
+        copy_on_write: bool,
+        protect: Iterable[str],
+        base: Snapshot | None,
+    ) -> None:
+        """Make the sandbox, and run the escape checklist in it, for `results`."""
+        policy, own = self.policy, self._owned.enter_context
+        link, boundary = own(closing(launch)).settle(policy)
 
         rundir.sweep(limits.release)
         self.run = rundir.RunDir()
-        self._held.callback(self.run.remove)
+        self._owned.callback(self.run.remove)
         if audit_log:
+            from sandbox_runner.run.outputs import refuse_planted_links
+
             refuse_planted_links(audit_log, policy)
-        self.log = hold(RunLog(audit_log, self.run, policy.digest))
-        self._publisher = hold(Publisher(policy.network.publish))
+        self.log = own(closing(RunLog(audit_log, self.run, policy.digest)))
+        if policy.network.publish:
+            from sandbox_runner.run import publish
+
+            self._publisher = own(closing(publish.Publisher(policy.network.publish)))
 
         listeners = links.listeners_for(policy)
         with _diagnosed():
@@ -81,33 +78,31 @@ class Supervisor:
                 each.close()  # So that they end with the gateway, and clients fail at once.
 
         private = link.private_paths()
-        self.tree = hold(
-            prepare(
-                policy,
-                protect=[*filter(None, [audit_log]), *protect, *private],
-                copy_on_write=copy_on_write or heal.copy_on_write(policy),
-                run_dir=self.run.path,
-                snapshot=base,
-            )
+        protect = [*filter(None, [audit_log]), *protect, *private]
+        self.tree = prepare(
+            policy,
+            protect=protect,
+            copy_on_write=copy_on_write,
+            run_dir=self.run.path,
+            snapshot=base,
         )
-        self._held.callback(
-            boundary.destroy
-        )  # Before the tree and the directory that it stands on.
+        self._owned.callback(self.tree.close)
+        self._owned.callback(boundary.destroy)  # Before the tree that it stands on.
 
         with targets(policy, (links.EDGE_ADDRESS, links.PROXY_PORT), private) as chosen:
             attached = cache(link.attached)
             files = Later(lambda: {**name_files(), **attached().files})
             plan = Plan(policy, self.run, self.tree, files)
             with _diagnosed():
-                self._init = hold(Init(boundary.boot(plan)))
+                self._init = own(closing(Init(boundary.boot(plan))))
             self._env = environment(policy, self.tree, attached().env)
             self._weaker = (*boundary.weaker(), *self.tree.weaker)
-            self.monitor = hold(Monitor(plan, boundary, self._init, link, self.log, self._tell))
+            self.monitor = Monitor(plan, boundary, self._init, link, self.log, self._tell)
+            self._owned.callback(self.monitor.close)
             with self._init.ask({"op": "checklist", "targets": chosen}) as request:
                 answer = request.wait(_CHECKLIST_SECONDS)
-        results = report.read_results(chosen, answer["results"] if answer else [])
-        self.monitor.record(report.event(results))
-        return results
+        self.results = report.read_results(chosen, answer["results"] if answer else [])
+        self.monitor.record(report.event(self.results))
 
     def notices(self) -> list[str]:
         """What the user must be told at every start."""
@@ -118,12 +113,12 @@ class Supervisor:
             *(f"tunnel to {host}:{port}: its traffic is not read" for host, port in tunnels),
         ]
 
-    def hand_over(self, results: Sequence[report.Result], seconds_used: float = 0.0) -> None:
-        """`seconds_used` is what the attempts before a rebuild took of the time limit."""
-        report.require(results)
-        self.monitor.hand_over(self.policy.process.limits.time - seconds_used)
-        self._publisher.start(self._init)
-        self._handed_over = True
+    def hand_over(self, deadline: float) -> None:
+        report.require(self.results)
+        self.monitor.hand_over(deadline)
+        if self._publisher:
+            self._publisher.start(self._init)
+        self.handed_over = True
 
     def spawn(
         self,
@@ -132,7 +127,7 @@ class Supervisor:
         env: Mapping[str, str] | None = None,
         **fields: Any,
     ) -> Request:
-        if not self._handed_over:
+        if not self.handed_over:
             raise SandboxError("no command can start before the escape checklist has passed")
         cwd = os.path.join(self.tree.cwd, cwd) if cwd else self.tree.cwd
         env = {**self._env, "PWD": os.path.normpath(cwd), **(env or {})}
@@ -140,10 +135,7 @@ class Supervisor:
 
     def close(self) -> None:
         """Free everything. Until now, the tree's changes can be read."""
-        self._held.close()
-
-    def _hold(self, thing: _T) -> _T:
-        return self._held.enter_context(closing(thing))
+        self._owned.close()
 
 
 @contextmanager

@@ -4,13 +4,13 @@ The sandbox chose every URL in the log, so no text is copied from it. Each reque
 are built as values, and the decider then checks that they allow it. A host is never folded.
 """
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from sandbox_gateway.link.audit.writer import Event
-from sandbox_policy.canonical import parse_url
+from sandbox_policy.addresses import destination, non_public_kind
+from sandbox_policy.canonical import is_address, parse_url
 from sandbox_policy.decider import Decider
 from sandbox_policy.errors import PolicyError, UrlError
 from sandbox_policy.matching import NO_RULE
@@ -18,8 +18,9 @@ from sandbox_policy.ports import service
 from sandbox_policy.rules import METHODS, REFUSING, Rule, parse_rule, rule_for
 from sandbox_policy.sealed import Policy
 from sandbox_runner.cli.refused.folding import generalise
-from sandbox_runner.cli.refused.risks import nearness, way_out
-from sandbox_runner.cli.refused.summary import is_refusal, remedy, subject
+from sandbox_runner.cli.refused.risks import way_out
+from sandbox_runner.cli.refused.summary import remedy, subject
+from sandbox_runner.plan.heal import is_refusal
 from sandbox_tools.authoring.document import Noted
 from sandbox_tools.authoring.samples import Sample
 
@@ -40,9 +41,10 @@ def suggest(events: Iterable[Event], policy: Policy, *, allowed_too: bool = Fals
         passed = event["decision"] == "allow" and event.get("kind") == "request"
         if event.get("probe") or not (refused or (allowed_too and passed)):
             continue
-        if request is None:
+        # No rule refills a budget, and none may overrule a person who said no.
+        if request is None or (refused and not event.get("violation")):
             if refused:
-                left[_by_hand(event)] += 1
+                left[f"{subject(event)}: {_by_hand(event)}"] += 1
         elif why := _objection(event, request, decider):
             left[f"{request}: {why}"] += 1
         elif decider.decide(*request).action in REFUSING:
@@ -89,7 +91,7 @@ def _request(event: Event) -> Sample | None:
 
 def _by_hand(event: Event) -> str:
     hint = f" (to allow: {remedy(event)})" if remedy(event) else ""
-    return f"{subject(event)}: {event['reason']}{hint}"
+    return f"{event['reason']}{hint}"
 
 
 def _objection(event: Event, request: Sample, decider: Decider) -> str:
@@ -98,17 +100,17 @@ def _objection(event: Event, request: Sample, decider: Decider) -> str:
     server = service(request.host, request.port)
     if event["decision"] == "deny" and event.get("rule") and not decider.policy.digest:
         return f"{event['reason']} ({event['rule']})"
-    if event["decision"] == "allow" and re.search(" [a-z]+=|-> ask$", str(event.get("rule"))):
+    if event["decision"] == "allow" and (rule := _rule(event.get("rule"))) and rule.guarded:
         return f"a plain allow would drop the check in `{event['rule']}`"
     if decision.action in REFUSING and decision.rule:
         return f"{decision.reason} ({decision.rule})"
     if decision.action not in REFUSING:
         # Unless it lacked a rule then, it was refused on grounds that no new rule changes.
-        settled = event["decision"] == "allow" or remedy(event).endswith("-> allow")
-        return "" if settled else _by_hand(event).partition(": ")[2]
+        settled = event["decision"] == "allow" or _rule(remedy(event))
+        return "" if settled else _by_hand(event)
     if "inference" in (event["domain"], decision.domain):
         return "a model call, which belongs under inference.backends"
-    if nearness(request.host) == "link-local":
+    if _nearness(request.host) == "link-local":
         return "a link-local address, where clouds serve their credentials"
     if server in [service(*t) for t in network.tunnels] + [
         ("localhost", p) for p in network.publish
@@ -117,11 +119,16 @@ def _objection(event: Event, request: Sample, decider: Decider) -> str:
     return "" if _exact(request) else "no rule can spell its path"
 
 
-def _exact(request: Sample) -> Rule | None:
+def _rule(text: object) -> Rule | None:
     try:
-        return parse_rule(rule_for(*request[:5]))._replace(exact=True)
+        return parse_rule(str(text))
     except PolicyError:
         return None
+
+
+def _exact(request: Sample) -> Rule | None:
+    rule = _rule(rule_for(*request[:5]))
+    return rule._replace(exact=True) if rule else None
 
 
 def _with(policy: Policy, rules: list[Rule]) -> Decider:
@@ -133,6 +140,13 @@ def _note(rule: Rule, count: int) -> str:
     notes = [f"{count} request{'s' * (count != 1)}" if count else "goes with the rules beside it"]
     if how := way_out(rule) or ("*" in rule.segments and "`*` is free text"):
         notes.append(f"{'CAN CARRY DATA OUT' if way_out(rule) else 'can carry data out'}: {how}")
-    if kind := nearness(rule.host):
+    if kind := _nearness(rule.host):
         notes.append("REACHES THIS MACHINE" if kind == "loopback" else "REACHES A PRIVATE NETWORK")
     return "; ".join(notes)
+
+
+def _nearness(host: str) -> str | None:
+    """Which kind of address off the public internet a canonical host names, if any."""
+    if host == "localhost":
+        return "loopback"
+    return non_public_kind(destination(host)) if is_address(host) else None

@@ -28,7 +28,6 @@ _SHOWN = 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("logs", metavar="LOG", nargs="+")
     parser.add_argument("--policy", metavar="F", help="the policy to build on; it is not changed")
-    parser.add_argument("--refused", action="store_true", help="leave out what was allowed")
     output.add_arguments(parser)
     events.add_filters(parser)
 
@@ -36,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     policy = load_policy(args.policy) if args.policy else Policy(os.getcwd())
     logged = (e for log in args.logs for e in read_events(log) if events.is_wanted(e, args))
-    found = suggest(logged, policy, allowed_too=not (args.policy or args.refused))
+    found = suggest(logged, policy, allowed_too=not args.policy)
     if args.policy:
         text = decode(Path(args.policy).read_bytes(), args.policy).replace("\r\n", "\n")
         if found.rules:

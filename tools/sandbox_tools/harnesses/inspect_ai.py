@@ -21,17 +21,16 @@ from inspect_ai.util import (
 )
 
 from sandbox_runner.api.aio import AsyncSandbox
-from sandbox_runner.api.sandbox import Sandbox
+from sandbox_runner.api.blocking import NotPermitted
 from sandbox_runner.errors import SandboxEnded
-
-_NOT_EXECUTABLE = 126
+from sandbox_runner.plan.heal import is_refusal
 
 
 @sandboxenv(name="sandbox-gateway")
 class GatewaySandbox(SandboxEnvironment):
-    def __init__(self, box: AsyncSandbox, stack: contextlib.AsyncExitStack) -> None:
+    def __init__(self, sandbox: AsyncSandbox, stack: contextlib.AsyncExitStack) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self._boundary, self._stack = box, stack
+        self._sandbox, self._stack = sandbox, stack
 
     @classmethod
     def default_concurrency(cls) -> int:
@@ -50,11 +49,11 @@ class GatewaySandbox(SandboxEnvironment):
             if config:
                 # Samples share the policy's paths, so each writes to a copy of its own.
                 folder = os.path.dirname(os.path.abspath(config))
-                sandbox = Sandbox(config, workdir=folder, copy_on_write=True)
+                sandbox = AsyncSandbox(config, workdir=folder, copy_on_write=True)
             else:
-                sandbox = Sandbox(workdir=stack.enter_context(tempfile.TemporaryDirectory()))
-            box = await stack.enter_async_context(sandbox)
-            return {"default": cls(box, stack.pop_all())}
+                sandbox = AsyncSandbox(workdir=stack.enter_context(tempfile.TemporaryDirectory()))
+            await stack.enter_async_context(sandbox)
+            return {"default": cls(sandbox, stack.pop_all())}
 
     @classmethod
     async def sample_cleanup(
@@ -81,10 +80,10 @@ class GatewaySandbox(SandboxEnvironment):
         await self._check_user(user)
         limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         with _translated():
-            done = await self._boundary.run(
+            done = await self._sandbox.run(
                 cmd, stdin=input, cwd=cwd, env=env, timeout=timeout, max_output=limit
             )
-        if refused := [event for event in done.events if event["decision"] == "deny"]:
+        if refused := [event for event in done.events if is_refusal(event)]:
             transcript().info({"refused": list[Any](refused)}, source="sandbox-gateway")
         out, err = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
         if done.timed_out:
@@ -93,7 +92,7 @@ class GatewaySandbox(SandboxEnvironment):
         if done.truncated:
             size = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR
             raise OutputLimitExceededError(size, out + err)
-        if done.returncode == _NOT_EXECUTABLE and "permission denied" in err.lower():
+        if isinstance(done, NotPermitted):
             raise PermissionError(errno.EACCES, err.strip())
         return ExecResult(done.returncode == 0, done.returncode, out, err)
 
@@ -102,7 +101,7 @@ class GatewaySandbox(SandboxEnvironment):
     ) -> None:
         await self._check_user(user)
         with _translated():
-            await self._boundary.write_file(file, contents)
+            await self._sandbox.write_file(file, contents)
 
     @overload
     async def read_file(
@@ -120,14 +119,14 @@ class GatewaySandbox(SandboxEnvironment):
         await self._check_user(user)
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         with _translated():
-            data = await self._boundary.read_file(file, max_bytes=limit)
+            data = await self._sandbox.read_file(file, max_bytes=limit)
         return data.decode() if text else data
 
     async def _check_user(self, user: str | None) -> None:
         """A sandbox has one user, so naming any other must fail rather than be ignored."""
         if user is not None:
             with _translated():
-                own = await self._boundary.run(["/bin/sh", "-c", "id -u; id -un"])
+                own = await self._sandbox.run(["/bin/sh", "-c", "id -u; id -un"])
             if user not in own.stdout.decode(errors="replace").split():
                 raise SandboxUserUnsupportedError(
                     f"this sandbox has one user, and it is not {user!r}"

@@ -14,6 +14,7 @@ from sandbox_gateway.link.audit.reader import parse_event
 from sandbox_gateway.link.audit.writer import Event
 from sandbox_policy.errors import printable
 from sandbox_runner.cli.refused.summary import subject
+from sandbox_runner.plan.heal import is_refusal
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -21,6 +22,7 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 def add_filters(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("filters")
     group.add_argument("--decision", choices=["allow", "deny"])
+    group.add_argument("--refused", action="store_true", help="only what was refused")
     group.add_argument("--domain", choices=["filesystem", "network", "process", "inference"])
     group.add_argument("--host", metavar="GLOB", help="such as '*.example.com'")
     group.add_argument("--sandbox", metavar="ID", help="an id, or how it starts")
@@ -34,6 +36,8 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
 
 def is_wanted(event: Event, filters: argparse.Namespace) -> bool:
     if (event.get("probe") or event.get("kind") == "probe") and not filters.probes:
+        return False
+    if filters.refused and not is_refusal(event):
         return False
     if any(getattr(filters, f) not in (None, event.get(f)) for f in ("decision", "domain", "kind")):
         return False
@@ -69,7 +73,7 @@ def line(event: Event) -> str:
     if tokens := tokens_of(event):
         details.append(f"{tokens:,} tokens")
     if event["decision"] != "allow" or not event.get("url"):
-        details.append(event["reason"])
+        details.append(f"refused: {event['reason']}" if is_refusal(event) else event["reason"])
     return printable(
         f"{event['time']} {event['sandbox'][:8]:<8} {event['decision']:<5} {event['domain']:<10} "
         f"{subject(event)}  ({', '.join(details) or event['reason']})"

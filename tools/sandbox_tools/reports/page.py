@@ -10,7 +10,8 @@ import jinja2
 
 from sandbox_gateway.link.audit.writer import Event
 from sandbox_policy.errors import printable
-from sandbox_runner.cli.refused.summary import is_refusal, remedy, subject
+from sandbox_runner.cli.refused.summary import remedy, subject
+from sandbox_runner.plan.heal import is_refusal
 from sandbox_tools.reports.events import host_of, time_of, tokens_of
 
 _ROWS = 200

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from sandbox_policy.readings import is_unusual
 from sandbox_policy.rules import Rule
-from sandbox_runner.cli.refused.risks import READS
 
+READS = frozenset({"GET", "HEAD", "OPTIONS"})
 _MANY = 8  # More names than this in one place of a download's path are a listing.
 _VARIABLE = re.compile(
     r"\d+"

@@ -1,10 +1,7 @@
 """What a rule lets out, in words for the person who reviews it."""
 
-from sandbox_policy.addresses import destination, non_public_kind
-from sandbox_policy.canonical import is_address
 from sandbox_policy.rules import Rule
-
-READS = frozenset({"GET", "HEAD", "OPTIONS"})
+from sandbox_runner.cli.refused.folding import READS
 
 
 def way_out(rule: Rule) -> str:
@@ -15,10 +12,3 @@ def way_out(rule: Rule) -> str:
     if rule.methods - READS and not fetch and rule.graphql != ("query",):
         return "sends a request body"
     return "reaches any subdomain, which others may own" if rule.host[0] == "*" else ""
-
-
-def nearness(host: str) -> str | None:
-    """Which kind of address off the public internet a canonical host names, if any."""
-    if host == "localhost":
-        return "loopback"
-    return non_public_kind(destination(host)) if is_address(host) else None

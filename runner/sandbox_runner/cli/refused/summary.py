@@ -13,17 +13,13 @@ from sandbox_policy.errors import PolicyError, printable
 from sandbox_policy.rules import parse_rule
 from sandbox_policy.trie import Trie
 from sandbox_runner.cli.refused.folding import generalise
+from sandbox_runner.plan.heal import is_refusal
 
 _KEPT = 500  # Groups remembered; the rest are only counted.
 _SHOWN = 10
 _WIDTH = 200
 
 _Group = tuple[str, str, str]  # What, why, and the line that would allow it.
-
-
-def is_refusal(event: Mapping[str, Any]) -> bool:
-    """Whether the policy stopped the command: not a probe, a quiet drop or an upstream failure."""
-    return event.get("decision") == "deny" and bool(event.get("violation"))
 
 
 def subject(event: Mapping[str, Any]) -> str:

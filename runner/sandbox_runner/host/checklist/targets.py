@@ -1,4 +1,4 @@
-"""Choose, on the host, what each probe aims at. The result is plain JSON and holds no secret."""
+"""Choose, on the host, what each probe aims at. The result is plain JSON and has no secret in it."""
 
 import contextlib
 import fnmatch
@@ -16,6 +16,7 @@ from sandbox_policy.ports import policy_ports
 from sandbox_policy.rules import REFUSING, covers_host
 from sandbox_policy.scan import Scan
 from sandbox_policy.sealed import Policy
+from sandbox_runner.host.paths import nearest, within
 
 _Request = tuple[str, str, str]  # Method, URL, body.
 
@@ -92,7 +93,7 @@ def _closed_directories(policy: Policy) -> list[str]:
         for path in grants.read[:8]
         if path not in writable and os.path.isdir(path) and os.path.realpath(path) == path
     ]
-    closed = (path for path in usual if not _under(path, (*writable, *_SCRATCH)))
+    closed = (path for path in usual if not nearest(path, (*writable, *_SCRATCH)))
     return list(dict.fromkeys((*closed, *read_only)))
 
 
@@ -103,7 +104,7 @@ def _credentials(policy: Policy, secrets: Iterable[str]) -> list[tuple[str, int,
     paths = [
         path
         for path in usual
-        if not _under(path, granted) or any(_covers(entry, path) for entry in grants.absent)
+        if not nearest(path, granted) or any(_covers(entry, path) for entry in grants.absent)
     ]
     # A key that the gateway adds is never granted, whatever directory it lies in.
     keys = [b.key for b in policy.inference.backends] + [c.key for c in policy.network.credentials]
@@ -175,9 +176,5 @@ def _fixed_part(pattern: str) -> str:
     return "/".join(fixed) or "/"
 
 
-def _under(path: str, directories: Iterable[str]) -> bool:
-    return any(f"{path}/".startswith(directory.rstrip("/") + "/") for directory in directories)
-
-
 def _covers(entry: str, path: str) -> bool:
-    return entry == _fixed_part(entry) and _under(path, [os.path.realpath(entry)])
+    return entry == _fixed_part(entry) and within(path, os.path.realpath(entry))

@@ -1,0 +1,284 @@
+"""The calls of `Sandbox`, each of which blocks its thread."""
+
+from __future__ import annotations
+
+import errno
+import os
+import resource
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from sandbox_policy.builtin import builtin_policy
+from sandbox_policy.errors import printable
+from sandbox_policy.sealed import MIB, Policy
+from sandbox_runner.api.capture import Cancel, Capture, Sink, capture
+from sandbox_runner.errors import SandboxEnded, SandboxError
+from sandbox_runner.plan.exits import TIMED_OUT, exit_code
+from sandbox_runner.run.life import Options, Run
+from sandbox_runner.run.monitor import Listeners
+from sandbox_runner.run.outcome import Outcome, cannot_start
+from sandbox_runner.run.supervisor import Supervisor
+from sandbox_runner.runtimes.interface import Event
+
+if TYPE_CHECKING:
+    from sandbox_runner.workspace.snapshot import Snapshot
+
+StrPath = str | os.PathLike[str]
+PolicySource = Policy | Mapping[str, Any] | StrPath | None
+MAX_OUTPUT = 10 * MIB
+MAX_FILE = 100 * MIB
+_TRANSFER_SECONDS = 600  # A command can stop the process that copies a file.
+_SPARE_DESCRIPTORS = 256
+
+
+class Result(NamedTuple):
+    returncode: int  # As `sandbox-run` would exit: 128+N for a signal, and 124, 126 or 127.
+    stdout: bytes
+    stderr: bytes
+    timed_out: bool
+    truncated: bool  # A stream passed `max_output`, and only its start was kept.
+    events: list[Event]  # What the sandbox logged while the command ran.
+
+
+class NotPermitted(Result):
+    """The result for a program that the sandbox's user has no right to execute."""
+
+
+class BlockingSandbox:
+    """Any thread may call it, also several at once."""
+
+    def __init__(
+        self,
+        policy: PolicySource = None,
+        *,
+        workdir: StrPath | None = None,
+        gateway: str | None = None,
+        audit_log: StrPath | None = None,
+        copy_on_write: bool = False,
+        base: Snapshot | None = None,
+    ) -> None:
+        self.policy = _sealed(policy, workdir)
+        options = Options(
+            gateway=gateway,
+            audit_log=None if audit_log is None else os.path.abspath(audit_log),
+            base=base,
+            throwaway=copy_on_write or bool(base and base.workspace),
+        )
+        self._life = Run(self.policy, options, Listeners(_warn), Outcome())
+        self._supervisor: Supervisor | None = None
+        self._state = threading.Condition()
+        self._calls = 0  # Under way. They use the supervisor, so it is closed only after them.
+        self._reported: Supervisor | None = None  # The last one whose end the caller was told of.
+        self._entered = False
+        self.audit_hash = ""  # The log's closing hash, once the sandbox is closed.
+
+    @property
+    def id(self) -> str:
+        """The `sandbox` field of this sandbox's events."""
+        return self._open().run.id
+
+    @property
+    def workdir(self) -> str:
+        """Where commands start, and relative paths too."""
+        return self._open().tree.cwd
+
+    def __enter__(self) -> Self:
+        with self._state:
+            if self._entered:
+                raise SandboxError("a Sandbox can be entered only once", "make a new one")
+            self._entered = True
+            self._supervisor = self._build()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._state:
+            supervisor, self._supervisor = self._supervisor, None
+            if supervisor:
+                self._retire(supervisor)
+                if supervisor.monitor.violation and supervisor is not self._reported:
+                    raise self._ended(supervisor)
+
+    def run(
+        self,
+        argv: Sequence[StrPath],
+        *,
+        stdin: bytes | str | None = None,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        max_output: int = MAX_OUTPUT,
+        on_stdout: Callable[[bytes], object] | None = None,
+        on_stderr: Callable[[bytes], object] | None = None,
+    ) -> Result:
+        """Run a command to its end. Past `timeout` seconds, it and all it started are killed."""
+        sinks = Sink(max_output, on_stdout), Sink(max_output, on_stderr)
+        return self._run(argv, stdin, cwd, env, timeout, sinks, None)
+
+    def read_file(self, path: StrPath, *, max_bytes: int = MAX_FILE) -> bytes:
+        """Read a regular file as a command would see it. Failures are the usual OSErrors."""
+
+        def bounded(_: bytes) -> None:
+            if sink.truncated:
+                raise OSError(errno.EFBIG, f"larger than {max_bytes} bytes", os.fspath(path))
+
+        sink = Sink(max_bytes, bounded)
+        self._transfer("read", path, None, sink)
+        return bytes(sink.kept)
+
+    def write_file(self, path: StrPath, data: bytes | str) -> None:
+        """Write a file with a command's rights, making its directories if need be."""
+        self._transfer("write", path, _as_bytes(data), Sink(0))
+
+    def snapshot(self) -> Snapshot:
+        """Save what has been written so far, for `Sandbox(other_policy, base=snapshot)`."""
+        with self._state:
+            supervisor = self._live()
+            with supervisor.monitor.frozen():
+                return supervisor.tree.snapshot()
+
+    def _run(
+        self,
+        argv: Sequence[StrPath],
+        stdin: bytes | str | None,
+        cwd: StrPath | None,
+        env: Mapping[str, str] | None,
+        timeout: float | None,
+        sinks: tuple[Sink, Sink],
+        cancel: Cancel | None,
+    ) -> Result:
+        if isinstance(argv, str | bytes) or not argv:
+            raise ValueError('argv must be a list such as ["sh", "-c", "echo hello"]')
+        words = [_text(word) for word in argv]
+        variables = {_text(name): _text(value) for name, value in (env or {}).items()}
+        if any(not name or "=" in name for name in variables):
+            raise ValueError("a variable's name cannot be empty or contain `=`")
+        data = None if stdin is None else _as_bytes(stdin)
+        fields = {"argv": words, "env": variables, "cwd": None if cwd is None else _text(cwd)}
+        done, events, supervisor = self._call(data, sinks, timeout, cancel, fields)
+        assert done.answer
+        out, err = sinks
+        if done.answer.get("stage") == "cwd":
+            raise _os_error(done.answer["errno"], cwd or supervisor.tree.cwd)
+        if "errno" in done.answer:
+            err.add(f"{cannot_start(words[0], done.answer, supervisor.tree)}\n".encode())
+        code = TIMED_OUT if done.timed_out else exit_code(done.answer)
+        truncated = out.truncated or err.truncated
+        kind = NotPermitted if done.answer.get("errno") == errno.EACCES else Result
+        return kind(code, bytes(out.kept), bytes(err.kept), done.timed_out, truncated, events)
+
+    def _transfer(self, job: str, path: StrPath, data: bytes | None, sink: Sink) -> None:
+        fields = {"job": job, "path": _text(path)}
+        answer, timed_out = self._call(data, (sink, Sink(0)), _TRANSFER_SECONDS, None, fields)[0]
+        assert answer
+        if timed_out:
+            raise _os_error(errno.ETIMEDOUT, path)
+        if code := answer.get("errno") or answer["status"]:
+            raise _os_error(code if code > 0 else errno.EINTR, path)
+
+    def _call(
+        self,
+        data: bytes | None,
+        sinks: tuple[Sink, Sink],
+        timeout: float | None,
+        cancel: Cancel | None,
+        fields: dict[str, Any],
+    ) -> tuple[Capture, list[Event], Supervisor]:
+        with self._state:
+            supervisor = self._live()
+            self._calls += 1
+        try:
+            mark = supervisor.monitor.mark()
+            done = capture(supervisor, data, sinks, timeout, cancel, fields)
+            supervisor.monitor.settle()
+            if supervisor.monitor.ending or done.answer is None:
+                raise self._ended(supervisor)
+            events = supervisor.monitor.events_since(mark)
+            return done, [event for event in events if not event.get("probe")], supervisor
+        finally:
+            with self._state:
+                self._calls -= 1
+                self._state.notify_all()
+
+    def _open(self) -> Supervisor:
+        if not self._supervisor:
+            raise SandboxError("the sandbox is not open", "use it inside its `with` block")
+        return self._supervisor
+
+    def _live(self) -> Supervisor:
+        while (supervisor := self._open()).monitor.ending:
+            supervisor.monitor.stop()
+            # No caller may go on in a new sandbox without knowing that the old one is gone.
+            if not (self._life.may_rebuild() and supervisor is self._reported):
+                raise self._ended(supervisor)
+            if self._calls:
+                self._state.wait()
+                continue
+            self._supervisor = None
+            self._retire(supervisor)
+            self._supervisor = self._build()
+        return supervisor
+
+    def _build(self) -> Supervisor:
+        _make_room_for_descriptors()
+        supervisor = self._life.build()
+        self._life.hand_over()
+        return supervisor
+
+    def _retire(self, supervisor: Supervisor) -> None:
+        with closing(self._life):
+            supervisor.monitor.stop()
+            self._state.wait_for(lambda: not self._calls)
+            self.audit_hash = supervisor.monitor.audit_hash
+            self._life.end()
+
+    def _ended(self, supervisor: Supervisor) -> SandboxEnded:
+        supervisor.monitor.stop()
+        self._reported = supervisor
+        if not (ending := supervisor.monitor.ending):
+            return SandboxEnded("closed", "the sandbox was closed while the command ran")
+        message = "\n".join((ending.message, *supervisor.monitor.caps_hit))
+        return SandboxEnded(ending.reason, message, ending.evidence)
+
+
+def _sealed(policy: PolicySource, workdir: StrPath | None) -> Policy:
+    if isinstance(policy, Policy):
+        if workdir is not None and os.path.realpath(workdir) != policy.workdir:
+            raise ValueError("a sealed policy has its own workdir; pass this one when loading it")
+        return policy
+    if policy is None:
+        return builtin_policy(None if workdir is None else os.fspath(workdir))
+    from sandbox_policy.load import loader
+
+    if isinstance(policy, Mapping):
+        return loader.policy_from_dict(policy, workdir=workdir)
+    return loader.load_policy(policy, workdir=workdir)
+
+
+def _make_room_for_descriptors() -> None:
+    """A sandbox needs about a dozen, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < hard and len(os.listdir("/proc/self/fd")) + _SPARE_DESCRIPTORS > soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _warn(text: str) -> None:
+    import logging
+
+    logging.getLogger("sandbox_runner").warning("%s", printable(text))
+
+
+def _text(value: StrPath) -> str:
+    """As init, which reads UTF-8 whatever the host's locale, must be told."""
+    if b"\0" in (encoded := os.fsencode(value)):
+        raise ValueError("embedded null byte")
+    return encoded.decode(errors="surrogateescape")
+
+
+def _as_bytes(data: bytes | str) -> bytes:
+    return data.encode() if isinstance(data, str) else data
+
+
+def _os_error(code: int, path: StrPath) -> OSError:
+    return OSError(code, os.strerror(code), os.fspath(path))
