@@ -84,10 +84,8 @@ class Run:
             outcome.gateway_lost |= monitor.gateway_lost
             if monitor.ending and monitor.ending.evidence:
                 outcome.evidence = monitor.ending.evidence
-            for sentence in (
-                *monitor.caps_hit,
-                *(() if self._options.throwaway else tree.report()),
-            ):
+            left_behind = [] if self._options.throwaway else tree.report()
+            for sentence in (*monitor.caps_hit, *left_behind):
                 self._tell.say(sentence)
             self._keep_log()
             # What a quarantined sandbox changed is in its evidence.

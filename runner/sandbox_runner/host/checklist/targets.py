@@ -1,4 +1,4 @@
-"""Choose, on the host, what each probe aims at. The result is plain JSON and has no secret in it."""
+"""Choose, on the host, what each probe aims at. The result is plain JSON, with no secret."""
 
 import contextlib
 import fnmatch
