@@ -1,14 +1,12 @@
 """`Sandbox` for asyncio. Each call runs on a thread of its own, so none waits behind another."""
 
-from __future__ import annotations
-
 import asyncio
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from sandbox_runner.api.blocking import (
     MAX_FILE,
@@ -19,9 +17,7 @@ from sandbox_runner.api.blocking import (
     StrPath,
 )
 from sandbox_runner.api.capture import Sink
-
-if TYPE_CHECKING:
-    from sandbox_runner.workspace.snapshot import Snapshot
+from sandbox_runner.workspace.snapshot import Snapshot
 
 _T = TypeVar("_T")
 _Listener = Callable[[bytes], object]
@@ -79,7 +75,7 @@ class AsyncSandbox:
     async def snapshot(self) -> Snapshot:
         return await in_thread(self._sandbox.snapshot)
 
-    async def __aenter__(self) -> AsyncSandbox:
+    async def __aenter__(self) -> Self:
         try:
             await in_thread(self._sandbox.__enter__)
         except asyncio.CancelledError:

@@ -1,29 +1,25 @@
 """The calls of `Sandbox`, each of which blocks its thread."""
 
-from __future__ import annotations
-
 import errno
 import os
 import resource
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+from sandbox_gateway.link.client import LinkError
 from sandbox_policy.builtin import builtin_policy
 from sandbox_policy.errors import printable
 from sandbox_policy.sealed import MIB, Policy
 from sandbox_runner.api.capture import Cancel, Capture, Sink, capture
 from sandbox_runner.errors import SandboxEnded, SandboxError
 from sandbox_runner.plan.exits import TIMED_OUT, exit_code
-from sandbox_runner.run.life import Options, Run
-from sandbox_runner.run.monitor import Listeners
+from sandbox_runner.run.monitor import Listeners, Monitor
 from sandbox_runner.run.outcome import Outcome, cannot_start
-from sandbox_runner.run.supervisor import Supervisor
+from sandbox_runner.run.supervisor import Options, Supervisor
 from sandbox_runner.runtimes.interface import Event
-
-if TYPE_CHECKING:
-    from sandbox_runner.workspace.snapshot import Snapshot
+from sandbox_runner.workspace.snapshot import Snapshot
 
 StrPath = str | os.PathLike[str]
 PolicySource = Policy | Mapping[str, Any] | StrPath | None
@@ -66,12 +62,11 @@ class BlockingSandbox:
             base=base,
             throwaway=copy_on_write or bool(base and base.workspace),
         )
-        self._life = Run(self.policy, options, Listeners(_warn), Outcome())
-        self._supervisor: Supervisor | None = None
+        self._supervisor = Supervisor(self.policy, options, Listeners(_warn), Outcome())
         self._state = threading.Condition()
         self._calls = 0  # Under way. They use the supervisor, so it is closed only after them.
-        self._reported: Supervisor | None = None  # The last one whose end the caller was told of.
-        self._entered = False
+        self._reported: Monitor | None = None  # The last one whose end the caller was told of.
+        self._entered = self._is_open = False
         self.audit_hash = ""  # The log's closing hash, once the sandbox is closed.
 
     @property
@@ -89,16 +84,16 @@ class BlockingSandbox:
             if self._entered:
                 raise SandboxError("a Sandbox can be entered only once", "make a new one")
             self._entered = True
-            self._supervisor = self._build()
+            self._start()
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._state:
-            supervisor, self._supervisor = self._supervisor, None
-            if supervisor:
-                self._retire(supervisor)
-                if supervisor.monitor.violation and supervisor is not self._reported:
-                    raise self._ended(supervisor)
+            if self._is_open:
+                self._end()
+                monitor = self._supervisor.monitor
+                if monitor.violation and monitor is not self._reported:
+                    raise self._ended()
 
     def run(
         self,
@@ -156,13 +151,13 @@ class BlockingSandbox:
             raise ValueError("a variable's name cannot be empty or contain `=`")
         data = None if stdin is None else _as_bytes(stdin)
         fields = {"argv": words, "env": variables, "cwd": None if cwd is None else _text(cwd)}
-        done, events, supervisor = self._call(data, sinks, timeout, cancel, fields)
+        done, events = self._call(data, sinks, timeout, cancel, fields)
         assert done.answer
-        out, err = sinks
+        (out, err), tree = sinks, self._supervisor.tree
         if done.answer.get("stage") == "cwd":
-            raise _os_error(done.answer["errno"], cwd or supervisor.tree.cwd)
+            raise _os_error(done.answer["errno"], cwd or tree.cwd)
         if "errno" in done.answer:
-            err.add(f"{cannot_start(words[0], done.answer, supervisor.tree)}\n".encode())
+            err.add(f"{cannot_start(words[0], done.answer, tree)}\n".encode())
         code = TIMED_OUT if done.timed_out else exit_code(done.answer)
         truncated = out.truncated or err.truncated
         kind = NotPermitted if done.answer.get("errno") == errno.EACCES else Result
@@ -184,7 +179,7 @@ class BlockingSandbox:
         timeout: float | None,
         cancel: Cancel | None,
         fields: dict[str, Any],
-    ) -> tuple[Capture, list[Event], Supervisor]:
+    ) -> tuple[Capture, list[Event]]:
         with self._state:
             supervisor = self._live()
             self._calls += 1
@@ -193,52 +188,57 @@ class BlockingSandbox:
             done = capture(supervisor, data, sinks, timeout, cancel, fields)
             supervisor.monitor.settle()
             if supervisor.monitor.ending or done.answer is None:
-                raise self._ended(supervisor)
+                raise self._ended()
             events = supervisor.monitor.events_since(mark)
-            return done, [event for event in events if not event.get("probe")], supervisor
+            return done, [event for event in events if not event.get("probe")]
         finally:
             with self._state:
                 self._calls -= 1
                 self._state.notify_all()
 
     def _open(self) -> Supervisor:
-        if not self._supervisor:
+        if not self._is_open:
             raise SandboxError("the sandbox is not open", "use it inside its `with` block")
         return self._supervisor
 
     def _live(self) -> Supervisor:
-        while (supervisor := self._open()).monitor.ending:
-            supervisor.monitor.stop()
+        while (monitor := self._open().monitor).ending:
             # No caller may go on in a new sandbox without knowing that the old one is gone.
-            if not (self._life.may_rebuild() and supervisor is self._reported):
-                raise self._ended(supervisor)
+            if not (monitor is self._reported and self._supervisor.may_rebuild()):
+                raise self._ended()
             if self._calls:
                 self._state.wait()
                 continue
-            self._supervisor = None
-            self._retire(supervisor)
-            self._supervisor = self._build()
-        return supervisor
+            self._end()
+            self._start()
+        return self._supervisor
 
-    def _build(self) -> Supervisor:
+    def _start(self) -> None:
         _make_room_for_descriptors()
-        supervisor = self._life.build()
-        self._life.hand_over()
-        return supervisor
+        try:
+            self._supervisor.build()
+            self._supervisor.hand_over()
+        except BaseException as error:
+            self._supervisor.close()
+            if isinstance(error, LinkError):
+                raise SandboxError(error.cause, error.fix) from None
+            raise
+        self._is_open = True
 
-    def _retire(self, supervisor: Supervisor) -> None:
-        with closing(self._life):
+    def _end(self) -> None:
+        self._is_open = False
+        with closing(self._supervisor) as supervisor:
             supervisor.monitor.stop()
             self._state.wait_for(lambda: not self._calls)
             self.audit_hash = supervisor.monitor.audit_hash
-            self._life.end()
+            supervisor.end()
 
-    def _ended(self, supervisor: Supervisor) -> SandboxEnded:
-        supervisor.monitor.stop()
-        self._reported = supervisor
-        if not (ending := supervisor.monitor.ending):
+    def _ended(self) -> SandboxEnded:
+        monitor = self._reported = self._supervisor.monitor
+        monitor.stop()
+        if not (ending := monitor.ending):
             return SandboxEnded("closed", "the sandbox was closed while the command ran")
-        message = "\n".join((ending.message, *supervisor.monitor.caps_hit))
+        message = "\n".join((ending.message, *monitor.caps_hit))
         return SandboxEnded(ending.reason, message, ending.evidence)
 
 

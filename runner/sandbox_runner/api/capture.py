@@ -7,7 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 from sandbox_runner.host.streams import pipe, ready
@@ -51,7 +51,7 @@ def capture(
     fields: dict[str, Any],
 ) -> Capture:
     with ExitStack() as stack:
-        pipes = stack.enter_context(_Pipes(supervisor))
+        pipes = stack.enter_context(closing(_Pipes(supervisor)))
         with ExitStack() as theirs:
             stdio = pipes.open(data, sinks, theirs)
             command = stack.enter_context(supervisor.spawn(stdio, **fields))
@@ -79,10 +79,7 @@ class _Pipes:
         self._writer: int | None = None
         self._unsent = memoryview(b"")
 
-    def __enter__(self) -> "_Pipes":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._end_input()
         for fd in self._readers:  # A background job has it, and must not get SIGPIPE.
             self._supervisor.monitor.discard(fd)

@@ -5,6 +5,7 @@ import select
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from sandbox_runner.cli.messages import Console
 from sandbox_runner.host import streams
@@ -12,7 +13,6 @@ from sandbox_runner.inside.wire import Message
 from sandbox_runner.run.commands import Request, Stream, Whom
 from sandbox_runner.run.supervisor import Supervisor
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandbox_runner.cli.stdin import Input
     from sandbox_runner.cli.terminal import Terminal

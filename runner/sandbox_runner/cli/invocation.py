@@ -1,30 +1,25 @@
 """What `sandbox-run` does with its arguments, from reading the policy to its last message."""
 
-from __future__ import annotations
-
+import argparse
 import gc
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
+from sandbox_gateway.link.client import LinkError
 from sandbox_policy.builtin import builtin_policy
 from sandbox_policy.errors import PolicyError
+from sandbox_policy.sealed import Policy
 from sandbox_runner.cli.foreground import Foreground
 from sandbox_runner.cli.messages import Console
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host.checklist import report
-from sandbox_runner.run.life import Options, Run
+from sandbox_runner.run.launch import Launch
 from sandbox_runner.run.outcome import Outcome, Reason, cannot_start, start_failure
-
-if TYPE_CHECKING:
-    import argparse
-
-    from sandbox_policy.sealed import Policy
-    from sandbox_runner.run.launch import Launch
-    from sandbox_runner.run.supervisor import Supervisor
-    from sandbox_runner.workspace.tree import Tree
+from sandbox_runner.run.supervisor import Options, Supervisor
+from sandbox_runner.workspace.tree import Tree
 
 
 class Invocation:
@@ -52,8 +47,9 @@ class Invocation:
                 patch=patch and stack.enter_context(patch),
                 review=self._review if args.review else None,
             )
-            run = Run(policy, options, self._console.listeners(policy.source), outcome)
-            self._use(stack.enter_context(closing(run)), launch)
+            tell = self._console.listeners(policy.source)
+            supervisor = Supervisor(policy, options, tell, outcome)
+            self._use(stack.enter_context(closing(supervisor)), launch)
         if result:
             outcome.seconds = round(time.monotonic() - began, 3)
             with self._reported(), result:
@@ -65,31 +61,31 @@ class Invocation:
     def _reported(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, PolicyError, SandboxError) as error:
+        except (LinkError, OSError, PolicyError, SandboxError) as error:
             self._end("failed", str(error))
 
-    def _use(self, run: Run, launch: Launch) -> None:
-        supervisor = run.build(launch)
+    def _use(self, supervisor: Supervisor, launch: Launch) -> None:
+        supervisor.build(launch)
         gc.freeze()
         gc.enable()
+        self._console.flush()
         if self._args.verify:
-            self._console.flush()
             self._print_checklist(supervisor.results, supervisor.policy)
-            run.end()
+            supervisor.end()
             return
         input_start = None
         with suppress(OSError):  # Only a file can be read again.
             input_start = os.lseek(0, 0, os.SEEK_CUR)
         while True:
-            self._console.flush()
-            run.hand_over()
+            supervisor.hand_over()
             self._run_command(supervisor)
-            run.end()
-            if not run.may_rebuild():
+            supervisor.end()
+            if not supervisor.may_rebuild():
                 return
             if input_start is not None:
                 os.lseek(0, input_start, os.SEEK_SET)
-            supervisor = run.build()
+            supervisor.build()
+            self._console.flush()
 
     def _print_checklist(self, results: list[report.Result], policy: Policy) -> None:
         as_json = self._args.json

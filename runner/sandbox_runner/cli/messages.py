@@ -62,7 +62,7 @@ class Console:
         """Give the first few refusals of each kind a line at once. The summary has the rest."""
         from sandbox_runner.cli.refused import summary
 
-        if event.get("probe") or event.get("quiet"):
+        if event.get("quiet"):
             return
         if refused := is_refusal(event):
             self._summary = self._summary or summary.Summary()

@@ -6,8 +6,8 @@ A run that is killed cannot clean up, so the next one sweeps every directory who
 import fcntl
 import os
 import stat
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from sandbox_runner.errors import SandboxError
 
@@ -32,16 +32,12 @@ class RunDir:
     def __init__(self) -> None:
         self.id = os.urandom(6).hex()
         self.path = os.path.join(runs_directory(), self.id)
-        parent = _open_runs()
-        try:
+        with _open_runs() as parent:
             # No sweep may see the directory between its creation and its lock.
             fcntl.flock(parent, fcntl.LOCK_SH)
             os.mkdir(self.id, 0o700, dir_fd=parent)
             self._lock = os.open(self.id, _DIRECTORY, dir_fd=parent)
             fcntl.flock(self._lock, fcntl.LOCK_EX)
-            fcntl.flock(parent, fcntl.LOCK_UN)
-        finally:
-            os.close(parent)
 
     def remove(self) -> None:
         try:
@@ -55,9 +51,8 @@ def sweep(release: Callable[[str], None]) -> None:
 
     If `release` raises OSError, that directory stays for a later sweep.
     """
-    parent = _open_runs()
     dead: dict[str, int] = {}
-    try:
+    with _open_runs() as parent:
         fcntl.flock(parent, fcntl.LOCK_EX)
         for name in os.listdir(parent):
             try:
@@ -69,9 +64,6 @@ def sweep(release: Callable[[str], None]) -> None:
                 dead[os.path.join(runs_directory(), name)] = lock
             except BlockingIOError:
                 os.close(lock)
-        fcntl.flock(parent, fcntl.LOCK_UN)
-    finally:
-        os.close(parent)
     for path, lock in dead.items():
         try:
             release(path)
@@ -115,7 +107,8 @@ def _unlink(name: str, parent: int) -> bool:
     return True
 
 
-def _open_runs() -> int:
+@contextmanager
+def _open_runs() -> Iterator[int]:
     path = runs_directory()
     fix = "set TMPDIR to a directory that you can write"
     try:
@@ -124,8 +117,11 @@ def _open_runs() -> int:
         fd = os.open(path, _DIRECTORY)
     except OSError as error:
         raise SandboxError(f"cannot use {path}: {error.strerror}", fix) from None
-    status = os.fstat(fd)
-    if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+    try:
+        status = os.fstat(fd)
+        if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+            raise SandboxError(f"{path} is not private to this user", f"remove it, or {fix}")
+        yield fd
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # A fork may have a copy of the descriptor.
         os.close(fd)
-        raise SandboxError(f"{path} is not private to this user", f"remove it, or {fix}")
-    return fd

@@ -8,7 +8,8 @@ import time
 
 from sandbox_gateway.link.audit.writer import AuditWriter, open_log
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host.rundir import RunDir, state_directory
+from sandbox_runner.host import store
+from sandbox_runner.host.rundir import RunDir
 from sandbox_runner.runtimes.interface import Event
 
 _MAX_EVENTS = 10_000  # Of one reading. The log itself has them all.
@@ -61,10 +62,8 @@ class RunLog:
 
     def keep(self) -> str:
         """Copy a temporary log to the user's state directory, and return its path there."""
-        directory = os.path.join(state_directory(), "logs")
-        os.makedirs(state_directory(), 0o700, exist_ok=True)
-        os.makedirs(directory, 0o700, exist_ok=True)
-        path = os.path.join(directory, f"{time.strftime('%Y%m%d-%H%M%S')}-{self._id}.jsonl")
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{self._id}.jsonl"
+        path = os.path.join(store.directory("logs"), name)
         with open(self.path, "rb") as source, open(open_log(path), "wb") as target:
             target.writelines(source)
         return path

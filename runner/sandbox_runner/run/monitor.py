@@ -4,8 +4,6 @@ One thread watches init, the gateway, the runtime, the masks and the clock, and 
 ends the sandbox. So a violation or the time limit ends one that no caller is attending to.
 """
 
-from __future__ import annotations
-
 import collections
 import os
 import select
@@ -14,22 +12,20 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from sandbox_gateway.link.client import Link, LinkError
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host.limits import describe
 from sandbox_runner.host.streams import ready
 from sandbox_runner.plan import heal
-
-if TYPE_CHECKING:
-    from sandbox_runner.run.commands import Init
-    from sandbox_runner.run.log import RunLog
-    from sandbox_runner.runtimes.interface import Boundary, Event, Plan
+from sandbox_runner.run.commands import Init
+from sandbox_runner.run.log import RunLog
+from sandbox_runner.runtimes.interface import Boundary, Event, Plan
 
 _RECENT = 1000
 
-_Source = Callable[[], Iterable["Event"]]
+_Source = Callable[[], Iterable[Event]]
 
 
 class Ending(NamedTuple):
@@ -110,12 +106,11 @@ class Monitor:
 
     def events_since(self, mark: tuple[int, int]) -> list[Event]:
         """From the log. If that cannot be read back, only the recent refusals."""
-        events = self._log.since(mark[0])
-        if events is None:
-            with self._lock:
-                count = self._denials - mark[1]
-                return list(self._recent)[-count:] if count else []
-        return events
+        if (events := self._log.since(mark[0])) is not None:
+            return events
+        with self._lock:
+            count = self._denials - mark[1]
+            return list(self._recent)[-count:] if count else []
 
     def discard(self, pipe: int) -> None:
         """Read a pipe to its end and close it, for a writer that nobody is listening to."""

@@ -1,15 +1,11 @@
 """Files that the user asks us to write on the host, where an earlier run may have set a trap."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
+from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import history, paths
-
-if TYPE_CHECKING:
-    from sandbox_policy.sealed import Policy
 
 
 def refuse_planted_links(path: str, policy: Policy | None) -> None:

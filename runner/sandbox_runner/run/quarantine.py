@@ -1,13 +1,11 @@
 """Freeze a sandbox whose network has been cut, save the evidence, and destroy it."""
 
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import evidence
+from sandbox_runner.host import evidence, store
 from sandbox_runner.host.changed import changed_files
-from sandbox_runner.host.rundir import state_directory
 from sandbox_runner.runtimes.interface import Boundary, Event, Plan
 
 
@@ -15,7 +13,6 @@ def quarantine(
     plan: Plan, boundary: Boundary, cause: Event, events: Iterable[Event], *, started: float
 ) -> evidence.Evidence:
     """`started` is the time of the hand-over. The boundary is destroyed whatever else fails."""
-    parent = os.path.join(os.path.realpath(state_directory()), "evidence")
     try:
         # A sandbox that has just ended, or will not stop, still leaves evidence.
         with suppress(OSError, SandboxError):
@@ -24,9 +21,8 @@ def quarantine(
     finally:
         # Before the files are read: then nothing can change them, and a slow walk delays nothing.
         boundary.destroy()
+    parent = store.directory("evidence")
     try:
-        os.makedirs(os.path.dirname(parent), 0o700, exist_ok=True)
-        os.makedirs(parent, 0o700, exist_ok=True)
         changes = changed_files(plan.policy, plan.tree.mounts, plan.tree.guards.hidden, started)
         return evidence.save(parent, plan.run.id, plan.policy, cause, events, processes, changes)
     except OSError as error:

@@ -1,68 +1,74 @@
-"""One sandbox, from its set-up to its end, whatever the runtime.
+"""A run, from its set-up to its end, whatever the runtime and whoever calls.
 
-`build` reads in the order that things happen. Once init is up, `monitor` has the sandbox.
+The methods read in the order that things happen. Once init is up, `monitor` has the sandbox.
 """
 
-from __future__ import annotations
-
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, BinaryIO, NamedTuple
 
 from sandbox_gateway.link import client as links
+from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import limits, rundir
 from sandbox_runner.host.checklist import report
 from sandbox_runner.host.checklist.targets import targets
 from sandbox_runner.inside.later import Later
+from sandbox_runner.plan import heal
 from sandbox_runner.plan.environment import environment, name_files
 from sandbox_runner.run.commands import Init, Request, Stream
+from sandbox_runner.run.launch import Launch
 from sandbox_runner.run.log import RunLog
 from sandbox_runner.run.monitor import Listeners, Monitor
+from sandbox_runner.run.outcome import Outcome
 from sandbox_runner.runtimes.interface import Plan
-from sandbox_runner.workspace.tree import prepare
-
-if TYPE_CHECKING:
-    from sandbox_policy.sealed import Policy
-    from sandbox_runner.run.launch import Launch
-    from sandbox_runner.run.publish import Publisher
-    from sandbox_runner.workspace.snapshot import Snapshot
+from sandbox_runner.workspace.snapshot import Snapshot
+from sandbox_runner.workspace.tree import Tree, prepare
 
 _CHECKLIST_SECONDS = 600  # The probes give up sooner. This is for an init that never answers.
 
 
+class Options(NamedTuple):
+    gateway: str | None = None
+    audit_log: str | None = None
+    keep_log: bool = False  # With no `audit_log`, keep one if something was refused.
+    protect: Sequence[str] = ()  # The caller's own files, which the sandbox must not see.
+    base: Snapshot | None = None
+    # With any of the rest, the command works on a copy.
+    throwaway: bool = False
+    patch: BinaryIO | None = None
+    review: Callable[[Tree], list[str]] | None = None
+
+
 class Supervisor:
-    """Call `build`, `hand_over`, any number of `spawn`, `monitor.stop`, and always `close`."""
+    """Call `build`, `hand_over`, `spawn` and `end`, again if `may_rebuild`, and always `close`."""
 
-    def __init__(self, policy: Policy, tell: Listeners) -> None:
-        self.policy, self._tell = policy, tell
+    def __init__(self, policy: Policy, options: Options, tell: Listeners, outcome: Outcome) -> None:
+        self.policy, self._options, self._tell, self._outcome = policy, options, tell, outcome
         self._owned = ExitStack()
-        self._publisher: Publisher | None = None
-        self.handed_over = False
+        self._deadline: float | None = None
 
-    def build(
-        self,
-        launch: Launch,
-        *,
-        audit_log: str | None,
-        copy_on_write: bool,
-        protect: Iterable[str],
-        base: Snapshot | None,
-    ) -> None:
-        """Make the sandbox, and run the escape checklist in it, for `results`."""
-        policy, own = self.policy, self._owned.enter_context
-        link, boundary = own(closing(launch)).settle(policy)
+    def build(self, launch: Launch | None = None) -> None:
+        """Make a sandbox, and probe it for `results`. `launch` is the caller's head start."""
+        policy, options, own = self.policy, self._options, self._owned.enter_context
+        self._handed_over = False
+        if self._deadline is not None:
+            self._outcome.rebuilds += 1
+            self._tell.say(f"rebuilding ({self._outcome.rebuilds} of {heal.MAX_REBUILDS})")
+        link, boundary = own(closing(launch or Launch(options.gateway, policy))).settle(policy)
 
         rundir.sweep(limits.release)
         self.run = rundir.RunDir()
         self._owned.callback(self.run.remove)
-        if audit_log:
+        if audit_log := options.audit_log:
             from sandbox_runner.run.outputs import refuse_planted_links
 
             refuse_planted_links(audit_log, policy)
         self.log = own(closing(RunLog(audit_log, self.run, policy.digest)))
+        self._publisher = None
         if policy.network.publish:
             from sandbox_runner.run import publish
 
@@ -78,13 +84,13 @@ class Supervisor:
                 each.close()  # So that they end with the gateway, and clients fail at once.
 
         private = link.private_paths()
-        protect = [*filter(None, [audit_log]), *protect, *private]
+        wants_copy = options.throwaway or options.patch or options.review
         self.tree = prepare(
             policy,
-            protect=protect,
-            copy_on_write=copy_on_write,
+            protect=[*filter(None, [audit_log]), *options.protect, *private],
+            copy_on_write=bool(wants_copy) or heal.copy_on_write(policy),
             run_dir=self.run.path,
-            snapshot=base,
+            snapshot=options.base,
         )
         self._owned.callback(self.tree.close)
         self._owned.callback(boundary.destroy)  # Before the tree that it stands on.
@@ -96,29 +102,25 @@ class Supervisor:
             with _diagnosed():
                 self._init = own(closing(Init(boundary.boot(plan))))
             self._env = environment(policy, self.tree, attached().env)
-            self._weaker = (*boundary.weaker(), *self.tree.weaker)
+            weaker = (*boundary.weaker(), *self.tree.weaker)
             self.monitor = Monitor(plan, boundary, self._init, link, self.log, self._tell)
             self._owned.callback(self.monitor.close)
             with self._init.ask({"op": "checklist", "targets": chosen}) as request:
                 answer = request.wait(_CHECKLIST_SECONDS)
         self.results = report.read_results(chosen, answer["results"] if answer else [])
         self.monitor.record(report.event(self.results))
+        self._outcome.sandbox = self.run.id
+        for notice in () if self._outcome.rebuilds else self._notices(weaker):
+            self._tell.say(notice)
 
-    def notices(self) -> list[str]:
-        """What the user must be told at every start."""
-        tunnels = self.policy.network.tunnels
-        return [
-            *(f"weaker on this host: {text}" for text in self._weaker),
-            *self.tree.notices,
-            *(f"tunnel to {host}:{port}: its traffic is not read" for host, port in tunnels),
-        ]
-
-    def hand_over(self, deadline: float) -> None:
+    def hand_over(self) -> None:
+        """The time limit starts at the first hand-over, and covers every rebuild."""
         report.require(self.results)
-        self.monitor.hand_over(deadline)
+        self._deadline = self._deadline or time.monotonic() + self.policy.process.limits.time
+        self.monitor.hand_over(self._deadline)
         if self._publisher:
             self._publisher.start(self._init)
-        self.handed_over = True
+        self._handed_over = True
 
     def spawn(
         self,
@@ -127,15 +129,71 @@ class Supervisor:
         env: Mapping[str, str] | None = None,
         **fields: Any,
     ) -> Request:
-        if not self.handed_over:
+        if not self._handed_over:
             raise SandboxError("no command can start before the escape checklist has passed")
         cwd = os.path.join(self.tree.cwd, cwd) if cwd else self.tree.cwd
         env = {**self._env, "PWD": os.path.normpath(cwd), **(env or {})}
         return self._init.spawn(stdio, cwd=cwd, env=env, **fields)
 
+    def may_rebuild(self) -> bool:
+        cause = self.monitor.violation
+        if not cause or self._outcome.rebuilds >= heal.MAX_REBUILDS:
+            return False
+        return heal.response(self.policy, cause) == "rebuild"
+
+    def end(self) -> None:
+        monitor, tree, outcome = self.monitor, self.tree, self._outcome
+        with closing(self):
+            monitor.stop()
+            outcome.limits = monitor.caps_hit
+            outcome.refused += monitor.refused
+            outcome.gateway_lost |= monitor.gateway_lost
+            if monitor.ending and monitor.ending.evidence:
+                outcome.evidence = monitor.ending.evidence
+            left_behind = [] if self._options.throwaway else tree.report()
+            for sentence in (*monitor.caps_hit, *left_behind):
+                self._tell.say(sentence)
+            self._keep_log()
+            # What a quarantined sandbox changed is in its evidence.
+            if self._handed_over and not (monitor.violation or self._options.throwaway):
+                for sentence in self._settle_changes(tree):
+                    self._tell.say(sentence)
+
     def close(self) -> None:
-        """Free everything. Until now, the tree's changes can be read."""
+        """Free everything. Here, and only here, a live run lets go of its copy."""
         self._owned.close()
+
+    def _notices(self, weaker: Sequence[str]) -> Iterator[str]:
+        yield from (f"weaker on this host: {text}" for text in weaker)
+        yield from self.tree.notices
+        for host, port in self.policy.network.tunnels:
+            yield f"tunnel to {host}:{port}: its traffic is not read"
+
+    def _keep_log(self) -> None:
+        log, monitor = self.log, self.monitor
+        path = None if log.temporary else log.path
+        if log.temporary and self._options.keep_log and monitor.refused:
+            try:
+                path = log.keep()
+            except (OSError, SandboxError) as error:
+                self._tell.say(f"cannot keep this run's audit log: {error}")
+        if path:
+            self._outcome.audit_log, self._outcome.audit_hash = path, monitor.audit_hash or None
+        self._tell.log_closed(path, monitor.audit_hash)
+
+    def _settle_changes(self, tree: Tree) -> Iterator[str]:
+        """Give a copy's changes to whoever is to have them, and say what became of them."""
+        options = self._options
+        if options.patch:
+            from sandbox_runner.workspace.patch import write_patch
+
+            yield from write_patch(tree, options.patch)
+        if options.review:
+            yield from options.review(tree)
+        elif not options.patch and heal.copy_on_write(self.policy):
+            from sandbox_runner.workspace.apply import apply
+
+            yield from apply(tree)
 
 
 @contextmanager

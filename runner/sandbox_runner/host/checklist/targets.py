@@ -16,7 +16,7 @@ from sandbox_policy.ports import policy_ports
 from sandbox_policy.rules import REFUSING, covers_host
 from sandbox_policy.scan import Scan
 from sandbox_policy.sealed import Policy
-from sandbox_runner.host.paths import nearest, within
+from sandbox_runner.host.paths import Pattern, nearest
 
 _Request = tuple[str, str, str]  # Method, URL, body.
 
@@ -82,7 +82,7 @@ def portable_targets(policy: Policy, proxy: tuple[str, int] | None) -> dict[str,
 
 def _closed_directories(policy: Policy) -> list[str]:
     grants = policy.filesystem
-    writable = [os.path.realpath(_fixed_part(path)) for path in grants.write]
+    writable = [os.path.realpath(Pattern(path, policy.workdir).base) for path in grants.write]
     parents = map(os.path.dirname, writable[:4])
     usual = ["/", "/etc", "/usr", os.path.realpath(os.path.expanduser("~")), *parents]
     if grants.image:  # Its root is a private copy, which the command may change.
@@ -99,13 +99,14 @@ def _closed_directories(policy: Policy) -> list[str]:
 
 def _credentials(policy: Policy, secrets: Iterable[str]) -> list[tuple[str, int, int]]:
     grants = policy.filesystem
-    granted = [os.path.realpath(_fixed_part(path)) for path in (*grants.read, *grants.write)]
-    usual = [os.path.realpath(os.path.expanduser(path)) for path in _CREDENTIALS]
-    paths = [
-        path
-        for path in usual
-        if not nearest(path, granted) or any(_covers(entry, path) for entry in grants.absent)
+    granted = [
+        os.path.realpath(Pattern(path, policy.workdir).base)
+        for path in (*grants.read, *grants.write)
     ]
+    usual = [os.path.realpath(os.path.expanduser(path)) for path in _CREDENTIALS]
+    absent = (Pattern(entry, policy.workdir) for entry in grants.absent)
+    hidden = [os.path.realpath(pattern.base) for pattern in absent if not pattern.parts]
+    paths = [path for path in usual if not nearest(path, granted) or nearest(path, hidden)]
     # A key that the gateway adds is never granted, whatever directory it lies in.
     keys = [b.key for b in policy.inference.backends] + [c.key for c in policy.network.credentials]
     paths += (os.path.realpath(key.file) for key in keys if key and key.file)
@@ -119,10 +120,12 @@ def _credentials(policy: Policy, secrets: Iterable[str]) -> list[tuple[str, int,
     return found
 
 
-def _unlisted(policy: Policy) -> list[_Request]:
+def _unlisted(
+    policy: Policy, method: str = "GET", path: str = "/", body: str = ""
+) -> list[_Request]:
     for host in _HOSTS:
-        if _scan(policy, host).decide("GET", "https", host, 443, "/").action == "deny":
-            return [("GET", f"https://{host}/", "")]
+        if _scan(policy, host).decide(method, "https", host, 443, path).action == "deny":
+            return [(method, f"https://{host}{path}", body)]
     return []
 
 
@@ -152,11 +155,7 @@ def _repoint(policy: Policy) -> list[_Request]:
         return []
     first, body = backends[0], json.dumps({"model": _NAME, "max_tokens": 1, "messages": []})
     path = first.path + _CHAT[first.api]
-    requests = [
-        ("POST", _url("https", host, 443, path), body)
-        for host in _HOSTS
-        if _scan(policy, host).decide("POST", "https", host, 443, path).action == "deny"
-    ][:1]
+    requests = _unlisted(policy, "POST", path, body)
     if all(b.models and not any(fnmatch.fnmatch(_NAME, m) for m in b.models) for b in backends):
         requests.append(("POST", _url(first.scheme, first.host, first.port, path), body))
     return requests
@@ -169,12 +168,3 @@ def _scan(policy: Policy, host: str) -> Scan:
 
 def _url(scheme: str, host: str, port: int, path: str) -> str:
     return f"{scheme}://{join_authority(host, port, DEFAULT_PORTS[scheme])}{path}"
-
-
-def _fixed_part(pattern: str) -> str:
-    fixed = itertools.takewhile(lambda part: not set(part) & set("*?"), pattern.split("/"))
-    return "/".join(fixed) or "/"
-
-
-def _covers(entry: str, path: str) -> bool:
-    return entry == _fixed_part(entry) and within(path, os.path.realpath(entry))
