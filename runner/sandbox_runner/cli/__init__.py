@@ -48,7 +48,9 @@ def _dispatch() -> int:
         from sandbox_runner.host import evidence
 
         return evidence.check(args.check_evidence)
-    _skip_package_init("pyroute2")
+    from sandbox_runner.runtimes.namespaces import pyroute
+
+    pyroute.skip_package_init()
     if args.doctor:
         from sandbox_tools.doctor import findings
 
@@ -69,15 +71,3 @@ def _open_standard_streams() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(fd)
-
-
-def _skip_package_init(name: str) -> None:
-    """Let a package's modules be imported without its `__init__`.
-
-    That of pyroute2 imports the whole library, which takes four times as long as the message
-    classes that we use. This is done only here, where the process is ours alone.
-    """
-    import importlib.util
-
-    if name not in sys.modules and (spec := importlib.util.find_spec(name)):
-        sys.modules[name] = importlib.util.module_from_spec(spec)

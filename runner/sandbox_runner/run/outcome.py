@@ -6,9 +6,7 @@ import json
 import os
 from typing import TYPE_CHECKING, Literal
 
-from sandbox_runner.plan.exits import FAILED, NOT_EXECUTABLE, NOT_FOUND, QUARANTINED
-from sandbox_runner.plan.exits import TIMED_OUT as TIMED_OUT
-from sandbox_runner.plan.exits import exit_code as exit_code
+from sandbox_runner.plan import exits
 
 if TYPE_CHECKING:
     from sandbox_runner.inside.wire import Message
@@ -28,11 +26,11 @@ Reason = Literal[
 ]
 _CODES: dict[Reason, int] = {
     "verified": 0,
-    "quarantined": QUARANTINED,
-    "time-limit": TIMED_OUT,
-    "failed": FAILED,
-    "not-executable": NOT_EXECUTABLE,
-    "not-found": NOT_FOUND,
+    "quarantined": exits.QUARANTINED,
+    "time-limit": exits.TIMED_OUT,
+    "failed": exits.FAILED,
+    "not-executable": exits.NOT_EXECUTABLE,
+    "not-found": exits.NOT_FOUND,
 }
 
 
@@ -41,7 +39,7 @@ class Outcome:
 
     def __init__(self) -> None:
         self.reason: Reason = "failed"
-        self.exit_code = FAILED
+        self.exit_code = exits.FAILED
         self.status: int | None = None
         self.signal: int | None = None
         self.message: str | None = None
@@ -61,7 +59,7 @@ class Outcome:
 
     def end_with(self, status: int) -> None:
         """`status` is negative for a signal."""
-        self.message, self.exit_code = None, exit_code({"status": status})
+        self.message, self.exit_code = None, exits.exit_code({"status": status})
         if status < 0:
             self.reason, self.signal = "signalled", -status
         else:
@@ -72,7 +70,7 @@ class Outcome:
 
 
 def start_failure(answer: Message) -> Reason:
-    return next(reason for reason, code in _CODES.items() if code == exit_code(answer))
+    return next(reason for reason, code in _CODES.items() if code == exits.exit_code(answer))
 
 
 def cannot_start(program: str, answer: Message, tree: Tree) -> str:
@@ -82,6 +80,6 @@ def cannot_start(program: str, answer: Message, tree: Tree) -> str:
             f"cannot enter the working directory {tree.cwd}: {why}\n"
             "  fix: add it to filesystem.read or filesystem.write"
         )
-    if exit_code(answer) == NOT_FOUND:
+    if exits.exit_code(answer) == exits.NOT_FOUND:
         return tree.explain_missing(program) or f"{program}: not found"
     return f"{program}: {why}"

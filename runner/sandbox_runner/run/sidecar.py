@@ -23,8 +23,8 @@ from sandbox_runner.host.checklist.targets import portable_targets
 from sandbox_runner.host.filter import compile_filter
 from sandbox_runner.inside.confine import Controls
 from sandbox_runner.plan import heal
+from sandbox_runner.plan.exits import FAILED, QUARANTINED, TIMED_OUT, exit_code
 from sandbox_runner.run.commands import Init
-from sandbox_runner.run.outcome import FAILED, QUARANTINED, TIMED_OUT, exit_code
 
 _VERSION = 1
 _TRUST_DIR = "/tmp/.sandbox-gateway"
