@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 from ipaddress import ip_network
+from urllib.parse import parse_qsl
 
 from sandbox_policy.addresses import destination, non_public_kind
 from sandbox_policy.canonical import is_address
@@ -9,11 +10,11 @@ from sandbox_policy.endpoints import endpoint, is_model_host
 from sandbox_policy.matching import AMBIGUOUS, Decision
 from sandbox_policy.ports import policy_ports, service
 from sandbox_policy.readings import fold, readings, split
-from sandbox_policy.rules import REFUSING, rule_for
+from sandbox_policy.rules import REFUSING
 from sandbox_policy.sealed import Backend, Policy
 from sandbox_policy.trie import Trie
 
-__all__ = ["Decider", "Decision", "policy_ports", "rule_for"]
+__all__ = ["Decider", "Decision", "named_methods"]
 
 _UNAPPROVED = Decision(
     "deny", "it is a model host that inference.backends does not approve", domain="inference"
@@ -40,6 +41,40 @@ class Decider:
         denied = {(rule.host, rule.port) for rule in network.rules if rule.action in REFUSING}
         self._denied = {destination(host) for host, _ in denied if is_address(host)}
         self._denied_local_ports = {port for host, port in denied if host == "localhost"}
+        self.ports = {port for ports in policy_ports(policy) for port in ports}
+        self.inspects = bool(backends or network.credentials) or any(
+            rule.guarded for rule in network.rules
+        )
+
+    def judge(
+        self,
+        method: str,
+        scheme: str,
+        host: str,
+        port: int,
+        path: str,
+        query: str = "",
+        overrides: tuple[str, ...] = (),
+    ) -> Decision:
+        """`decide`, also for each method that the query or the `overrides` fields name.
+
+        A server may act on that one, so it must pass too, and need no other inspection.
+        """
+        first = self.decide(method, scheme, host, port, path, query)
+        if not (query or overrides) or first.action in REFUSING:
+            return first
+        for named in sorted(named_methods(query, overrides)):
+            other = self.decide(named, scheme, host, port, path, query)
+            if (other.action, other.rule, other.endpoint) == (
+                first.action,
+                first.rule,
+                first.endpoint,
+            ):
+                continue
+            if other.action != "allow" or other.backend or not other.rule or other.rule.guarded:
+                reason = f"the request asks to be read as {named[:32]}, which is not allowed here"
+                return Decision("deny", reason, domain=first.domain)
+        return first
 
     def decide(
         self, method: str, scheme: str, host: str, port: int, path: str, query: str = ""
@@ -104,6 +139,17 @@ class Decider:
             what = f"a {kind} address" if kind else "an address of this machine"
             return f"{found}, {what} that network.private does not list"
         return None
+
+
+def named_methods(query: str, overrides: tuple[str, ...] = ()) -> set[str]:
+    """The methods that a request asks to be read as."""
+    named = list(overrides)
+    if "%" in query or "method" in query.lower():
+        for name, value in parse_qsl(query.replace(";", "&")):
+            # PHP reads a dot in a name as an underscore, and drops leading spaces.
+            if name.lstrip().partition("[")[0].lower() in ("_method", ".method", "$httpmethod"):
+                named.append(value)
+    return {method.strip().upper() for value in named for method in value.split(",")}
 
 
 def _resembles_endpoint(backend: Backend, method: str, spellings: list[str]) -> bool:

@@ -13,10 +13,11 @@ from urllib.parse import unquote
 import h11
 from h2.config import H2Configuration
 from h2.connection import H2Connection
+from httptools import HttpRequestParser
 
 from fuzz.wired import Wired, read_with_h11
 from sandbox_gateway.http import hello
-from sandbox_gateway.http.framing import parse_fields, read_fields, read_reply, usual_reply
+from sandbox_gateway.http.framing import Heads, read_fields
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.inspect import git, graphql, mcp
 from sandbox_gateway.inspect.usage import Meter
@@ -30,7 +31,8 @@ from sandbox_policy.scan import Scan
 from sandbox_policy.trie import Trie
 
 TARGETS = {}
-_FIELDS = "closes declared expects host length overrides text websocket".split()
+_USED = Heads(HttpRequestParser)
+_FIELDS = "closes declared expects host length kept overrides websocket".split()
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
 
 
@@ -74,11 +76,11 @@ def http1_requests(data):
 
 
 def read_both_ways(block):
-    """Whichever way `read_fields` goes, it gives what llhttp does."""
+    """A parser that has read other heads gives what a new one does."""
     found = []
-    for read in (read_fields, parse_fields):
+    for heads in (_USED, Heads(HttpRequestParser)):
         try:
-            fields = read(block)
+            fields = read_fields(heads, block)
             found.append([getattr(fields, name) for name in _FIELDS])
         except Refusal as refusal:
             found.append(refusal.reason)
@@ -101,9 +103,6 @@ def header_fields(data):
     b"\0HTTP/1.1 304 Same\r\nContent-Length: 9\r\nConnection: close, etag\r\nETag: a\r\n\r\n",
 )
 def http1_replies(data):
-    if usual := usual_reply(data[1:]):  # The short way must agree with llhttp's.
-        reply = read_reply(usual[0], False)
-        assert (reply.status, reply.length, reply.verbatim) == (int(usual[1]), int(usual[2]), True)
     wired = Wired()
     wired.feed(b"GET /ok HTTP/1.1\r\nHost: h\r\n\r\n")
     for piece in _pieces(data):

@@ -6,11 +6,14 @@ from types import SimpleNamespace
 
 import h11
 
-from sandbox_gateway.proxy.client_h1 import ClientH1
+from sandbox_gateway.http.messages import Target
 from sandbox_gateway.proxy.client_h2 import ClientH2
+from sandbox_gateway.proxy.dialer import Dialer
+from sandbox_gateway.proxy.intake import http1
 from sandbox_gateway.proxy.session import Session
-from sandbox_gateway.proxy.sides import Target
 from sandbox_gateway.proxy.upstream_h1 import UpstreamH1
+from sandbox_policy.ceiling import Bounded
+from sandbox_policy.decider import Decider
 from sandbox_policy.load.loader import parse_policy
 from support.gateway import policy
 
@@ -48,10 +51,12 @@ class Tape:
 
 
 async def _session():
-    return Session("fuzz", _POLICY, authority=None, dialer=None, record=lambda event: None)
+    return Session(
+        Bounded(Decider(_POLICY)), authority=None, dialer=Dialer({}), record=lambda event: None
+    )
 
 
-_SESSION = asyncio.run(_session())
+_PIPELINE = asyncio.run(_session()).pipeline
 
 
 class Wired:
@@ -59,11 +64,13 @@ class Wired:
 
     def __init__(self, h2=False):
         self.upstreams, self._soon = [], []
-        _SESSION.loop = SimpleNamespace(call_soon=self._soon.append, call_later=lambda *_: None)
-        _SESSION.pool._without_h2.add(_KEY)
+        loop = SimpleNamespace(call_soon=self._soon.append, call_later=lambda *_: None)
+        _PIPELINE.loop = _PIPELINE.table._loop = _PIPELINE.pool._idle.loop = loop
+        _PIPELINE.pool._without_h2.add(_KEY)
         target = Target("h", 443)
         target.scheme = "https"
-        self.client, self.tape = (ClientH2 if h2 else ClientH1)(_SESSION, target), Tape()
+        self.client = ClientH2(_PIPELINE, target) if h2 else http1(_PIPELINE, None, target)
+        self.tape = Tape()
         self.client.connection_made(self.tape)
 
     def feed(self, data):
@@ -71,8 +78,8 @@ class Wired:
 
     def _step(self, action):
         """A step starts one request at most, which finds only a new connection in the pool."""
-        pool = _SESSION.pool
-        pool._idle, pool._idle_count = {}, 0
+        pool = _PIPELINE.pool._idle
+        pool._by_key, pool.count = {}, 0
         pool.keep(upstream := UpstreamH1(pool, _KEY, Tape(), None))
         action()
         if upstream.transport.data:
@@ -91,7 +98,7 @@ class Wired:
 
     def close(self):
         self.client.connection_lost(None)
-        assert not _SESSION.exchanges and not _SESSION.connections
+        assert not _PIPELINE.table.exchanges and not _PIPELINE.table.connections
 
 
 def read_with_h11(connection, data):

@@ -13,6 +13,7 @@ import uvloop
 from sandbox_certs.authority import Authority
 from sandbox_gateway.proxy.dialer import Dialer
 from sandbox_gateway.proxy.session import Session
+from sandbox_policy.ceiling import Bounded
 from sandbox_policy.decider import Decider
 from sandbox_policy.load.loader import parse_policy
 from support.gateway import PATIENCE, policy, request_through, until
@@ -36,12 +37,13 @@ class Rig:
         self._thread.start()
         self.session = self.call(
             Session,
-            "test",
-            self.policy,
+            Bounded(
+                Decider(self.policy),
+                None if ceiling is None else Decider(parse_policy(policy(ceiling))),
+            ),
             authority=self.authority,
             dialer=self.dialer,
             record=self.events.append,
-            ceiling=None if ceiling is None else Decider(parse_policy(policy(ceiling))),
             **(session or {}),
         )
         self.port = self.listen("proxy")
@@ -59,7 +61,7 @@ class Rig:
     def listen(self, kind, address=("127.0.0.1", 0)):
         listener = socket.create_server(address, backlog=4096)
         port = listener.getsockname()[1]
-        self.call(self.session.serve, listener, kind)
+        self.call(self.session.listeners.add, listener, kind)
         return port
 
     def request(self, method, url, body=None, headers=None):
@@ -94,8 +96,9 @@ class Rig:
         self._thread.join()
         self.loop.close()
         assert not self.faults, self.faults
-        assert (self.session.held_bytes, self.session.lent_bytes) == (0, 0)
-        assert not self.session.exchanges
+        memory = self.session.pipeline.memory
+        assert (memory.inspected, memory.lent) == (0, 0)
+        assert not self.session.table.exchanges
 
 
 class Wire:

@@ -12,6 +12,7 @@ from sandbox_gateway.inspect.keys import Keys
 from sandbox_gateway.inspect.stage import Inspector
 from sandbox_gateway.proxy.dialer import Dialer
 from sandbox_gateway.proxy.session import Session
+from sandbox_policy.ceiling import Bounded
 from sandbox_policy.decider import Decider
 from sandbox_policy.load.loader import parse_policy
 from support.gateway import request_through, until
@@ -30,21 +31,20 @@ class Keyed:
         self.ca_file.write_bytes(authority.ca_pem)
         policy = parse_policy(policy)
         ceiling = ceiling and parse_policy(ceiling)
+        bounded = Bounded(Decider(policy), ceiling and Decider(ceiling))
         options.setdefault("keys", Keys(ceiling or policy, env))
 
         async def start():
             if options["keys"]:
                 await options["keys"].load()
             self._session = Session(
-                "test",
-                policy,
+                bounded,
                 authority=authority,
                 dialer=Dialer(env),
                 record=self.events.append,
-                ceiling=ceiling and Decider(ceiling),
-                holds=Inspector(policy, sandbox_id="test", ceiling=ceiling, **options),
+                inspector=Inspector(bounded, sandbox_id="test", **options),
             )
-            self._session.serve(listener, "proxy")
+            self._session.listeners.add(listener, "proxy")
 
         self._loop = uvloop.new_event_loop()
         self._loop.run_until_complete(start())

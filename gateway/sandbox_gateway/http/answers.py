@@ -3,9 +3,11 @@
 import json
 from urllib.parse import quote
 
-from sandbox_gateway.http.framing import Reply, standard
+from sandbox_gateway.http.framing import Reply, is_git, standard
 from sandbox_gateway.http.messages import Event, Failure, Headers, Refusal
 
+ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+_MODEL_STATUS = {403: "PERMISSION_DENIED", 429: "RESOURCE_EXHAUSTED"}
 _FINAL = "Retrying cannot help: the policy is fixed for the life of this sandbox."
 _GRPC_STATUS = {403: b"7", 413: b"8", 429: b"8", 431: b"8"}  # Anything else is UNAVAILABLE.
 
@@ -33,17 +35,18 @@ def answer(refusal: Refusal, event: Event, asked: Headers) -> tuple[Reply, bytes
         (b"sandbox-gateway-reason", short.strip()),
         *refusal.headers,
     ]
-    request = dict(asked)
     kind = b"application/json"
-    if request.get(b"content-type", b"").startswith(b"application/grpc"):
+    if dict(asked).get(b"content-type", b"").startswith(b"application/grpc"):
         kind, body = b"application/grpc", b""
         headers.append((b"grpc-status", _GRPC_STATUS.get(refusal.status, b"14")))
         headers.append((b"grpc-message", quote(message[:1000], " :/", errors="replace").encode()))
-    elif request.get(b"user-agent", b"").startswith(b"git/"):
+    elif is_git(asked):
         kind = b"text/plain"  # The only type that git shows.
     usual = [(b"content-type", kind), (b"cache-control", b"no-store")]
     if not retry:
         usual.append((b"x-should-retry", b"false"))
+    elif event["domain"] == "inference" and not failed:
+        usual.append((b"x-should-retry", b"true"))
     given = {name for name, _ in refusal.headers}
     headers += [field for field in usual if field[0] not in given]
     headers.append((b"content-length", b"%d" % len(body)))
@@ -56,7 +59,7 @@ def _body(refusal: Refusal, event: Event, message: str, retry: bool) -> bytes:
     body: Event = {"error": message}  # Package managers print this key if it is a string.
     if event["domain"] == "inference":  # The model SDKs all read this shape.
         kind = "api_error" if retry else "permission_error"
-        status = "UNAVAILABLE" if retry else "PERMISSION_DENIED"
+        status = _MODEL_STATUS.get(refusal.status, "UNAVAILABLE" if retry else "INVALID_ARGUMENT")
         error = {"type": kind, "code": refusal.status, "status": status, "message": message}
         body = {"type": "error", "error": error}
     body |= {key: event[key] for key in ("method", "url", "hint") if key in event}

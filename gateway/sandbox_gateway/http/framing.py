@@ -5,9 +5,8 @@ chunks again, so an upstream cannot find a message boundary where the gateway sa
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from http import HTTPStatus
-from itertools import groupby
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, HttpResponseParser
 
@@ -37,37 +36,8 @@ _NOT_TRAILERS = _SPECIAL | {b"authorization", b"cookie", b"content-encoding", b"
 # An upstream may neither speak as the gateway nor send the client to another port.
 NOT_REPLIED = HOP_BY_HOP | {b"alt-svc", b"sandbox-gateway"}
 
-_REPLY_FIELDS = re.compile(
-    rb"\n(content-length|%b):([^\r]*)" % b"|".join(sorted(NOT_REPLIED))
-).findall
+_REPLY_SPECIAL = NOT_REPLIED | {b"content-length"}
 _STATUS_LINE = re.compile(rb"HTTP/1\.([01]) ([1-9]\d\d)(?: [\t -~\x80-\xff]*)?\r\n").match
-
-
-def _plain_line(acted_on: frozenset[bytes]) -> bytes:
-    """A pattern for one field line that is plainly spelled, and is none of `acted_on`."""
-    # A branch that starts with one letter is passed over at almost no cost.
-    branches = [
-        b"[%c%c](?i:%b)" % (initial, initial ^ 32, b"|".join([name[1:] for name in names]))
-        for initial, names in groupby(sorted(acted_on), lambda name: name[0])
-    ]
-    return rb"(?!(?:%b):)[-0-9A-Za-z]++: [!-~][ -~]*+(?<! )\r\n" % b"|".join(branches)
-
-
-# The usual heads, each in one match: a strict part of what llhttp takes, with at most one length
-# and no field that must be acted on. The general way takes everything else, at twice the cost.
-# No group is possessive, since before Python 3.11.5 such a group can match too much.
-_REPLY_LINES = rb"(?:%b|Connection: keep-alive\r\n)*" % _plain_line(
-    NOT_REPLIED | {b"content-length"}
-)
-usual_reply = re.compile(
-    rb"HTTP/1\.1 (20[0-36]|4\d\d) [ -~]*+\r\n%b[Cc]ontent-[Ll]ength: (\d{1,9})\r\n%b\r\n"
-    % (_REPLY_LINES, _REPLY_LINES)
-).match
-_REQUEST_LINES = rb"((?:%b)*)" % _plain_line(_SPECIAL)
-_USUAL_FIELDS = re.compile(
-    rb"\r\n[Hh]ost: ([!-~]++)\r\n%b(?:[Cc]ontent-[Ll]ength: (\d{1,18})\r\n%b)?\r\n"
-    % (_REQUEST_LINES, _REQUEST_LINES)
-).fullmatch
 _TOKEN = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]").search
 
@@ -76,19 +46,49 @@ def malformed(what: object) -> Refusal:
     return Refusal(f"malformed request: {what}", 400)
 
 
-class _Collector:
-    def __init__(self) -> None:
-        self.headers: Headers = []
+class Heads:
+    """llhttp, for one head after another. A parser is costly to make, so it is used again if it
+    has seen a message to its end and would take another.
+    """
+
+    def __init__(self, kind: type[HttpRequestParser] | type[HttpResponseParser]) -> None:
+        self._kind, self._parser = kind, kind(self)
+        self._fields: Headers = []
+        self._ready = True
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers.append((name, value.rstrip(b" \t")))
+        self._fields.append((name, value.rstrip(b" \t")))
+
+    def on_message_complete(self) -> None:
+        self._ready = self._parser.should_keep_alive()
+
+    def read(self, head: bytes) -> Headers:
+        """The fields of one whole head. Raises ValueError if it is malformed."""
+        if not self._ready:
+            self._parser = self._kind(self)
+        self._ready = False
+        fields: Headers = []
+        self._fields = fields
+        try:
+            self._parser.feed_data(head)
+        except HttpParserUpgrade:
+            self._ready = False
+        except HttpParserError as error:
+            self._ready = False
+            raise ValueError(error) from None
+        return fields
+
+    def skip(self, body: bytes) -> None:
+        """Take the whole body whose length the last head gave, to be ready for the next."""
+        if not self._ready:
+            self._parser.feed_data(body)
 
 
 class Fields:
-    """What a request's header fields say. It never changes, so equal requests may share one.
+    """What a request's header fields say.
 
-    `text` has the lines of the end-to-end fields. It keeps the client's letter case, on which some
-    servers depend; iterating gives the same fields with lower-case names.
+    `kept` has the end-to-end fields in the client's letter case, on which some servers depend.
+    Iterating gives the same fields with lower-case names.
     """
 
     __slots__ = (
@@ -96,29 +96,28 @@ class Fields:
         "declared",
         "expects",
         "host",
+        "kept",
         "length",
         "overrides",
-        "text",
         "websocket",
     )
 
-    def __init__(self, host: bytes | None, text: bytes, length: bytes | None) -> None:
-        self.host, self.text = host, text
+    def __init__(self, host: bytes | None, kept: Headers, length: bytes | None) -> None:
+        self.host, self.kept = host, kept
         self.declared = length is not None
         self.length: int | None = int(length) if length else 0
         self.closes = self.expects = self.websocket = False
-        self.overrides: tuple[bytes, ...] = ()
+        self.overrides: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[tuple[bytes, bytes]]:
-        fields = [line.partition(b": ") for line in self.text.split(b"\r\n")[:-1]]
-        return iter([(name.lower(), value) for name, _, value in fields])
+        return iter([(name.lower(), value) for name, value in self.kept])
 
 
 def sort_fields(received: Headers) -> Fields:
     """Act on the fields that are meant for the gateway, and keep the rest. All are well formed."""
     kept: Headers = []
     single: dict[bytes, bytes] = {}
-    overrides: list[bytes] = []
+    overrides: list[str] = []
     dropped: list[bytes] = []
     expects = websocket = False
     for spelling, value in received:
@@ -127,8 +126,10 @@ def sort_fields(received: Headers) -> Fields:
             kept.append((spelling, value))
             continue
         name = spelling.lower()
-        if usual in METHOD_OVERRIDES:
-            overrides.append(value)
+        if name == b"host" and name not in single:
+            single[name] = value
+        elif usual in METHOD_OVERRIDES:
+            overrides.append(value.decode("latin-1"))
             kept.append((spelling, value))
         elif name == b"connection":
             if value != b"keep-alive":
@@ -143,7 +144,7 @@ def sort_fields(received: Headers) -> Fields:
                 raise Refusal("only Expect: 100-continue is supported", 417, violation=False)
             expects = True
         elif name in (b"host", b"content-length", b"transfer-encoding"):
-            if name in single or (name != b"host" and single.keys() - {b"host"}):
+            if name in single or len(single) > (b"host" in single):
                 raise malformed(f"{name.decode()} repeats or contradicts another field")
             if name == b"transfer-encoding" and value.lower() != b"chunked":
                 raise malformed("the only transfer coding allowed is chunked")
@@ -153,7 +154,7 @@ def sort_fields(received: Headers) -> Fields:
     if dropped:
         named = set(dropped) - {b"te"}
         kept = [field for field in kept if field[0].lower() not in named]
-    fields = Fields(single.get(b"host"), lines(kept), single.get(b"content-length"))
+    fields = Fields(single.get(b"host"), kept, single.get(b"content-length"))
     if b"transfer-encoding" in single:
         fields.length = None
     fields.closes, fields.expects, fields.websocket = b"close" in dropped, expects, websocket
@@ -179,25 +180,16 @@ def _tokens(value: bytes) -> list[bytes]:
     return [token.strip(b" \t") for token in value.lower().split(b",")]
 
 
-def read_fields(block: bytes) -> Fields:
+def read_fields(heads: Heads, block: bytes) -> Fields:
     """Parse an HTTP/1 request's head from the end of its first line to its blank line."""
-    usual = _USUAL_FIELDS(block.replace(b"\r\nConnection: keep-alive\r\n", b"\r\n"))
-    if usual is None:
-        return parse_fields(block)
-    host, before, length, after = usual.groups()
-    return Fields(host, before + after if after else before, length)
-
-
-def parse_fields(block: bytes) -> Fields:
-    """The general way of `read_fields`."""
-    collector = _Collector()
     try:
-        HttpRequestParser(collector).feed_data(b"POST / HTTP/1.1" + block)
-    except HttpParserUpgrade:
-        pass
-    except HttpParserError as error:
+        return sort_fields(heads.read(b"POST / HTTP/1.1" + block))
+    except ValueError as error:
         raise malformed(error) from None
-    return sort_fields(collector.headers)
+
+
+def is_git(headers: Iterable[tuple[bytes, bytes]]) -> bool:
+    return any(name.lower() == b"user-agent" and v.startswith(b"git/") for name, v in headers)
 
 
 def well_formed(headers: Headers) -> bool:
@@ -207,7 +199,7 @@ def well_formed(headers: Headers) -> bool:
 
 def safe_trailers(trailers: Headers, of_request: bool) -> Headers:
     """Without the fields that a recipient might merge into the head (RFC 9110 section 6.5.1)."""
-    banned = _NOT_TRAILERS if of_request else NOT_REPLIED | {b"content-length"}
+    banned = _NOT_TRAILERS if of_request else _REPLY_SPECIAL
     return [
         (name.lower(), value) for name, value in trailers if name.translate(_AS_CGI) not in banned
     ]
@@ -220,37 +212,19 @@ def lines(headers: Headers) -> bytes:
 class Reply:
     """A reply's head. `length` is that of the body that follows, or None if it is not known.
 
+    `headers` are its end-to-end fields, Content-Length among them.
     `head` is the HTTP/1 text that it came from, and `verbatim` says that it may go on as it is.
     """
 
-    __slots__ = ("_headers", "chunked", "closes", "head", "length", "phrase", "status", "verbatim")
+    __slots__ = ("chunked", "closes", "head", "headers", "length", "phrase", "status", "verbatim")
 
     def __init__(
-        self, status: int, headers: Headers | None, length: int | None, head: bytes = b""
+        self, status: int, headers: Headers, length: int | None, head: bytes = b""
     ) -> None:
-        self.status, self._headers = status, headers
+        self.status, self.headers = status, headers
         self.length, self.head = length, head
         self.chunked = self.closes = self.verbatim = False
         self.phrase = b""
-
-    @property
-    def headers(self) -> Headers:
-        """The end-to-end fields, Content-Length among them."""
-        if self._headers is None:
-            fields = [line.partition(b":") for line in self.head[:-4].split(b"\r\n")[1:]]
-            named = {
-                token
-                for name, _, value in fields
-                if name.lower() == b"connection"
-                for token in _tokens(value)
-            }
-            dropped = NOT_REPLIED | (named - {b"content-length"})
-            self._headers = [
-                (name, value.strip(b" \t"))
-                for name, _, value in fields
-                if name.lower() not in dropped
-            ]
-        return self._headers
 
     def status_line(self) -> bytes:
         phrase = self.phrase or self.head[13 : self.head.find(b"\r")] or standard(self.status)
@@ -264,38 +238,42 @@ def standard(status: int) -> bytes:
         return b"Unknown"
 
 
-def read_reply(head: bytes, to_head: bool) -> Reply:
+def read_reply(heads: Heads, head: bytes, to_head: bool) -> Reply:
     """Parse an HTTP/1 reply's head, blank line included. `to_head`: it answers a HEAD."""
     line = _STATUS_LINE(head)
     if line is None:
         raise Failure("the upstream's reply is not valid HTTP/1")
     try:
-        HttpResponseParser(None).feed_data(head)
-    except HttpParserUpgrade:
-        pass
-    except HttpParserError as error:
+        fields = heads.read(head)
+    except ValueError as error:
         raise Failure(f"the upstream's reply is malformed: {error}") from None
     status = int(line[2])
-    reply = Reply(status, None, None, head)
-    if line[1] == b"1":
-        reply.verbatim = True
-    else:
-        reply.closes = True
-    for name, value in _REPLY_FIELDS(head.lower()):
-        if name == b"content-length":
-            try:
-                reply.length = int(value)
-            except ValueError:
-                raise Failure("the upstream's reply has a malformed length") from None
+    reply = Reply(status, [], None, head)
+    reply.verbatim = line[1] == b"1"
+    reply.closes = not reply.verbatim
+    named: list[bytes] = []
+    for field in fields:
+        name, value = field[0].lower(), field[1]
+        if name not in _REPLY_SPECIAL:
+            reply.headers.append(field)
+        elif name == b"content-length":
+            if not value.isdigit() or len(value) > 20:
+                raise Failure("the upstream's reply has a malformed length")
+            reply.length = int(value)
+            reply.headers.append(field)
         elif name == b"transfer-encoding":
-            if reply.chunked or value.strip() != b"chunked":
+            if reply.chunked or value.lower() != b"chunked":
                 raise Failure("the upstream used a transfer coding other than chunked")
             reply.chunked = True
         elif name != b"connection":
             reply.verbatim = False
-        elif value != b" keep-alive":
+        elif value != b"keep-alive":
             reply.verbatim = False
-            reply.closes |= b"close" in _tokens(value)
+            named += _tokens(value)
+    if named:
+        dropped = set(named) - {b"content-length"}
+        reply.closes |= b"close" in dropped
+        reply.headers = [field for field in reply.headers if field[0].lower() not in dropped]
     if to_head or status < 200 or status == 204 or status == 304:
         reply.length, reply.chunked = 0, False
     elif reply.length is None and not reply.chunked:

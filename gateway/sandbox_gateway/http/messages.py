@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from sandbox_policy.canonical import DEFAULT_PORTS, join_authority
+from sandbox_policy.sealed import NetworkLimits
 
 Headers = list[tuple[bytes, bytes]]
 Event = dict[str, Any]
@@ -68,6 +69,24 @@ class Request:
         return b", ".join(values) if values else None
 
 
+class Target:
+    """Where a connection was opened to. Every request on it must agree.
+
+    `host` is empty on a plain connection to the proxy, where each request has a whole URL.
+    `fault` is the answer to every request, kept until the client can read it.
+    """
+
+    __slots__ = ("agreed", "fault", "host", "loopback", "port", "scheme")
+
+    def __init__(self, host: str = "", port: int = 0, loopback: bool = False) -> None:
+        self.scheme, self.host, self.port, self.loopback = "http", host, port, loopback
+        self.fault: Refusal | None = None
+        self.agreed: bytes | None = None  # The last Host that agreed, as it was spelled.
+
+    def place(self) -> Event:
+        return {"host": self.host, "port": self.port} if self.host else {}
+
+
 @lru_cache(1024)
 def origin(scheme: str, host: str, port: int) -> str:
     return f"{scheme}://{join_authority(host, port, DEFAULT_PORTS[scheme])}"
@@ -101,3 +120,8 @@ class Failure(Refusal):
 
     def __init__(self, reason: str, status: int = 502) -> None:
         super().__init__(reason, status, violation=False)
+
+
+def over(limits: NetworkLimits, limit: str, what: str, status: int) -> Refusal:
+    value = getattr(limits, limit.replace("-", "_"))
+    return Refusal(f"{what} exceeds network.limits.{limit} ({value})", status, violation=False)

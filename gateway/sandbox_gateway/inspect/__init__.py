@@ -1,12 +1,12 @@
-"""The hold stage: what a request must still pass after its rule, and the keys it is then given.
+"""Inspection: what a request must still pass after its rule, and the keys it is then given.
 
-`stage.Holds` claims a request and takes it through these steps, in this order:
+`stage.Inspector` claims a request, and `inspected` takes it through these steps, in this order:
 
     options     `tools=` (mcp), `refs=` (git) and `graphql=` (graphql) read the body
     inference   pins the model and the provider-side features (features) of a backend's call
     ask         a person approves; no key has been added yet
     budget      reserves the most that the call can cost; `usage` reads what it did cost
-    keys        the agent's credentials are dropped and the real ones added (credentials)
+    keys        the command's credentials are dropped and the real ones added (credentials)
     scrub       the reply is decoded (coding) and any echo of a key is masked
 
 Under a ceiling, each check runs for both policies, and keys come from the ceiling alone.

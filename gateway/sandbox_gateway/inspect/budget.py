@@ -77,7 +77,7 @@ async def reserve(ledger: Ledger, budget: Budget, least: int, most: int, patienc
     while (answer := await ledger.take(budget, least, most)).verdict == "wait":
         if asyncio.get_running_loop().time() >= deadline:
             raise Refusal(
-                "calls still under way hold the rest of this sandbox's token budget",
+                "calls still under way have reserved the rest of this sandbox's token budget",
                 429,
                 violation=False,
             )

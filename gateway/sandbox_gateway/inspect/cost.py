@@ -6,7 +6,7 @@ from typing import Any
 
 from sandbox_gateway.inspect.document import fields, fold
 
-# No model's reply is longer, so this is held for a call that sets no limit of its own.
+# No model's reply is longer, so this is reserved for a call that sets no limit of its own.
 LONGEST_REPLY = 128_000
 SHORTEST_REPLY = 16  # The lowest limit that the Responses API takes.
 _BYTES_PER_TOKEN = 4

@@ -1,4 +1,4 @@
-"""`network.credentials`: within a scope, the agent's own credentials go and the real one comes."""
+"""`network.credentials`: within a scope, the command's own go and the real one comes."""
 
 import base64
 import re
@@ -27,7 +27,7 @@ def require_private_channel(request: Request) -> None:
 
 
 def drop_own(request: Request, credentials: Iterable[Credential]) -> None:
-    """Otherwise the agent could send data to an account of its own on the same service."""
+    """Otherwise the command could send data to an account of its own on the same service."""
     names = _HEADERS | {credential.header.lower().encode() for credential in credentials}
     # Servers that pass headers as variables read `_` as `-`.
     names = frozenset(name.replace(b"_", b"-") for name in names)
@@ -42,7 +42,7 @@ def drop_own(request: Request, credentials: Iterable[Credential]) -> None:
 
 
 def carries(sent: bytes, variable: str) -> bool:
-    """Whether a header's value holds this variable's placeholder."""
+    """Whether a header's value has this variable's placeholder."""
     stand_in = placeholder(variable).encode()
     return stand_in in (sent.rpartition(b" ")[2], *_basic(sent))
 

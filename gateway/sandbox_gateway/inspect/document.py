@@ -8,7 +8,7 @@ from typing import Any
 
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.inspect.coding import CodingError, take_decoder
-from sandbox_gateway.inspect.threads import aside
+from sandbox_gateway.inspect.threads import in_thread
 from sandbox_gateway.proxy.inspection import Body
 
 _JSON_TYPE = re.compile(rb'application/(?:[\w.-]+\+)?json(?:\s*;\s*charset="?utf-8"?)?', re.I)
@@ -21,7 +21,7 @@ async def read_plain(request: Request, body: Body, limit: int) -> bytes:
     data = await body.whole()
     try:
         if decoder := take_decoder(request.headers, limit):
-            data = await aside(decoder.feed, data)
+            data = await in_thread(decoder.feed, data)
             decoder.end()
             body.replace(data)
     except CodingError as error:

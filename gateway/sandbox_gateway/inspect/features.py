@@ -110,7 +110,7 @@ _KEYS: dict[Api, dict[str, str]] = {
     },
     "gemini": {
         "mcpservers": "mcp",
-        "cachedcontent": "stored-data",  # A cache can hold tools.
+        "cachedcontent": "stored-data",  # A cache can have tools.
         "previousinteractionid": "stored-data",
         "agent": "other-tools",
         "environment": "other-tools",
@@ -130,7 +130,7 @@ _MAX_DEPTH = 64
 class Findings:
     """`models` that the document names, and for each of its `features`, where it was first seen.
 
-    `own` holds the ids of this sandbox's earlier replies, which it may refer to freely.
+    `own` has the ids of this sandbox's earlier replies, which it may refer to freely.
     """
 
     def __init__(self, api: Api, document: dict[str, Any], own: Container[str] = ()) -> None:

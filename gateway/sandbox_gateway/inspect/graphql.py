@@ -10,7 +10,7 @@ import graphql
 
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.inspect.document import fields, parse, quote, read_plain, require_json_type
-from sandbox_gateway.inspect.threads import aside
+from sandbox_gateway.inspect.threads import in_thread
 from sandbox_gateway.proxy.inspection import Body
 from sandbox_policy.rules import Rule
 
@@ -27,10 +27,10 @@ async def check(rule: Rule, request: Request, body: Body, limit: int) -> None:
         pairs = parse_qsl(request.query, keep_blank_values=True)
         if len(dict(pairs)) != len(pairs):
             raise Refusal("the URL repeats a parameter, and servers differ on which counts")
-        await aside(_check_call, rule, dict(pairs))  # The parser is slow, pure Python.
+        await in_thread(_check_call, rule, dict(pairs))  # The parser is slow, pure Python.
     elif request.method == "POST" and not request.query:  # Some servers prefer the URL's query.
         require_json_type(request)
-        await aside(_check_body, rule, data)
+        await in_thread(_check_body, rule, data)
     else:
         raise Refusal("graphql= needs the operation in a POST's body or a GET's URL, not both")
 

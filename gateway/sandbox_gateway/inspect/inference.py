@@ -11,7 +11,7 @@ from sandbox_gateway.inspect.budget import Answer, Ledger, reserve
 from sandbox_gateway.inspect.cost import Cost
 from sandbox_gateway.inspect.document import fields, fold, parse, quote, read_plain
 from sandbox_gateway.inspect.features import Findings
-from sandbox_gateway.inspect.threads import SMALL, aside
+from sandbox_gateway.inspect.threads import SMALL, in_thread
 from sandbox_gateway.inspect.usage import Meter
 from sandbox_gateway.proxy.inspection import Body
 from sandbox_policy.sealed import Backend, Budget
@@ -38,7 +38,6 @@ _GEMINI_MODEL = re.compile(r"/(models|tunedModels)/([^/:]+):\w+$")
 _OAUTH_TOKEN, _OAUTH_BETA = b"sk-ant-oat", b"oauth-2025-04-20"
 _FREE = ("models", "count")
 _REMEMBERED_IDS = 20_000
-_STATUS = {403: "PERMISSION_DENIED", 429: "RESOURCE_EXHAUSTED", 503: "UNAVAILABLE"}
 
 
 class Account:
@@ -89,7 +88,7 @@ class Call:
             return  # Nothing to read on one of the backend's own `routes`.
         request.headers[:] = [field for field in request.headers if field[0] != b"content-type"]
         request.headers.append((b"content-type", b"application/json"))
-        await aside(self._inspect, request.path, data, quick=len(data) <= SMALL)
+        await in_thread(self._inspect, request.path, data, quick=len(data) <= SMALL)
 
     def _inspect(self, path: str, data: bytes) -> None:
         # Not kept: it can be many times the body's size, and a call may wait for minutes.
@@ -149,7 +148,7 @@ class Call:
         fitted = cost if cost and cost.fit(self._grant.tokens) else None
         if fitted or self._hides_usage:
             data = await body.whole()
-            body.replace(await aside(self._rewrite, data, fitted, quick=len(data) <= SMALL))
+            body.replace(await in_thread(self._rewrite, data, fitted, quick=len(data) <= SMALL))
 
     def _rewrite(self, data: bytes, fitted: Cost | None) -> bytes:
         document = parse(data)
@@ -230,23 +229,6 @@ class Call:
         # Usage comes last, and the provider may have gone on to the end unseen.
         seen = meter.tokens or 0
         return max(seen, min((seen or cost.unseen_input) + cost.output, granted)), False
-
-
-def in_api_shape(refusal: Refusal) -> Refusal:
-    """One body suits all three SDKs: each shows `error.message`, and none retries a 403."""
-    final = refusal.status not in (429, 503)
-    error = {
-        "type": "permission_error" if final else "api_error",
-        "code": refusal.status,
-        "status": _STATUS.get(refusal.status, "INVALID_ARGUMENT"),
-        "message": f"sandbox-gateway refused this call: {refusal.reason}."
-        + (" Retrying cannot help." if final else ""),
-    }
-    details = {key: refusal.event[key] for key in ("rule", "hint") if key in refusal.event}
-    refusal.body = json.dumps({"type": "error", "error": error, **details}).encode()
-    refusal.headers = [(b"x-should-retry", b"false" if final else b"true")]
-    refusal.event = {**refusal.event, "domain": "inference"}
-    return refusal
 
 
 def _ask_for_usage(document: dict[str, Any]) -> bool:

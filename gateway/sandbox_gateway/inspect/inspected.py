@@ -1,14 +1,14 @@
-"""One held request, from its checks to the end of its reply."""
+"""One inspected request, from its checks to the end of its reply."""
 
 from __future__ import annotations
 
-import importlib
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from sandbox_gateway.http.messages import Event, Headers, Refusal, Request
 from sandbox_gateway.inspect import credentials, threads
 from sandbox_gateway.inspect.coding import CodingError, Decoder, take_decoder
-from sandbox_gateway.inspect.inference import Call, in_api_shape
+from sandbox_gateway.inspect.inference import Call
 from sandbox_gateway.inspect.scrub import Patterns, Scrubber, patterns_for
 from sandbox_gateway.proxy.inspection import Body, Inspection
 from sandbox_policy.errors import PolicyError
@@ -17,16 +17,18 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
     from sandbox_gateway.inspect.keys import Key
-    from sandbox_gateway.inspect.stage import Ask
     from sandbox_policy.decider import Decision
     from sandbox_policy.rules import Rule
     from sandbox_policy.sealed import Credential
+
+# Given the request, the decision that asks and the whole body. Returns, or raises Refusal.
+Ask = Callable[[Request, "Decision", bytes], Awaitable[None]]
 
 
 class Inspected(Inspection):
     def __init__(
         self,
-        decisions: tuple[Decision, ...],
+        decisions: list[Decision],
         ask: Ask | None,
         call: Call | None,
         backend_key: Key | None,
@@ -77,12 +79,16 @@ class Inspected(Inspection):
         self._head_only = request.method == "HEAD"
 
     async def _check_option(self, rule: Rule, request: Request, body: Body) -> None:
-        name = "mcp" if rule.tools else "git" if rule.refs else "graphql" if rule.graphql else None
-        if name is None:
+        if rule.tools:
+            from sandbox_gateway.inspect.mcp import check
+        elif rule.refs:
+            from sandbox_gateway.inspect.git import check
+        elif rule.graphql:
+            from sandbox_gateway.inspect.graphql import check
+        else:
             return
-        module = importlib.import_module(f"sandbox_gateway.inspect.{name}")
         try:
-            await module.check(rule, request, body, self._limit)
+            await check(rule, request, body, self._limit)
         except Refusal as refusal:
             refusal.event.setdefault("rule", str(rule))
             raise
@@ -104,7 +110,7 @@ class Inspected(Inspection):
         try:
             secret = await key.value()
         except PolicyError as error:
-            # The cause names host paths and commands, so it goes to the log and not to the agent.
+            # The cause names host paths and commands, so it goes to the log and not to the command.
             raise Refusal(
                 "the gateway could not read the key again; the audit log says why",
                 503,
@@ -172,4 +178,6 @@ class Inspected(Inspection):
         return self._shaped(Refusal(reason, 502, violation=False))
 
     def _shaped(self, refusal: Refusal) -> Refusal:
-        return in_api_shape(refusal) if self._call else refusal
+        if self._call:  # The domain gives it the body that the model SDKs read.
+            refusal.body, refusal.event["domain"] = None, "inference"
+        return refusal

@@ -7,7 +7,7 @@ from typing import Any
 
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.inspect.document import fields, parse, quote, read_plain, require_json_type
-from sandbox_gateway.inspect.threads import SMALL, aside
+from sandbox_gateway.inspect.threads import SMALL, in_thread
 from sandbox_gateway.proxy.inspection import Body
 from sandbox_policy.rules import Rule
 
@@ -23,7 +23,7 @@ async def check(rule: Rule, request: Request, body: Body, limit: int) -> None:
     if not data and request.method in ("GET", "HEAD", "DELETE"):  # Listens, or ends the session.
         return
     require_json_type(request)
-    await aside(_check_body, rule, request, data, quick=len(data) <= SMALL)
+    await in_thread(_check_body, rule, request, data, quick=len(data) <= SMALL)
 
 
 def _check_body(rule: Rule, request: Request, data: bytes) -> None:

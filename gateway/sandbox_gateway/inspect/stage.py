@@ -1,64 +1,58 @@
-"""Decides which requests of a sandbox are held. Each check is imported when first needed."""
+"""Decides which requests of a sandbox are inspected. Each check is imported when first needed."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.proxy.inspection import Inspection
+from sandbox_policy.ceiling import Bounded
 from sandbox_policy.rules import covers_host
-from sandbox_policy.sealed import Budget, Credential, Policy
+from sandbox_policy.sealed import Credential
 from sandbox_policy.trie import Trie
 
 if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
     from sandbox_gateway.inspect.inference import Account, Call
+    from sandbox_gateway.inspect.inspected import Ask
     from sandbox_gateway.inspect.keys import Key, Keys
     from sandbox_policy.decider import Decision
 
-# Given the request, the decision that asks and the whole body. Returns, or raises Refusal.
-Ask = Callable[[Request, "Decision", bytes], Awaitable[None]]
-
 
 class Inspector:
-    """One sandbox's hold stage.
+    """One sandbox's inspector.
 
-    `keys` are those of `ceiling` if there is one, else of `policy`; a client that has not
+    `keys` are those of the ceiling if there is one, else its own; a client that has not
     authenticated is not `keyed`, so they are only scrubbed for it. Without a `store`, the
     budget is counted in this object.
     """
 
     def __init__(
         self,
-        policy: Policy,
+        policy: Bounded,
         *,
         sandbox_id: str,
         keys: Keys | None,
         keyed: bool = True,
-        ceiling: Policy | None = None,
         ask: Ask | None = None,
         store: Store | None = None,
     ) -> None:
-        self._policies = (policy, ceiling) if ceiling else (policy,)
+        self._policy = policy
         self._sandbox_id, self._ask, self._store = sandbox_id, ask, store
         self._keys, self._masked = keys if keyed else None, keys
-        self._limit = min(each.network.limits.body for each in self._policies)
+        self._limit = policy.limits.body
         self._account: Account | None = None
         self._thread = ThreadPoolExecutor(1)  # It starts when first needed, and ends with us.
         self._scopes = [
             [(credential, Trie(credential.scopes)) for credential in each.network.credentials]
-            for each in self._policies
+            for each in policy.policies
         ]
-        owner = self._policies[-1]
+        owner = policy.policies[-1]
         self._key_hosts = {(b.host, b.key) for b in owner.inference.backends if b.key}
         self._key_hosts |= {(s.host, c.key) for c in owner.network.credentials for s in c.scopes}
 
-    def claim(
-        self, request: Request, decision: Decision, above: Decision | None
-    ) -> Inspection | None:
-        decisions = (decision, above) if above else (decision,)
+    def claim(self, request: Request, decisions: list[Decision]) -> Inspection | None:
         is_call = any(each.backend for each in decisions)
         credentials = [] if is_call else self._credentials(request)
         # A host may echo a key outside the scope that it was sent in.
@@ -96,26 +90,22 @@ class Inspector:
                     " and keys come from that policy alone",
                     violation=False,
                 )
-            held = wanted if len(named) == 1 else offered[0]
-            found.append((wanted, held, self._keys[held.key] if self._keys else None))
-        # Where only the ceiling names one, the agent still may not bring its own.
+            owned = wanted if len(named) == 1 else offered[0]
+            found.append((wanted, owned, self._keys[owned.key] if self._keys else None))
+        # Where only the ceiling names one, the command still may not bring its own.
         return found + [(item, item, None) for item in named[-1] if len(named) > 1]
 
-    def _call(self, decisions: tuple[Decision, ...]) -> Call:
+    def _call(self, decisions: list[Decision]) -> Call:
         from sandbox_gateway.inspect.budget import MemoryLedger
-        from sandbox_gateway.inspect.inference import Account, Call, in_api_shape
+        from sandbox_gateway.inspect.inference import Account, Call
 
         backends = [each.backend for each in decisions if each.backend]
         if len(backends) != len(decisions) or backends[0].api != backends[-1].api:
             reason = "the sandbox's policy and the shared gateway's must both name this backend"
-            raise in_api_shape(Refusal(reason, violation=False))
+            raise Refusal(reason, violation=False, event={"domain": "inference"})
         if self._account is None:
-            budgets = [policy.inference.budget for policy in self._policies]
-            self._account = Account(
-                self._store(self._sandbox_id) if self._store else MemoryLedger(),
-                Budget(min(b.tokens for b in budgets), min(b.requests for b in budgets)),
-                min(policy.network.limits.reply for policy in self._policies),
-            )
+            ledger = self._store(self._sandbox_id) if self._store else MemoryLedger()
+            self._account = Account(ledger, self._policy.budget, self._policy.limits.reply)
         # If the two policies differ on the route, its stricter reading is the built-in one.
         endpoint = decisions[-1].endpoint or decisions[0].endpoint
         return Call(backends, endpoint, self._account, self._limit)

@@ -14,7 +14,7 @@ thread: ContextVar[Executor | None] = ContextVar("thread", default=None)
 _Result = TypeVar("_Result")
 
 
-async def aside(work: Callable[..., _Result], *values: Any, quick: bool = False) -> _Result:
+async def in_thread(work: Callable[..., _Result], *values: Any, quick: bool = False) -> _Result:
     if quick:
         return work(*values)
     return await asyncio.get_running_loop().run_in_executor(thread.get(), work, *values)

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from sandbox_gateway.http.framing import Reply
-
-if TYPE_CHECKING:
-    from sandbox_gateway.proxy.pipeline import Exchange
+from sandbox_gateway.http.messages import Request
+from sandbox_gateway.proxy.memory import Memory
+from sandbox_gateway.proxy.sides import Client
 
 _UNREAD = 64 * 1024  # Past this, the client waits.
 
 
-class Backlog:
-    """The `Body` that a hold reads, and the buffer that a request fills during a dial."""
+class Upload(Protocol):
+    client: Client
+    request: Request
+    ended: bool
 
-    def __init__(self, exchange: Exchange, data: bytes) -> None:
-        self._exchange = exchange
+    def invite_body(self) -> None: ...
+
+
+class Backlog:
+    """The `Body` that an inspection reads, and the buffer that a request fills during a dial."""
+
+    def __init__(self, exchange: Upload, memory: Memory, data: bytes) -> None:
+        self._exchange, self._memory = exchange, memory
         self._read = bytearray()
         self._unread = bytearray(data)
         self._charged = 0
@@ -37,10 +44,8 @@ class Backlog:
     async def more(self) -> bytes:
         exchange = self._exchange
         while not self._unread and not exchange.ended:
-            if exchange.expects:
-                exchange.expects = False
-                exchange.client.send_interim(Reply(100, [], 0))
-            self._arrival = exchange.session.loop.create_future()
+            exchange.invite_body()
+            self._arrival = asyncio.get_running_loop().create_future()
             exchange.client.pause(False)
             try:
                 await self._arrival
@@ -50,11 +55,11 @@ class Backlog:
         self._unread.clear()
         self._read += piece
         self._charged += len(piece)
-        exchange.session.hold_bytes(len(piece), len(self._read), "the body")
+        self._memory.charge(len(piece), len(self._read), "the body")
         return piece
 
     async def whole(self) -> bytes:
-        self._exchange.session.hold_bytes(0, self._exchange.request.length or 0, "the body")
+        self._memory.charge(0, self._exchange.request.length or 0, "the body")
         while await self.more():
             pass
         self._exchange.request.length = len(self._read)
@@ -64,7 +69,7 @@ class Backlog:
         assert self._exchange.ended and not self._unread, "only a whole body can be replaced"
         more = max(0, len(body) - self._charged)  # A decoded body can be far larger.
         self._charged += more
-        self._exchange.session.hold_bytes(more, 0, "the body")
+        self._memory.charge(more, 0, "the body")
         self._read = bytearray(body)
         self._exchange.request.length = len(body)
 
@@ -74,5 +79,5 @@ class Backlog:
         return data
 
     def release(self) -> None:
-        self._exchange.session.held_bytes -= self._charged
+        self._memory.inspected -= self._charged
         self._charged = 0

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import re
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable
+from typing import cast
 
 from sandbox_gateway.http.answers import answer
 from sandbox_gateway.http.framing import END, Chunked, Reply, chunk, lines, malformed, read_fields
-from sandbox_gateway.http.messages import Event, Headers, Refusal
+from sandbox_gateway.http.messages import Headers, Refusal, Target, over
 from sandbox_gateway.http.screen import METHOD, URL
-from sandbox_gateway.proxy.pipeline import Exchange
+from sandbox_gateway.proxy.pipeline import Exchange, Pipeline
+from sandbox_gateway.proxy.sides import LINGER
 from sandbox_gateway.proxy.tls import FULL_READ, read_on
 from sandbox_policy.canonical import join_authority
-
-if TYPE_CHECKING:
-    from sandbox_gateway.proxy.session import Session
-    from sandbox_gateway.proxy.sides import Target
 
 _REQUEST_LINE = re.compile(rb"(%b) (%b) HTTP/1\.([01])(?=\r\n)" % (METHOD, URL)).match
 _UNFINISHED_LINE = re.compile(rb"[A-Z_-]{0,32}(?: [^\x00-\x1f]*\r?)?|\r").fullmatch
 _RAW = -1  # In place of a body's length, after an upgrade.
-_LINGER = 5.0
-_REMEMBERED, _REMEMBERED_SIZE = 128, 2048
+
+# Takes over at a CONNECT, given the transport, the authority, the head and what followed it.
+Connect = Callable[[asyncio.Transport, bytes, bytes, bytes], None]
 
 
 class ClientH1(asyncio.Protocol):
@@ -30,6 +29,7 @@ class ClientH1(asyncio.Protocol):
         "_buffer",
         "_chunking",
         "_closing",
+        "_connect",
         "_decoder",
         "_eof",
         "_last",
@@ -41,15 +41,15 @@ class ClientH1(asyncio.Protocol):
         "_stopped",
         "blocked",
         "exchange",
-        "session",
+        "pipeline",
         "target",
         "transport",
     )
 
     transport: asyncio.Transport
 
-    def __init__(self, session: Session, target: Target) -> None:
-        self.session, self.target = session, target
+    def __init__(self, pipeline: Pipeline, target: Target, connect: Connect) -> None:
+        self.pipeline, self.target, self._connect = pipeline, target, connect
         self.exchange: Exchange | None = None
         self._buffer = b""  # An unfinished head, or requests that were sent ahead.
         self._left = 0  # Of the request's body.
@@ -62,8 +62,8 @@ class ClientH1(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._last = self.session.draining or self.target.fault is not None
-        self.session.opened(self)
+        self._last = self.pipeline.table.draining or self.target.fault is not None
+        self.pipeline.table.opened(self)
 
     def data_received(self, data: bytes) -> None:
         if self._closing:
@@ -87,7 +87,7 @@ class ClientH1(asyncio.Protocol):
 
     def _read_head(self, data: bytes) -> bytes:
         """Begin the request at the start of `data`, if its head is whole. Returns what is left."""
-        session = self.session
+        pipeline = self.pipeline
         line = _REQUEST_LINE(data)
         if line is None and data.startswith(b"\r\n"):  # RFC 9112 section 2.2.
             data = data[2:]
@@ -97,20 +97,15 @@ class ClientH1(asyncio.Protocol):
             self._check_unfinished(data, line.end() if line else 0)
             return data
         block = data[line.end() : end]
-        # Most clients send the same fields with every request, so those are read only once.
-        fields = session.known_fields.get(block)
-        if fields is None:
-            if len(block) > session.limits.header_size:
-                raise session.over("header-size", "the head", 431)
-            fields = read_fields(block)
-            if len(block) < _REMEMBERED_SIZE:
-                if len(session.known_fields) >= _REMEMBERED:
-                    session.known_fields.clear()
-                session.known_fields[block] = fields
+        if len(block) > pipeline.limits.header_size:
+            raise over(pipeline.limits, "header-size", "the head", 431)
+        fields = read_fields(pipeline.heads, block)
         method, url, minor = line.groups()
         data, length = data[end:], fields.length
         if method == b"CONNECT" and not self.target.host:
-            self._connect(url, block, data)
+            self._closing = True
+            pipeline.table.closed(self)
+            self._connect(self.transport, url, block, data)
             return b""
         if minor == b"0":
             if length is None or fields.websocket:
@@ -123,12 +118,12 @@ class ClientH1(asyncio.Protocol):
         body, ended = b"", True
         if length != 0:
             self._left = length or 0
-            self._decoder = None if length else Chunked(session.limits.header_size)
+            self._decoder = None if length else Chunked(pipeline.limits.header_size)
             if length:
                 body, data = self._split_body(data)
             ended = length is not None and not self._left
         self._quiet = 0.0
-        self.exchange = exchange = Exchange(session, self, False)
+        self.exchange = exchange = Exchange(pipeline, self, False)
         exchange.begin(self.target, method.decode(), url, fields, length, body, ended)
         if length is None and data:
             body, data = self._split_body(data)
@@ -143,16 +138,16 @@ class ClientH1(asyncio.Protocol):
 
     def _check_unfinished(self, data: bytes, line: int) -> None:
         """Refuse at once what can never become a request."""
-        session = self.session
+        pipeline = self.pipeline
         if not line:
             if data.startswith(b"SSH-"):
                 raise not_http(self.target, "SSH is not HTTP; for git, use the https:// URL")
             if not _UNFINISHED_LINE(data):
                 raise not_http(self.target, "this is not a valid HTTP/1 request line")
-            if len(data) > session.limits.url_length + 64:
-                raise session.over("url-length", "the URL", 414)
-        elif len(data) - line > session.limits.header_size:
-            raise session.over("header-size", "the head", 431)
+            if len(data) > pipeline.limits.url_length + 64:
+                raise over(pipeline.limits, "url-length", "the URL", 414)
+        elif len(data) - line > pipeline.limits.header_size:
+            raise over(pipeline.limits, "header-size", "the head", 431)
         elif b"\n\n" in data or b"\n\r\n" in data:
             raise malformed("a line ends without a carriage return")
 
@@ -177,25 +172,16 @@ class ClientH1(asyncio.Protocol):
         if self.exchange is not None and (body or end):
             self.exchange.request_data(body, end, trailers)
 
-    def _connect(self, authority: bytes, head: bytes, early: bytes) -> None:
-        from sandbox_gateway.proxy.intake import connect_within
-
-        self._closing = True
-        self.session.closed(self)
-        connect_within(self.session, self.transport, authority, head, early, self.target.fault)
-
     def _reject(self, refusal: Refusal) -> None:
         """Nothing after this point can be trusted to be a request."""
         self._last = True
         if self.exchange is not None:
             self.exchange.refuse(refusal)
         elif not self._closing:
-            target = self.target
-            known: Event = {"host": target.host, "port": target.port} if target.host else {}
-            event = self.session.deny(refusal, "request", known)
+            event = self.pipeline.verdicts.deny(refusal, "request", self.target.place())
             if not self._left and self._decoder is None:  # Or it has had its reply.
                 self.send_reply(*answer(refusal, event, []), True, None)
-            self.session.respond(event)
+            self.pipeline.verdicts.respond(event)
         self._close()
 
     def eof_received(self) -> bool:
@@ -212,7 +198,7 @@ class ClientH1(asyncio.Protocol):
         if self.exchange is not None:
             exchange, self.exchange = self.exchange, None
             exchange.abandon()
-        self.session.closed(self)
+        self.pipeline.table.closed(self)
 
     def pause_writing(self) -> None:
         self.blocked = True
@@ -296,7 +282,7 @@ class ClientH1(asyncio.Protocol):
         """Take a request that was sent ahead, once other connections have had their turn."""
         if not self._scheduled:
             self._scheduled = True
-            self.session.loop.call_soon(self._next)
+            self.pipeline.loop.call_soon(self._next)
 
     def _next(self) -> None:
         self._scheduled = False
@@ -306,7 +292,7 @@ class ClientH1(asyncio.Protocol):
                 self._close()
 
     def _flow(self) -> None:
-        limits = self.session.limits
+        limits = self.pipeline.limits
         full = len(self._buffer) > limits.header_size + limits.url_length + 64
         stop = (self._paused or full) and not self._closing
         if stop != self._stopped and not self._eof:
@@ -330,18 +316,18 @@ class ClientH1(asyncio.Protocol):
             except OSError:
                 self.transport.abort()
 
-    # As a session's connection.
+    # As one of a sandbox's connections.
 
     def tick(self, seconds: float) -> None:
         if self.exchange is not None:
             return
-        session, unsent = self.session, self.transport.get_write_buffer_size()
+        pipeline, unsent = self.pipeline, self.transport.get_write_buffer_size()
         if unsent:
-            limit = session.limits.reply
+            limit = pipeline.limits.reply
         elif self._closing or self.target.fault is not None:
-            limit = _LINGER
+            limit = LINGER
         else:
-            limit = session.limits.idle
+            limit = pipeline.limits.idle
         if self._quiet < limit:
             self._quiet += seconds
         elif unsent or self._closing:

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import re
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from h2 import events
 from h2.errors import ErrorCodes
 from hyperframe.frame import GoAwayFrame
 
 from sandbox_gateway.http.answers import answer
-from sandbox_gateway.http.framing import Fields, Reply, malformed, sort_fields, well_formed
-from sandbox_gateway.http.messages import Event, Headers, Refusal, origin
+from sandbox_gateway.http.framing import Fields, Reply, is_git, malformed, sort_fields, well_formed
+from sandbox_gateway.http.messages import Event, Headers, Refusal, Target, origin, over
 from sandbox_gateway.http.screen import METHOD, URL
 from sandbox_gateway.proxy.h2_connection import Multiplexer, Stream, pairs
-from sandbox_gateway.proxy.pipeline import Exchange
-
-if TYPE_CHECKING:
-    from sandbox_gateway.proxy.session import Session
-    from sandbox_gateway.proxy.sides import Target
+from sandbox_gateway.proxy.h2_workarounds import leave_length_unchecked
+from sandbox_gateway.proxy.pipeline import Exchange, Pipeline
+from sandbox_gateway.proxy.sides import LINGER
 
 _METHOD, _URL = re.compile(METHOD).fullmatch, re.compile(URL).fullmatch
-_LINGER = 5.0
 _LULL = 0.5
 
 
@@ -46,13 +43,13 @@ class ClientStream(Stream):
             self._start(method, url, fields, length)
 
     def _read(self, headers: Headers) -> tuple[str, bytes, Fields, int | None]:
-        session, target = self.connection.session, self.connection.target
-        if len(self.connection.streams) > session.limits.streams:
-            raise session.over("streams", "the number of streams", 429)
+        pipeline, target = self.connection.pipeline, self.connection.target
+        if len(self.connection.streams) > pipeline.limits.streams:
+            raise over(pipeline.limits, "streams", "the number of streams", 429)
         pseudo = {name: value for name, value in headers if name.startswith(b":")}
         plain = headers[len(pseudo) :]
-        if sum(len(name) + len(value) + 4 for name, value in plain) > session.limits.header_size:
-            raise session.over("header-size", "the head", 431)
+        if sum(len(name) + len(value) + 4 for name, value in plain) > pipeline.limits.header_size:
+            raise over(pipeline.limits, "header-size", "the head", 431)
         method, url = pseudo.get(b":method", b""), pseudo.get(b":path", b"")
         if not _METHOD(method) or not _URL(url) or url[:1] != b"/" or b":protocol" in pseudo:
             raise malformed("bad :method, :path or :protocol")
@@ -72,8 +69,8 @@ class ClientStream(Stream):
 
     def _start(self, method: str, url: bytes, fields: Fields, length: int | None) -> None:
         connection = self.connection
-        self._git = length is None and b"git/" in dict(fields).get(b"user-agent", b"")
-        self.exchange = exchange = Exchange(connection.session, self, True)
+        self._git = length is None and is_git(fields.kept)
+        self.exchange = exchange = Exchange(connection.pipeline, self, True)
         exchange.begin(connection.target, method, url, fields, length, b"", length == 0)
 
     def receive(self, data: bytes, end: bool, trailers: Headers | None) -> None:
@@ -97,10 +94,10 @@ class ClientStream(Stream):
             exchange.request_data(data, end, trailers)
 
     def _reject(self, refusal: Refusal) -> None:
-        session = self.connection.session
-        event = session.deny(refusal, "request", self.connection.place())
+        pipeline = self.connection.pipeline
+        event = pipeline.verdicts.deny(refusal, "request", self.connection.place())
         self.send_reply(*answer(refusal, event, []), True, None)
-        session.respond(event)
+        pipeline.verdicts.respond(event)
 
     def lose(self, why: str, unseen: bool) -> None:
         if self.exchange is not None:
@@ -129,7 +126,7 @@ class ClientStream(Stream):
     def _await_lull(self) -> None:
         if self._flowing and self.gated:
             self._flowing = False
-            self.connection.session.loop.call_later(_LULL, self._await_lull)
+            self.connection.pipeline.loop.call_later(_LULL, self._await_lull)
         else:
             self.release()
 
@@ -154,18 +151,20 @@ def _head(reply: Reply) -> Headers:
 
 
 class ClientH2(Multiplexer[ClientStream]):
-    def __init__(self, session: Session, target: Target) -> None:
-        limits = session.limits
-        super().__init__(session, False, limits.header_size + limits.url_length)
-        self.target = target
+    def __init__(self, pipeline: Pipeline, target: Target) -> None:
+        limits = pipeline.limits
+        super().__init__(
+            pipeline.loop, pipeline.memory, False, limits.header_size + limits.url_length
+        )
+        self.pipeline, self.target = pipeline, target
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.start(cast(asyncio.Transport, transport), self.session.limits.streams)
-        self.session.opened(self)
+        self.start(cast(asyncio.Transport, transport), self.pipeline.limits.streams)
+        self.pipeline.table.opened(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.lose_all("hung up")
-        self.session.closed(self)
+        self.pipeline.table.closed(self)
 
     def handle(self, event: events.Event, stream: ClientStream | None) -> None:
         if isinstance(event, events.RequestReceived):
@@ -174,21 +173,18 @@ class ClientH2(Multiplexer[ClientStream]):
                 stream.reset(ErrorCodes.REFUSED_STREAM)
                 return
             stream.received_end = event.stream_ended is not None
-            if (state := self.machine.streams.get(stream.id)) is not None:
-                # The stream checks the length itself. The library would drop the whole connection
-                # when a client, told no, stops short of it.
-                state._expected_content_length = None
+            leave_length_unchecked(self.machine, stream.id)  # The stream checks it.
             stream.begin(pairs(event.headers))
-            if self.target.fault is not None or self.session.draining:
+            if self.target.fault is not None or self.pipeline.table.draining:
                 self.drain()
 
     def broken(self, why: str) -> None:
         refusal = malformed(f"HTTP/2: {why}")
-        event = self.session.deny(refusal, "request", self.place(), status=False)
+        event = self.pipeline.verdicts.deny(refusal, "request", self.place(), status=False)
         self.flush()
         self.lose_all("broke the protocol")
         self.transport.close()
-        self.session.respond(event)
+        self.pipeline.verdicts.respond(event)
 
     def place(self) -> Event:
         return {"url": origin(self.target.scheme, self.target.host, self.target.port)}
@@ -197,11 +193,11 @@ class ClientH2(Multiplexer[ClientStream]):
         if any(stream.exchange is not None for stream in self.streams.values()):
             self.quiet = 0.0
             return
-        limits = self.session.limits
+        limits = self.pipeline.limits
         if self.busy():
             limit = limits.reply
         else:
-            limit = _LINGER if self.ending or self.closed or self.target.fault else limits.idle
+            limit = LINGER if self.ending or self.closed or self.target.fault else limits.idle
         if self.quiet < limit:
             self.quiet += seconds
         elif self.ending or self.closed:

@@ -7,15 +7,13 @@ import os
 import socket
 import ssl
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from sandbox_gateway.http.messages import Failure, Refusal
-from sandbox_gateway.proxy.parent import open_tunnel, parent_for
 from sandbox_gateway.proxy.resolver import Resolver, family_of, is_own, plain_address
+from sandbox_gateway.proxy.tls import alpn
+from sandbox_policy.ceiling import Bounded
 
-if TYPE_CHECKING:
-    from sandbox_gateway.proxy.session import Session
-
+_PARENTS = ("http_proxy", "https_proxy", "all_proxy")
 _PATIENCE = 30.0
 _HEAD_START = 0.25  # Before the next address is tried as well (RFC 8305).
 
@@ -27,6 +25,7 @@ class Dialer:
         self.own_ports: set[int] = set()  # The gateway's TCP listeners, which are never dialled.
         self.resolver = Resolver(environ.get("SANDBOX_GATEWAY_HOSTS") or None)
         self._environ = dict(environ)
+        self._has_parent = any(name.lower() in _PARENTS for name in environ)
         self._contexts: dict[bool, ssl.SSLContext] = {}
 
     def tls_context(self, h2: bool) -> ssl.SSLContext:
@@ -34,7 +33,7 @@ class Dialer:
         if h2 not in self._contexts:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             context.minimum_version = ssl.TLSVersion.TLSv1_2
-            context.set_alpn_protocols(["h2", "http/1.1"] if h2 else ["http/1.1"])
+            context.set_alpn_protocols(alpn(h2))
             folder = self._environ.get("SSL_CERT_DIR") or ssl.get_default_verify_paths().capath
             if file := self._environ.get("SSL_CERT_FILE"):
                 try:
@@ -47,13 +46,19 @@ class Dialer:
         return self._contexts[h2]
 
     async def dial(
-        self, session: Session, scheme: str, host: str, port: int, unread: bool
+        self,
+        policy: Bounded,
+        lookups: asyncio.Semaphore,
+        scheme: str,
+        host: str,
+        port: int,
+        unread: bool,
     ) -> tuple[socket.socket, bytes | None]:
         """A socket to the host; or one to a parent that takes whole URLs, and the fields for it."""
-        patience = min(_PATIENCE, session.limits.reply)
+        patience = min(_PATIENCE, policy.limits.reply)
         try:
             async with asyncio.timeout(patience):
-                return await self._dial(session, scheme, host, port, unread)
+                return await self._dial(policy, lookups, scheme, host, port, unread)
         except TimeoutError:
             raise Failure(f"no connection to {host}:{port} in {patience:g} s", 504) from None
         except OSError as error:
@@ -61,16 +66,26 @@ class Dialer:
             raise Failure(f"cannot connect to {host}:{port}: {cause}") from None
 
     async def _dial(
-        self, session: Session, scheme: str, host: str, port: int, unread: bool
+        self,
+        policy: Bounded,
+        lookups: asyncio.Semaphore,
+        scheme: str,
+        host: str,
+        port: int,
+        unread: bool,
     ) -> tuple[socket.socket, bytes | None]:
-        parent = parent_for(self._environ, scheme, host, port)
+        parent = None
+        if self._has_parent:
+            from sandbox_gateway.proxy.parent import open_tunnel, parent_for
+
+            parent = parent_for(self._environ, scheme, host, port)
         try:
-            addresses = [plain_address(found) for found in await self._resolve(session, host)]
+            addresses = [plain_address(found) for found in await self._resolve(lookups, host)]
         except Failure:
             if parent is None:
                 raise
             addresses = []  # Often only the parent can resolve outside names.
-        refusals = {address: self._refusal(session, host, port, address) for address in addresses}
+        refusals = {address: self._refusal(policy, host, port, address) for address in addresses}
         permitted = [address for address, reason in refusals.items() if reason is None]
         # A parent makes its own choice among the addresses, so there each must pass.
         if len(permitted) < (len(refusals) if parent else 1):
@@ -93,30 +108,24 @@ class Dialer:
             raise
         return sock, None
 
-    async def _resolve(self, session: Session, host: str) -> list[str]:
+    async def _resolve(self, lookups: asyncio.Semaphore, host: str) -> list[str]:
         """A look-up cannot be stopped, so it keeps its place even if its request is gone."""
 
         def release(lookup: asyncio.Task[list[str]]) -> None:
-            session.lookups.release()
+            lookups.release()
             if not lookup.cancelled():
                 lookup.exception()  # Nobody else may be left to read it.
 
-        await session.lookups.acquire()
-        lookup = session.loop.create_task(self.resolver.resolve(host))
+        await lookups.acquire()
+        lookup = asyncio.create_task(self.resolver.resolve(host))
         lookup.add_done_callback(release)
         return await asyncio.shield(lookup)
 
-    def _refusal(self, session: Session, host: str, port: int, address: str) -> str | None:
+    def _refusal(self, policy: Bounded, host: str, port: int, address: str) -> str | None:
         own = is_own(address)
         if own and port in self.own_ports:
             return f"{host}:{port} is the gateway itself"
-        if reason := session.decider.address_refusal(host, port, address, own):
-            return reason
-        if session.ceiling and (
-            reason := session.ceiling.address_refusal(host, port, address, own)
-        ):
-            return session.CEILING + reason
-        return None
+        return policy.address_refusal(host, port, address, own)
 
 
 async def _connect(addresses: list[str], port: int) -> socket.socket:

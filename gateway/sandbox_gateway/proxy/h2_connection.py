@@ -7,21 +7,19 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from h2 import events
 from h2.config import H2Configuration
-from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes, Settings
 
 from sandbox_gateway.http.messages import Headers
+from sandbox_gateway.proxy.h2_workarounds import Machine
+from sandbox_gateway.proxy.memory import Memory
+from sandbox_gateway.proxy.pipeline import Exchange
 from sandbox_gateway.proxy.tls import FULL_READ, read_on
-
-if TYPE_CHECKING:
-    from sandbox_gateway.proxy.pipeline import Exchange
-    from sandbox_gateway.proxy.session import Session
 
 # A stream's window is what a stalled one can leave in memory. It starts small and doubles while
 # the stream flows, out of one allowance for the whole sandbox.
@@ -30,14 +28,6 @@ _CONNECTION_WINDOW = 1 << 28  # Never the limit, so a stalled stream cannot stal
 _FRAME = 128 << 10
 _BATCH = 64 << 10
 _UNSENT = 1 << 20  # Only a peer that asks for answers and reads none gets this far.
-
-
-class _Machine(H2Connection):
-    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
-        """The library would close at once, but streams up to the named one go on (RFC 9113 6.8)."""
-        event = events.ConnectionTerminated()
-        event.error_code, event.last_stream_id = frame.error_code, frame.last_stream_id
-        return [], [event]
 
 
 class Stream:
@@ -114,9 +104,9 @@ class Stream:
         self._owed += size
         if self._paused or self.received_end or self.closed or self._owed < self._window // 2:
             return
-        session, more = self.connection.session, self._owed
-        if self._window < _LARGEST_WINDOW and session.lent_bytes < _ALLOWANCE and self.grows:
-            session.lent_bytes += self._window
+        memory, more = self.connection.memory, self._owed
+        if self._window < _LARGEST_WINDOW and memory.lent < _ALLOWANCE and self.grows:
+            memory.lent += self._window
             more += self._window
             self._window *= 2
         self._owed = 0
@@ -145,7 +135,7 @@ class Stream:
         if not self.closed:
             self.closed = True
             self._queue.clear()
-            self.connection.session.lent_bytes -= self._window - _WINDOW
+            self.connection.memory.lent -= self._window - _WINDOW
             self.connection.forget(self)
 
     def _sent_all(self) -> None:
@@ -170,8 +160,10 @@ S = TypeVar("S", bound=Stream)
 class Multiplexer(asyncio.Protocol, Generic[S]):
     transport: asyncio.Transport
 
-    def __init__(self, session: Session, client_side: bool, header_size: int) -> None:
-        self.session = session
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, memory: Memory, client_side: bool, header_size: int
+    ) -> None:
+        self.loop, self.memory = loop, memory
         self.streams: dict[int, S] = {}
         self.blocked = self.closed = self.ending = self._flushing = self._deaf = False
         self.quiet = 0.0
@@ -180,7 +172,7 @@ class Multiplexer(asyncio.Protocol, Generic[S]):
             validate_outbound_headers=False,
             normalize_outbound_headers=False,
         )
-        self.machine = _Machine(config)
+        self.machine = Machine(config)
         self._header_size = header_size
 
     def start(self, transport: asyncio.Transport, streams: int) -> None:
@@ -275,7 +267,7 @@ class Multiplexer(asyncio.Protocol, Generic[S]):
         """All that one turn of the loop has to send leaves in one write."""
         if not self._flushing:
             self._flushing = True
-            self.session.loop.call_soon(self._flush_now)
+            self.loop.call_soon(self._flush_now)
 
     def _flush_now(self) -> None:
         self._flushing = False
@@ -300,7 +292,7 @@ class Multiplexer(asyncio.Protocol, Generic[S]):
         if self._deaf:
             self._deaf = False
             self.transport.resume_reading()
-        self.session.loop.call_soon(self._pump_all)
+        self.loop.call_soon(self._pump_all)
 
     def lose_all(self, why: str) -> None:
         self.closed = True

@@ -1,4 +1,4 @@
-"""The seam at which a request is held: what the data path asks of the `hold` package."""
+"""The seam at which a request is inspected: what the data path asks of `inspect`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class Body(Protocol):
-    """A held request's body. Whatever is read is kept, and sent on once the hold admits it."""
+    """A request's body. Whatever is read is kept, and sent on once the request is admitted."""
 
     async def more(self) -> bytes:
         """The next piece, or b"" at the end. Past `limits.body`, raises a Refusal (413)."""
@@ -44,7 +44,7 @@ class Inspection:
     def reply_head(self, status: int, headers: Headers) -> None:
         """The final reply, or a 101. May edit `headers`, which are in the form of a request's.
 
-        The upstream's reason phrase and its other 1xx replies never reach a held request's client.
+        The upstream's reason phrase and its other 1xx replies never reach the client.
         """
 
     def reply_data(self, data: bytes) -> bytes:
@@ -68,11 +68,8 @@ class Inspection:
 
 
 class Claims(Protocol):
-    def claim(
-        self, request: Request, decision: Decision, above: Decision | None
-    ) -> Inspection | None:
-        """The hold for a request whose decisions are "allow" or "ask". May raise Refusal.
+    def claim(self, request: Request, decisions: list[Decision]) -> Inspection | None:
+        """The inspection for a request that each policy allows or asks about. May raise Refusal.
 
-        `above` is the decision of the gateway's own policy, where that is a ceiling. An "ask"
-        that gets no hold is refused.
+        An "ask" that gets no inspection is refused.
         """

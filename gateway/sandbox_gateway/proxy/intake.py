@@ -9,60 +9,63 @@ import asyncio
 import re
 import socket
 import ssl
-from typing import TYPE_CHECKING, cast
+from contextlib import suppress
+from typing import Protocol, cast
 
 from sandbox_gateway.http import hello
-from sandbox_gateway.http.answers import answer
-from sandbox_gateway.http.framing import END, malformed
-from sandbox_gateway.http.messages import Event, Refusal
+from sandbox_gateway.http.answers import ESTABLISHED, answer
+from sandbox_gateway.http.framing import END, is_git, malformed, read_fields
+from sandbox_gateway.http.messages import Refusal, Target
 from sandbox_gateway.http.screen import LOOPBACK_HOSTS
 from sandbox_gateway.proxy.client_h1 import ClientH1, not_http
-from sandbox_gateway.proxy.sides import Target
-from sandbox_gateway.proxy.tls import ration_buffers, tls_options
-from sandbox_gateway.proxy.tunnel import ESTABLISHED, Bridge, Tunnel, say
+from sandbox_gateway.proxy.pipeline import Pipeline
+from sandbox_gateway.proxy.sides import say
+from sandbox_gateway.proxy.tls import alpn, ration_buffers, tls_options
 from sandbox_policy.canonical import canonical_host, split_authority
 from sandbox_policy.errors import UrlError
 
-if TYPE_CHECKING:
-    from sandbox_gateway.proxy.session import Session
-
 _CONNECT = re.compile(rb"CONNECT ([!-~]+) HTTP/1\.[01]\r\n(?:[^\r\n]+\r\n)*\r\n").match
-# Over HTTP/2, libcurl 7.84 to 8.4 can ask git for more of a body that has ended, and both then
-# wait for ever (curl pull request 12363). So git, which names itself in a CONNECT, gets HTTP/1.1.
-_FROM_GIT = re.compile(rb"(?i)\r\nuser-agent: *git/").search
 _H2_PREFACE = b"PRI * HTTP/2.0"
 # On these the client may wait for the server to speak first, so it is refused before it does.
 _NOT_HTTP_PORTS = frozenset({21, 22, 23, 25, 110, 143, 587, 3306})
 _SILENCE = 10.0  # For a client that says nothing to a host that no rule names.
 
 
+class Signer(Protocol):
+    def context_for(self, host: str, alpn: tuple[str, ...], /) -> ssl.SSLContext: ...
+
+
 class Intake:
-    def __init__(self, session: Session, sock: socket.socket, target: Target) -> None:
-        self.session, self.sock, self.target = session, sock, target
-        self._fd = sock.fileno()
+    def __init__(
+        self, pipeline: Pipeline, authority: Signer, sock: socket.socket, target: Target
+    ) -> None:
+        self.pipeline, self.sock, self.target = pipeline, sock, target
+        self.authority, self._fd = authority, sock.fileno()
         self._watching = False
         self._step: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self._handed = False  # A transport owns the socket.
         self._offers_h2 = True
         self._delay = 0.001
         self._age = 0.0
-        session.opened(self)
+        pipeline.table.opened(self)
 
     def begin(self, connected: bool = False) -> None:
         """Go on to the target, which is known by now unless this is a new proxy connection."""
-        session, target = self.session, self.target
+        pipeline, target = self.pipeline, self.target
         hosts = LOOPBACK_HOSTS if target.loopback else (target.host,) if target.host else ()
         for host in hosts:
-            if session.tunnels(host, target.port):
+            if pipeline.policy.tunnel(host, target.port):
                 if target.fault is not None:
                     self._refuse(target.fault, connected)
                     return
+                from sandbox_gateway.proxy.tunnel import Tunnel
+
                 self._leave()
-                Tunnel(session, self.sock, host, target.port, connected)
-                session.closed(self)
+                Tunnel(pipeline, self.sock, host, target.port, connected)
+                pipeline.table.closed(self)
                 return
         if connected:
-            if target.port in _NOT_HTTP_PORTS and not session.serves_port(target.port):
+            if target.port in _NOT_HTTP_PORTS and target.port not in pipeline.policy.own.ports:
                 advice = "; for git, use the https:// URL" if target.port == 22 else ""
                 refusal = not_http(target, f"port {target.port} is not for HTTP{advice}")
                 self._refuse(Refusal(refusal.reason), True)
@@ -85,18 +88,22 @@ class Intake:
             self._refuse(malformed(f"bad CONNECT target: {error}"), True)
             return
         self.target.host, self.target.port = host, port
-        self._offers_h2 = not _FROM_GIT(head)
+        # Over HTTP/2, libcurl 7.84 to 8.4 can ask git for more of a body that has ended, and both
+        # then wait for ever (curl pull request 12363). So git gets HTTP/1.1.
+        with suppress(Refusal):  # Nothing else in this head is used, and none of it is sent on.
+            fields = read_fields(self.pipeline.heads, head[head.index(b"\r\n") :])
+            self._offers_h2 = not is_git(fields.kept)
         self.begin(connected=True)
 
     def _watch(self) -> None:
         if not self._watching:
             self._watching = True
-            self.session.loop.add_reader(self._fd, self._peek)
+            self.pipeline.loop.add_reader(self._fd, self._peek)
 
     def _leave(self) -> None:
         if self._watching:
             self._watching = False
-            self.session.loop.remove_reader(self._fd)
+            self.pipeline.loop.remove_reader(self._fd)
 
     def _peek(self) -> None:
         try:
@@ -129,7 +136,7 @@ class Intake:
     def _peek_later(self) -> None:
         """The socket stays readable while its bytes are only peeked at, so it is not watched."""
         self._leave()
-        self._step = self.session.loop.call_later(self._delay, self._peek)
+        self._step = self.pipeline.loop.call_later(self._delay, self._peek)
         self._delay = min(1.0, self._delay * 2)
 
     def _read_hello(self, data: bytes) -> None:
@@ -154,57 +161,56 @@ class Intake:
                 target.fault = Refusal(f"TLS names {said} on a connection to {target.host}")
         elif spelling is None and target.loopback:
             name = self.sock.getsockname()[0]
-        alpn = ("h2", "http/1.1") if self._offers_h2 else ("http/1.1",)
-        self._hand_over(self.session.authority.context_for(name, alpn), False)
+        self._hand_over(self.authority.context_for(name, alpn(self._offers_h2)), False)
 
     def _hand_over(self, context: ssl.SSLContext | None, h2: bool) -> None:
         self._leave()
-        self._step = self.session.loop.create_task(self._open(context, h2))
+        self._step = self.pipeline.loop.create_task(self._open(context, h2))
 
     async def _open(self, context: ssl.SSLContext | None, h2: bool) -> None:
-        session = self.session
+        pipeline = self.pipeline
         protocol = _Negotiated(self, h2)
         self._handed = True
         try:
-            if context is None and session.probing:
+            if context is None and pipeline.verdicts.probing:
                 # The loop's own transport will do, so a run that never uses the network is not
                 # kept waiting for this import.
-                await session.loop.connect_accepted_socket(lambda: protocol, self.sock)
+                await pipeline.loop.connect_accepted_socket(lambda: protocol, self.sock)
                 return
             import aiofastnet
 
             if context is None:
-                await aiofastnet.connect_accepted_socket(session.loop, lambda: protocol, self.sock)
+                await aiofastnet.connect_accepted_socket(pipeline.loop, lambda: protocol, self.sock)
             else:
                 ration_buffers(context, self.sock)
-                options = tls_options(session.limits.reply)
+                options = tls_options(pipeline.limits.reply)
                 await aiofastnet.connect_accepted_socket(
-                    session.loop, lambda: protocol, self.sock, ssl=context, **options
+                    pipeline.loop, lambda: protocol, self.sock, ssl=context, **options
                 )
         except OSError as error:
             self.sock.close()
             if isinstance(error, ssl.SSLError) and "EOF" not in str(error):
                 reason = f"TLS with the client failed; it may not trust the gateway's CA: {error}"
-                session.refuse("tls", reason, violation=False, **self._place())
+                pipeline.verdicts.refuse("tls", reason, violation=False, **self.target.place())
         finally:
-            session.closed(self)
-
-    def _place(self) -> Event:
-        return {"host": self.target.host, "port": self.target.port} if self.target.host else {}
+            pipeline.table.closed(self)
 
     def _refuse(self, refusal: Refusal, speak: bool) -> None:
-        event = self.session.deny(refusal, "tunnel", self._place())
+        event = self.pipeline.verdicts.deny(refusal, "tunnel", self.target.place())
         if speak:
             say(self.sock, *answer(refusal, event, []))
         self.drop()
-        self.session.respond(event)
+        self.pipeline.verdicts.respond(event)
 
     def tick(self, seconds: float) -> None:
-        session, target = self.session, self.target
-        if self._age >= session.limits.idle or (target.fault and self._age >= _SILENCE):
+        pipeline, target = self.pipeline, self.target
+        if self._age >= pipeline.limits.idle or (target.fault and self._age >= _SILENCE):
             self.drop()
         elif self._age >= _SILENCE and self._watching and target.host:
-            if not (session.could_allow(target.host) and session.serves_port(target.port)):
+            if not (
+                pipeline.verdicts.could_allow(target.host)
+                and target.port in pipeline.policy.own.ports
+            ):
                 reason = not_http(target, "the client sent no request").reason
                 self._refuse(Refusal(reason, violation=False), False)
         self._age += seconds
@@ -222,7 +228,7 @@ class Intake:
             self._step.cancel()
         if not self._handed:
             self.sock.close()
-        self.session.closed(self)
+        self.pipeline.table.closed(self)
 
 
 class _Negotiated(asyncio.Protocol):
@@ -232,36 +238,34 @@ class _Negotiated(asyncio.Protocol):
         self._intake, self._h2 = intake, h2
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        session, target = self._intake.session, self._intake.target
-        if self._intake not in session.connections:  # Dropped during the handshake.
+        pipeline, target = self._intake.pipeline, self._intake.target
+        if self._intake not in pipeline.table.connections:  # Dropped during the handshake.
             transport.close()
             return
-        session.resets.watch(cast(asyncio.Transport, transport))
+        pipeline.table.resets.watch(cast(asyncio.Transport, transport))
         tls = transport.get_extra_info("ssl_object")
         protocol: asyncio.Protocol
         if self._h2 or (tls is not None and tls.selected_alpn_protocol() == "h2"):
             from sandbox_gateway.proxy.client_h2 import ClientH2
 
-            protocol = ClientH2(session, target)
+            protocol = ClientH2(pipeline, target)
         else:
-            protocol = ClientH1(session, target)
+            protocol = http1(pipeline, self._intake.authority, target)
         transport.set_protocol(protocol)
         protocol.connection_made(transport)
-        session.closed(self._intake)
+        pipeline.table.closed(self._intake)
 
 
-def connect_within(
-    session: Session,
-    transport: asyncio.Transport,
-    authority: bytes,
-    head: bytes,
-    early: bytes,
-    fault: Refusal | None,
-) -> None:
-    """A CONNECT after other requests, or inside TLS. An intake needs a socket, so it gets one."""
-    near, far = socket.socketpair()
-    far.setblocking(False)
-    Bridge(session, transport, near, early)
-    target = Target()
-    target.fault = fault
-    Intake(session, far, target).connect(authority, head)
+def http1(pipeline: Pipeline, authority: Signer, target: Target) -> ClientH1:
+    def connect(transport: asyncio.Transport, place: bytes, head: bytes, early: bytes) -> None:
+        """A CONNECT after other requests, or inside TLS. An intake needs a socket: it gets one."""
+        from sandbox_gateway.proxy.tunnel import Bridge
+
+        near, far = socket.socketpair()
+        far.setblocking(False)
+        Bridge(pipeline, transport, near, early)
+        inner = Target()
+        inner.fault = target.fault
+        Intake(pipeline, authority, far, inner).connect(place, head)
+
+    return ClientH1(pipeline, target, connect)

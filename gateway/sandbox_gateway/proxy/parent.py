@@ -27,7 +27,7 @@ def parent_for(environ: Mapping[str, str], scheme: str, host: str, port: int) ->
     url = _variable(environ, name) or _variable(environ, "all_proxy")
     if not url or _bypassed(_variable(environ, "no_proxy"), host, port):
         return None
-    # The URL may hold a password, so no message quotes it.
+    # The URL may have a password, so no message quotes it.
     unusable = Failure(f"{name.upper()} of the gateway must read http://[user:password@]host:port")
     try:
         parts = urlsplit(url if "://" in url else "http://" + url)

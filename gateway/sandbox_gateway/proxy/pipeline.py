@@ -3,25 +3,76 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING
+import socket
+from typing import TYPE_CHECKING, Protocol
+
+from httptools import HttpRequestParser
 
 from sandbox_gateway.http.answers import answer, would_allow
-from sandbox_gateway.http.framing import Fields, Reply, safe_trailers, well_formed
-from sandbox_gateway.http.messages import Event, Failure, Headers, Refusal, Request, origin
+from sandbox_gateway.http.framing import Fields, Heads, Reply, safe_trailers, well_formed
+from sandbox_gateway.http.messages import Event, Failure, Headers, Refusal, Request, Target, origin
 from sandbox_gateway.http.screen import canonical_request, decide
-from sandbox_gateway.proxy.backlog import Backlog
-from sandbox_gateway.proxy.inspection import Inspection
+from sandbox_gateway.proxy.connections import Connections
+from sandbox_gateway.proxy.inspection import Claims, Inspection
+from sandbox_gateway.proxy.memory import Memory
+from sandbox_gateway.proxy.sides import Client, Side
+from sandbox_gateway.proxy.verdicts import Verdicts
+from sandbox_policy.matching import Decision
 
 if TYPE_CHECKING:
-    from sandbox_gateway.proxy.session import Session
-    from sandbox_gateway.proxy.sides import Client, Target, Upstream
+    from sandbox_gateway.proxy.backlog import Backlog
     from sandbox_gateway.proxy.websocket import Messages
-    from sandbox_policy.decider import Decision
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "WS"})
 _REPLAY = 64 * 1024  # A body is kept for a retry up to this size.
 _RETRIES = 16  # For a request that an HTTP/2 server turned away unread.
 _UNLOGGED = 10.0  # Seconds that a request may be under way before the log says so.
+
+
+class Upstream(Side, Protocol):
+    def send_request(
+        self, exchange: Exchange, data: bytes, end: bool, trailers: Headers | None
+    ) -> None: ...
+
+
+class Upstreams:
+    """A sandbox's way out. This one, for a policy that names no host, leads nowhere."""
+
+    def take(self, request: Request, h2: bool) -> Upstream | None:
+        """A connection that is open already."""
+        return None
+
+    async def connect(self, request: Request, h2: bool) -> Upstream:
+        raise Refusal("the policy names no host")
+
+    async def tunnel(self, host: str, port: int) -> socket.socket:
+        raise Refusal("the policy names no host")
+
+    def tick(self, seconds: float) -> bool:
+        """Returns whether any connection is left."""
+        return False
+
+    def close(self) -> None:
+        pass
+
+
+class Pipeline:
+    """The parts of a sandbox that its requests pass through."""
+
+    def __init__(
+        self,
+        verdicts: Verdicts,
+        table: Connections,
+        memory: Memory,
+        pool: Upstreams,
+        inspector: Claims | None,
+    ) -> None:
+        self.verdicts, self.table, self.memory = verdicts, table, memory
+        self.pool, self.inspector = pool, inspector
+        self.policy, self.limits = verdicts.policy, verdicts.policy.limits
+        self.loop = asyncio.get_running_loop()
+        self.heads = Heads(HttpRequestParser)
+        self.rule_texts: dict[int, str] = {}
 
 
 class Exchange:
@@ -30,7 +81,7 @@ class Exchange:
     __slots__ = (
         "_age",
         "_backlog",
-        "_holding",
+        "_admitting",
         "_logged",
         "_messages",
         "_quiet",
@@ -48,9 +99,9 @@ class Exchange:
         "expects",
         "fields",
         "h2",
-        "hold",
+        "inspection",
         "request",
-        "session",
+        "pipeline",
         "upstream",
     )
 
@@ -59,14 +110,14 @@ class Exchange:
     decision: Decision
     ended: bool  # The whole request has arrived.
 
-    def __init__(self, session: Session, client: Client, h2: bool) -> None:
-        self.session = session
+    def __init__(self, pipeline: Pipeline, client: Client, h2: bool) -> None:
+        self.pipeline = pipeline
         self.client = client
         self.h2 = h2
-        self.hold: Inspection | None = None
+        self.inspection: Inspection | None = None
         self.upstream: Upstream | None = None
         self.bare_query = False  # The URL ends in "?".
-        self.done = self._holding = self._logged = self._upgraded = False
+        self.done = self._admitting = self._logged = self._upgraded = False
         self._backlog: Backlog | None = None
         self._task: asyncio.Task[None] | None = None
         self._messages: Messages | None = None
@@ -87,13 +138,11 @@ class Exchange:
         end: bool,
     ) -> None:
         """Decide and forward a request, of whose body `data` has arrived."""
-        session = self.session
+        pipeline = self.pipeline
         self.fields, self.ended = fields, end
         self.expects = fields.expects and not end  # It waits for a 100 before it sends the body.
         try:
-            if len(url) > session.longest_url:
-                raise session.over("url-length", "the URL", 414)
-            request = canonical_request(method, url, fields, length, target, session.decider)
+            request = canonical_request(method, url, fields, length, target, pipeline.policy)
         except Refusal as refusal:
             known = {"method": method}
             if target.host:
@@ -104,27 +153,28 @@ class Exchange:
         try:
             if target.fault is not None:
                 raise target.fault.with_traceback(None)
-            session.check_open(self)
-            decision = self.decision = decide(session.decider, request, fields)
-            above, asks = None, decision.action == "ask"
-            if session.ceiling is not None:
-                above = decide(session.ceiling, request, fields, session.CEILING)
-                asks = asks or above.action == "ask"
-            if session.holds is not None and not (asks and session.probing):
-                self.hold = session.holds.claim(request, decision, above)
-            if self.hold is None:
+            pipeline.verdicts.check_open()
+            decisions = decide(pipeline.policy, request, fields)
+            self.decision = decisions[0]
+            asks = decisions[0].action == "ask" or decisions[-1].action == "ask"
+            if pipeline.inspector is not None and not (asks and pipeline.verdicts.probing):
+                self.inspection = pipeline.inspector.claim(request, decisions)
+            if self.inspection is None:
                 if asks:
                     raise Refusal("the rule asks a person, and none can be asked", violation=False)
-                if session.probing:
+                if pipeline.verdicts.probing:
                     self._answer_probe()
                     return
         except Refusal as refusal:
             self.refuse(refusal)
             return
-        session.exchanges.add(self)
+        pipeline.table.exchanges.add(self)
         if url[-1] == 63:
             self.bare_query = True
-        if self.hold is None and (upstream := session.pool.take(request, self.h2)) is not None:
+        if (
+            self.inspection is None
+            and (upstream := pipeline.pool.take(request, self.h2)) is not None
+        ):
             self._send(upstream, data)
         else:
             self._wait(data)
@@ -134,18 +184,25 @@ class Exchange:
         """The client's own spelling, since URLs are often signed."""
         return self.fields.host or self.request.url.split("/")[2].encode()
 
-    def _wait(self, data: bytes) -> None:
-        self._backlog = Backlog(self, data)
-        self._task = self.session.loop.create_task(self._hold_and_dial(self._backlog))
+    def invite_body(self) -> None:
+        if self.expects:
+            self.expects = False
+            self.client.send_interim(Reply(100, [], 0))
 
-    async def _hold_and_dial(self, backlog: Backlog) -> None:
-        request, pool = self.request, self.session.pool
+    def _wait(self, data: bytes) -> None:
+        from sandbox_gateway.proxy.backlog import Backlog
+
+        self._backlog = Backlog(self, self.pipeline.memory, data)
+        self._task = self.pipeline.loop.create_task(self._inspect_and_dial(self._backlog))
+
+    async def _inspect_and_dial(self, backlog: Backlog) -> None:
+        request, pool = self.request, self.pipeline.pool
         try:
             upstream = None
             if not self._retries:
-                if self.hold is not None:
-                    await self._admit(self.hold, backlog)
-                if self.session.probing:
+                if self.inspection is not None:
+                    await self._admit(self.inspection, backlog)
+                if self.pipeline.verdicts.probing:
                     self._task = None
                     self._answer_probe()
                     return
@@ -166,21 +223,21 @@ class Exchange:
             self.refuse(Refusal("the gateway failed on this request", 500, violation=False))
             raise
 
-    async def _admit(self, hold: Inspection, backlog: Backlog) -> None:
-        self._holding = True
-        await hold.admit(self.request, backlog)
-        self._holding = False
+    async def _admit(self, inspection: Inspection, backlog: Backlog) -> None:
+        self._admitting = True
+        await inspection.admit(self.request, backlog)
+        self._admitting = False
         headers = self.request.headers
         if not well_formed(headers):
             raise Refusal("a credential is not valid in a header field", 500, violation=False)
-        if hold.checks_messages:
+        if inspection.checks_messages:
             headers[:] = [field for field in headers if field[0] != b"sec-websocket-extensions"]
-        self.session.check_open(self)  # The wait may have been long.
+        self.pipeline.verdicts.check_open(counted=True)  # The wait may have been long.
 
     def _send(self, upstream: Upstream, data: bytes) -> None:
         self.upstream = upstream
-        if self.hold is not None:
-            self.hold.sending()
+        if self.inspection is not None:
+            self.inspection.sending()
         self._replay = data if len(data) <= _REPLAY else None
         upstream.send_request(self, data, self.ended, self._trailers)
         if self.client.blocked and self.upstream is upstream:
@@ -192,7 +249,7 @@ class Exchange:
         if self.done:
             return
         self._quiet, self.ended = 0.0, end
-        if trailers and self.hold is None:  # A hold has not seen them.
+        if trailers and self.inspection is None:  # An inspection has not seen them.
             self._trailers = safe_trailers(trailers, of_request=True)
         if self.upstream is None:
             assert self._backlog is not None
@@ -218,9 +275,9 @@ class Exchange:
         """End with no word to the client, which is gone or going."""
         if self.done:
             return
-        if self._holding:  # It was never let through, and the log must not say that it was.
+        if self._admitting:  # It was never let through, and the log must not say that it was.
             reason = f"{why} before the request was admitted"
-            self.session.refuse(
+            self.pipeline.verdicts.refuse(
                 "request", reason, violation=False, **self._describe(self._finish())
             )
         elif self._upgraded:
@@ -237,10 +294,8 @@ class Exchange:
     def interim(self, reply: Reply) -> None:
         self._quiet = 0.0
         if reply.status == 100:
-            if self.expects:
-                self.expects = False
-                self.client.send_interim(Reply(100, [], 0))
-        elif self.hold is None and not self.client.blocked:
+            self.invite_body()
+        elif self.inspection is None and not self.client.blocked:
             self.client.send_interim(reply)
 
     def reply_head(self, reply: Reply, data: bytes, end: bool, trailers: Headers | None) -> None:
@@ -251,17 +306,17 @@ class Exchange:
             self._upgraded = True
         if trailers:
             trailers = safe_trailers(trailers, of_request=False)
-        if self.hold is not None:
+        if self.inspection is not None:
             try:
-                reply = self._filter_head(self.hold, reply)
-                data = self._filter_data(self.hold, data, end, trailers)
+                reply = self._filter_head(self.inspection, reply)
+                data = self._filter_data(self.inspection, data, end, trailers)
             except Refusal as refusal:
                 self.refuse(refusal)
                 return
         self._status, self._quiet, self._replay = reply.status, 0.0, None
         if end:
             self._log(self._finish(), news=True)
-        elif self.hold is None:
+        elif self.inspection is None:
             self._log({}, news=True)
         self.client.send_reply(reply, data, end, trailers)
 
@@ -271,9 +326,9 @@ class Exchange:
             self.upstream = None
         if trailers:
             trailers = safe_trailers(trailers, of_request=False)
-        if self.hold is not None:
+        if self.inspection is not None:
             try:
-                data = self._filter_data(self.hold, data, end, trailers)
+                data = self._filter_data(self.inspection, data, end, trailers)
             except Refusal as refusal:
                 self.refuse(refusal)
                 return
@@ -296,38 +351,38 @@ class Exchange:
         else:
             self.refuse(failure)
 
-    def _filter_head(self, hold: Inspection, reply: Reply) -> Reply:
+    def _filter_head(self, inspection: Inspection, reply: Reply) -> Reply:
         headers = [(name.lower(), value) for name, value in reply.headers]
-        hold.reply_head(reply.status, headers)
+        inspection.reply_head(reply.status, headers)
         length = reply.length
-        if self._upgraded and hold.checks_messages:
+        if self._upgraded and inspection.checks_messages:
             from sandbox_gateway.proxy.websocket import Messages
 
-            self._messages = Messages(hold, self.session)
-        elif hold.changes_length and length != 0:
+            self._messages = Messages(inspection, self.pipeline.memory)
+        elif inspection.changes_length and length != 0:
             headers, length = [field for field in headers if field[0] != b"content-length"], None
         return Reply(reply.status, headers, length)
 
     def _filter_data(
-        self, hold: Inspection, data: bytes, end: bool, trailers: Headers | None
+        self, inspection: Inspection, data: bytes, end: bool, trailers: Headers | None
     ) -> bytes:
         if self._messages is not None:
             return self._messages.inward(data)
         if self._upgraded:
             return data
-        data = hold.reply_data(data) if data else data
-        return data + hold.reply_end([] if trailers is None else trailers) if end else data
+        data = inspection.reply_data(data) if data else data
+        return data + inspection.reply_end([] if trailers is None else trailers) if end else data
 
     # Ends.
 
     def tick(self, seconds: float) -> None:
-        if self._holding and not (self._backlog and self._backlog.awaits_client):
-            return  # A hold keeps its own time.
-        if not self._holding:
+        if self._admitting and not (self._backlog and self._backlog.awaits_client):
+            return  # An inspection keeps its own time.
+        if not self._admitting:
             if self._age >= _UNLOGGED and not self._logged:
                 self._log({})
             self._age += seconds
-        limit = self.session.limits.reply
+        limit = self.pipeline.limits.reply
         if self._quiet >= limit and not self._upgraded:
             self.refuse(Failure(f"nothing moved for {limit:g} s (network.limits.reply)", 504))
         self._quiet += seconds
@@ -335,8 +390,8 @@ class Exchange:
     def refuse(self, refusal: Refusal) -> None:
         if self.done:
             return
-        holding, learnt = self._holding, self._finish()
-        if isinstance(refusal, Failure) and not holding:
+        admitting, learnt = self._admitting, self._finish()
+        if isinstance(refusal, Failure) and not admitting:
             learnt |= {"status": self._status or refusal.status, "error": refusal.reason}
             self._log(learnt)
             self._tell(refusal, self._describe({}))
@@ -350,9 +405,9 @@ class Exchange:
 
     def _answer(self, refusal: Refusal, known: Event) -> None:
         self.done = True
-        event = self.session.deny(refusal, "request", known)
+        event = self.pipeline.verdicts.deny(refusal, "request", known)
         self._tell(refusal, event)
-        self.session.respond(event)
+        self.pipeline.verdicts.respond(event)
 
     def _tell(self, refusal: Refusal, event: Event) -> None:
         if self._status:
@@ -369,9 +424,9 @@ class Exchange:
         return {"domain": domain, "method": self.request.method, "url": self.request.url, **learnt}
 
     def _finish(self) -> Event:
-        """Let go of everything. Returns what the hold has to add to the log."""
+        """Let go of everything. Returns what the inspection has to add to the log."""
         self.done = True
-        self.session.exchanges.discard(self)
+        self.pipeline.table.exchanges.discard(self)
         if self.upstream is not None:
             upstream, self.upstream = self.upstream, None
             upstream.abort()
@@ -380,11 +435,11 @@ class Exchange:
             self._backlog = None
             if self._task is not None:
                 self._task.cancel()
-        if self.hold is None:
+        if self.inspection is None:
             return {}
         if self._messages is not None:
             self._messages.release()
-        return self.hold.close()
+        return self.inspection.close()
 
     def _log(self, learnt: Event, news: bool = False) -> None:
         """Record that the request was allowed or, if that is known, what has been learnt since."""
@@ -400,11 +455,11 @@ class Exchange:
             "url": origin(request.scheme, request.host, request.port) + request.path,
         }
         if decision.rule is not None:
-            texts, key = self.session.rule_texts, id(decision.rule)  # The decider keeps it alive.
+            texts, key = self.pipeline.rule_texts, id(decision.rule)  # The decider keeps it alive.
             event["rule"] = texts.get(key) or texts.setdefault(key, str(decision.rule))
         if self._status:
             event["status"] = self._status
         if learnt:
             event |= learnt
         self._logged = True
-        self.session.record(event)
+        self.pipeline.verdicts.record(event)

@@ -1,42 +1,42 @@
 """One sandbox's upstream connections. None is ever shared with another sandbox.
 
-An HTTP/1 connection is carrying an exchange, or is idle here. An HTTP/2 connection stays here for
+An HTTP/1 connection is carrying an exchange, or is idle. An HTTP/2 connection stays here for
 its whole life. A client is matched in kind: HTTP/2 is offered upstream only for an HTTP/2 client.
 """
 
 from __future__ import annotations
 
 import asyncio
+import socket
 import ssl
 from typing import TYPE_CHECKING, cast
 
 from sandbox_gateway.http.messages import Failure, Request
+from sandbox_gateway.proxy.dialer import Dialer
+from sandbox_gateway.proxy.memory import Memory
+from sandbox_gateway.proxy.pipeline import Upstream, Upstreams
+from sandbox_gateway.proxy.resets import Resets
+from sandbox_gateway.proxy.sides import IDLE, MOST_IDLE, Key
 from sandbox_gateway.proxy.tls import tls_options
-from sandbox_gateway.proxy.upstream_h1 import UpstreamH1
+from sandbox_gateway.proxy.upstream_h1 import Idle, UpstreamH1
+from sandbox_policy.ceiling import Bounded
 
 if TYPE_CHECKING:
-    from sandbox_gateway.proxy.session import Session
-    from sandbox_gateway.proxy.sides import Upstream
     from sandbox_gateway.proxy.upstream_h2 import UpstreamH2
 
-Key = tuple[str, str, int]
-
-IDLE = 50.0  # Below the minute after which most servers and balancers hang up.
-_MOST_IDLE = 256
 _HANDSHAKE = 30.0
+_LOOKUPS = 16
 
 
-class Pool:
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self._idle: dict[Key, list[UpstreamH1]] = {}
-        self._idle_count = 0
+class Pool(Upstreams):
+    def __init__(self, dialer: Dialer, policy: Bounded, memory: Memory, resets: Resets) -> None:
+        self._dialer, self._policy, self._memory, self._resets = dialer, policy, memory, resets
+        self._loop = asyncio.get_running_loop()
+        self._lookups = asyncio.Semaphore(_LOOKUPS)
+        self._idle = Idle()
         self._shared: dict[Key, list[UpstreamH2]] = {}
         self._without_h2: set[Key] = set()
         self._offering: dict[Key, asyncio.Future[None]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._idle or self._shared)
 
     def take(self, request: Request, h2: bool) -> Upstream | None:
         key = (request.scheme, request.host, request.port)
@@ -45,32 +45,13 @@ class Pool:
                 if connection.has_room():
                     return connection.new_stream()
             return None
-        idle = self._idle.get(key)
-        while idle:
-            self._idle_count -= 1
-            upstream = idle.pop()
-            if not upstream.transport.is_closing():
-                return upstream
-        return None
+        return self._idle.take(key)
 
-    def keep(self, upstream: UpstreamH1) -> None:
-        if self._idle_count >= _MOST_IDLE:
-            upstream.abort()
-            return
-        self._idle_count += 1
-        idle = self._idle.get(upstream.key)
-        if idle is None:
-            self._idle[upstream.key] = [upstream]
-        else:
-            idle.append(upstream)
+    async def tunnel(self, host: str, port: int) -> socket.socket:
+        sock, _ = await self._dialer.dial(self._policy, self._lookups, "https", host, port, True)
+        return sock
 
-    def forget(self, upstream: UpstreamH1) -> None:
-        idle = self._idle.get(upstream.key)
-        if idle and upstream in idle:
-            idle.remove(upstream)
-            self._idle_count -= 1
-
-    def forget_shared(self, connection: UpstreamH2) -> None:
+    def _forget(self, connection: UpstreamH2) -> None:
         shared = self._shared.get(connection.key, [])
         if connection in shared:
             shared.remove(connection)
@@ -85,7 +66,7 @@ class Pool:
                 return upstream
         if not h2 or key in self._without_h2:
             return await self._open(key, False, request.method == "WS")
-        offer = self._offering[key] = self.session.loop.create_future()
+        offer = self._offering[key] = self._loop.create_future()
         try:
             return await self._open(key, True, True)
         finally:
@@ -98,22 +79,21 @@ class Pool:
         import aiofastnet
 
         scheme, host, port = key
-        session = self.session
-        sock, via = await session.dialer.dial(session, scheme, host, port, unread)
+        sock, via = await self._dialer.dial(self._policy, self._lookups, scheme, host, port, unread)
         try:
             if scheme == "https":
                 transport, _ = await aiofastnet.create_connection(
-                    session.loop,
+                    self._loop,
                     _Unasked,
                     sock=sock,
-                    ssl=session.dialer.tls_context(h2),
+                    ssl=self._dialer.tls_context(h2),
                     server_hostname=host,
                     ssl_handshake_timeout=_HANDSHAKE,
                     **tls_options(_HANDSHAKE),
                 )
                 h2_taken = transport.get_extra_info("ssl_object").selected_alpn_protocol() == "h2"
             else:  # A client that speaks HTTP/2 in the clear knows that its server does.
-                transport, _ = await aiofastnet.create_connection(session.loop, _Unasked, sock=sock)
+                transport, _ = await aiofastnet.create_connection(self._loop, _Unasked, sock=sock)
                 h2_taken = h2
         except ssl.SSLCertVerificationError as error:
             sock.close()
@@ -128,12 +108,12 @@ class Pool:
             raise Failure(f"TLS with {host} failed: {cause}", 504 if slow else 502) from None
         if transport.is_closing():
             raise Failure(f"{host} closed the connection at once")
-        session.resets.watch(transport)
+        self._resets.watch(transport)
         early = cast(_Unasked, transport.get_protocol()).data
         if h2_taken:
             from sandbox_gateway.proxy.upstream_h2 import UpstreamH2
 
-            connection = UpstreamH2(self, key, transport)
+            connection = UpstreamH2(self._memory, key, transport, self._forget)
             self._shared.setdefault(key, []).append(connection)
             stream = connection.new_stream()
             connection.data_received(early)
@@ -143,28 +123,20 @@ class Pool:
             raise Failure(f"{host} spoke first, so it is not an HTTP server")
         if h2 and len(self._without_h2) < 4096:
             self._without_h2.add(key)
-        upstream = UpstreamH1(self, key, transport, via)
+        upstream = UpstreamH1(self._idle, key, transport, via)
         transport.set_protocol(upstream)
         return upstream
 
-    def tick(self, seconds: float) -> None:
-        for key, idle in list(self._idle.items()):
-            for upstream in list(idle):
-                upstream.idle += seconds
-                if upstream.idle > IDLE:
-                    upstream.abort()
-            if not idle:
-                del self._idle[key]
+    def tick(self, seconds: float) -> bool:
         shared = [connection for group in self._shared.values() for connection in group]
         for count, connection in enumerate(reversed(shared)):
-            connection.tick(seconds if count < _MOST_IDLE else IDLE + 1)
+            connection.tick(seconds if count < MOST_IDLE else IDLE + 1)
+        return self._idle.tick(seconds) or bool(shared)
 
     def close(self) -> None:
-        for upstream in [upstream for idle in self._idle.values() for upstream in idle]:
-            upstream.abort()
+        self._idle.tick(IDLE + 1)
         for connection in [connection for group in self._shared.values() for connection in group]:
             connection.drop()
-        self._idle.clear()
 
 
 class _Unasked(asyncio.Protocol):

@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+import socket
+from contextlib import suppress
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from sandbox_gateway.http.framing import Reply
-    from sandbox_gateway.http.messages import Headers, Refusal
-    from sandbox_gateway.proxy.pipeline import Exchange
+from sandbox_gateway.http.framing import Reply, lines
+from sandbox_gateway.http.messages import Headers
 
-
-class Target:
-    """Where a connection was opened to. Every request on it must agree.
-
-    `host` is empty on a plain connection to the proxy, where each request has a whole URL.
-    `fault` is the answer to every request, kept until the client can read it.
-    """
-
-    __slots__ = ("agreed", "fault", "host", "loopback", "port", "scheme")
-
-    def __init__(self, host: str = "", port: int = 0, loopback: bool = False) -> None:
-        self.scheme, self.host, self.port, self.loopback = "http", host, port, loopback
-        self.fault: Refusal | None = None
-        self.agreed: bytes | None = None  # The last Host that agreed, as it was spelled.
+Key = tuple[str, str, int]  # An upstream's scheme, host and port.
+IDLE = 50.0  # Below the minute after which most servers and balancers hang up.
+MOST_IDLE = 256
+LARGEST_HEAD = 256 * 1024  # Of a reply.
+LINGER = 5.0  # For a client's connection that is closing.
 
 
 class Connection(Protocol):
     def tick(self, seconds: float) -> None:
-        """That much time has passed. One sweep stands in for a timer on each connection."""
+        """That much time has passed."""
 
     def busy(self) -> bool:
         """Whether closing now would lose something that is on its way."""
@@ -61,7 +52,8 @@ class Client(Side, Protocol):
     ) -> None: ...
 
 
-class Upstream(Side, Protocol):
-    def send_request(
-        self, exchange: Exchange, data: bytes, end: bool, trailers: Headers | None
-    ) -> None: ...
+def say(sock: socket.socket, reply: Reply, body: bytes) -> None:
+    """A last word on a socket that has no transport. Its buffer is empty, so the word fits."""
+    with suppress(OSError):
+        head = b"%b%bConnection: close\r\n\r\n" % (reply.status_line(), lines(reply.headers))
+        sock.send(head + body)

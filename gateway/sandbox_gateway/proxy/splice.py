@@ -8,7 +8,7 @@ from typing import cast
 
 
 class End(asyncio.Protocol):
-    """One of a relay's two ends. It reads nothing until `join`."""
+    """One of a splice's two ends. It reads nothing until `join`."""
 
     transport: asyncio.Transport
     _other: End | None = None

@@ -1,4 +1,7 @@
-"""How the TLS transport is set up, on both sides."""
+"""How the TLS transport is set up on both sides, with every workaround for aiofastnet.
+
+test_libraries.py fails if the library stops reading its private switch.
+"""
 
 import asyncio
 import socket
@@ -17,6 +20,10 @@ class TlsOptions(TypedDict):
     ssl_shutdown_timeout: float
 
 
+def alpn(h2: bool) -> tuple[str, ...]:
+    return ("h2", "http/1.1") if h2 else ("http/1.1",)
+
+
 def tls_options(shutdown: float) -> TlsOptions:
     """Four records each way: larger buffers gain little speed, and every connection keeps them."""
     size = 4 * (16384 + 64)
@@ -31,7 +38,7 @@ def ration_buffers(context: ssl.SSLContext, sock: socket.socket) -> None:
     """Call just before a client's transport is made.
 
     Its buffers save system calls, but an idle connection keeps them. In a crowd, OpenSSL reads
-    the socket itself, and an idle connection then holds no buffer at all.
+    the socket itself, and an idle connection then has no buffer at all.
     """
     crowded = len(_buffered) >= _MOST_BUFFERED
     if not crowded:
@@ -40,7 +47,7 @@ def ration_buffers(context: ssl.SSLContext, sock: socket.socket) -> None:
 
 
 def read_on(transport: asyncio.Transport) -> None:
-    """Call after a full read: OpenSSL may hold the rest of a record, which wakes no one."""
+    """Call after a full read: OpenSSL may keep the rest of a record, which wakes no one."""
     if transport.is_reading():
         transport.pause_reading()
         transport.resume_reading()

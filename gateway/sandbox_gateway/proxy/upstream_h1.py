@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 import asyncio
-import re
 import select
 from base64 import b64encode
 from hashlib import sha1
-from typing import TYPE_CHECKING
+
+from httptools import HttpResponseParser
 
 from sandbox_gateway.http.framing import (
     END,
     HAS_BODY,
     Chunked,
+    Heads,
     Reply,
     chunk,
     lines,
     read_reply,
     rest_of_head,
-    usual_reply,
 )
 from sandbox_gateway.http.messages import Failure, Headers
-
-if TYPE_CHECKING:
-    from sandbox_gateway.proxy.pipeline import Exchange
-    from sandbox_gateway.proxy.pool import Key, Pool
+from sandbox_gateway.proxy.pipeline import Exchange
+from sandbox_gateway.proxy.sides import IDLE, LARGEST_HEAD, MOST_IDLE, Key
 
 _TO_CLOSE = -1  # In place of a length, for a body that ends with the connection.
 _PIECE = 64 * 1024
 _NOTHING = memoryview(b"")
-_LARGEST_HEAD = 256 * 1024
 _WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
@@ -56,8 +53,8 @@ class UpstreamH1(asyncio.Protocol):
         "transport",
     )
 
-    def __init__(self, pool: Pool, key: Key, transport: asyncio.Transport, via: bytes | None):
-        """`via` holds the fields for a parent proxy, if that is what `transport` leads to."""
+    def __init__(self, pool: Idle, key: Key, transport: asyncio.Transport, via: bytes | None):
+        """`via` has the fields for a parent proxy, if that is what `transport` leads to."""
         self.pool, self.key, self.transport, self._via = pool, key, transport, via
         self.exchange: Exchange | None = None
         self.idle = 0.0
@@ -80,7 +77,7 @@ class UpstreamH1(asyncio.Protocol):
             data = chunk(data, end, trailers)
         rest = rest_of_head(
             exchange.authority,
-            fields.text if exchange.hold is None else lines(request.headers),
+            lines(fields.kept if exchange.inspection is None else request.headers),
             request.length,
             fields.declared or request.method in HAS_BODY,
             exchange.expects,
@@ -117,7 +114,7 @@ class UpstreamH1(asyncio.Protocol):
         transport = self.transport
         while self._unsent and not self._full and not transport.is_closing():
             if not (listened or self._left or self._decoder or self._paused) and self._readable():
-                self.pool.session.loop.call_later(0.001, self._pump, True)
+                self.pool.loop.call_later(0.001, self._pump, True)
                 break
             piece, self._unsent, listened = self._unsent[:_PIECE], self._unsent[_PIECE:], False
             transport.write(piece)
@@ -160,35 +157,21 @@ class UpstreamH1(asyncio.Protocol):
                 return
             if self._buffer:
                 data, self._buffer = self._buffer + data, b""
-            elif (usual := usual_reply(data)) and self._take_whole(exchange, usual, data):
-                return
             while (end := data.find(END) + 4) > 3:
-                reply = read_reply(data[:end], exchange.request.method == "HEAD")
+                reply = read_reply(self.pool.heads, data[:end], exchange.request.method == "HEAD")
                 data = data[end:]
+                if data and reply.length == len(data):
+                    self.pool.heads.skip(data)
                 if reply.status >= 200 or reply.status == 101:
                     self._begin_reply(exchange, reply, data)
                     return
                 exchange.interim(reply)
-            if len(data) > _LARGEST_HEAD or b"\n\n" in data or not b"HTTP/".startswith(data[:5]):
+            if len(data) > LARGEST_HEAD or b"\n\n" in data or not b"HTTP/".startswith(data[:5]):
                 raise Failure("the upstream's reply is not valid HTTP/1, or its head is too large")
             self._buffer = data
         except Failure as failure:
             self.abort()
             exchange.upstream_failed(failure)
-
-    def _take_whole(self, exchange: Exchange, usual: re.Match[bytes], data: bytes) -> bool:
-        """The short way, for a usual reply that came in one read to an ordinary request."""
-        end, length = usual.end(), int(usual[2])
-        if end + length != len(data) or not self._sent or self.blocked or self._paused:
-            return False
-        if self._via is not None or exchange.request.method in ("HEAD", "WS"):
-            return False
-        reply = Reply(int(usual[1]), None, length, data[:end])
-        reply.verbatim = self._reused = True
-        self.exchange, self.idle = None, 0.0
-        self.pool.keep(self)
-        exchange.reply_head(reply, data[end:], True, None)
-        return True
 
     def _begin_reply(self, exchange: Exchange, reply: Reply, data: bytes) -> None:
         self._closes = reply.closes
@@ -199,7 +182,7 @@ class UpstreamH1(asyncio.Protocol):
         elif reply.status == 407 and self._via is not None:
             raise Failure("the parent proxy wants other credentials (407)")
         elif reply.chunked:
-            self._decoder = Chunked(_LARGEST_HEAD)
+            self._decoder = Chunked(LARGEST_HEAD)
         else:
             self._left = _TO_CLOSE if reply.length is None else reply.length
         data, end, trailers = self._read_body(data)
@@ -258,7 +241,52 @@ class UpstreamH1(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._full = False
-        self.pool.session.loop.call_soon(self._pump)
+        self.pool.loop.call_soon(self._pump)
+
+
+class Idle:
+    """One sandbox's HTTP/1 connections that wait for a request, and the parser that all share."""
+
+    def __init__(self) -> None:
+        self.loop, self.heads = asyncio.get_running_loop(), Heads(HttpResponseParser)
+        self._by_key: dict[Key, list[UpstreamH1]] = {}
+        self.count = 0
+
+    def take(self, key: Key) -> UpstreamH1 | None:
+        idle = self._by_key.get(key)
+        while idle:
+            self.count -= 1
+            upstream = idle.pop()
+            if not upstream.transport.is_closing():
+                return upstream
+        return None
+
+    def keep(self, upstream: UpstreamH1) -> None:
+        if self.count >= MOST_IDLE:
+            upstream.abort()
+            return
+        self.count += 1
+        idle = self._by_key.get(upstream.key)
+        if idle is None:
+            self._by_key[upstream.key] = [upstream]
+        else:
+            idle.append(upstream)
+
+    def forget(self, upstream: UpstreamH1) -> None:
+        idle = self._by_key.get(upstream.key)
+        if idle and upstream in idle:
+            idle.remove(upstream)
+            self.count -= 1
+
+    def tick(self, seconds: float) -> bool:
+        for key, idle in list(self._by_key.items()):
+            for upstream in list(idle):
+                upstream.idle += seconds
+                if upstream.idle > IDLE:
+                    upstream.abort()
+            if not idle:
+                del self._by_key[key]
+        return bool(self._by_key)
 
 
 def _check_upgrade(exchange: Exchange, reply: Reply) -> None:

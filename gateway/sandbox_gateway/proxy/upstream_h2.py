@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from h2 import events
 from h2.errors import ErrorCodes
@@ -11,12 +11,10 @@ from h2.errors import ErrorCodes
 from sandbox_gateway.http.framing import HAS_BODY, NOT_REPLIED, Reply, well_formed
 from sandbox_gateway.http.messages import Failure, Headers
 from sandbox_gateway.proxy.h2_connection import Multiplexer, Stream, pairs
-from sandbox_gateway.proxy.pool import IDLE, Key, Pool
+from sandbox_gateway.proxy.memory import Memory
+from sandbox_gateway.proxy.pipeline import Exchange
+from sandbox_gateway.proxy.sides import IDLE, LARGEST_HEAD, Key
 
-if TYPE_CHECKING:
-    from sandbox_gateway.proxy.pipeline import Exchange
-
-_LARGEST_HEAD = 256 * 1024
 _STREAMS = 100  # What a server allows at the least, as a rule, before it has said (RFC 9113 6.5.2).
 _LAST_ID = 1 << 30
 
@@ -93,9 +91,15 @@ class UpstreamStream(Stream):
 
 
 class UpstreamH2(Multiplexer[UpstreamStream]):
-    def __init__(self, pool: Pool, key: Key, transport: asyncio.Transport) -> None:
-        super().__init__(pool.session, True, _LARGEST_HEAD)
-        self.pool, self.key = pool, key
+    def __init__(
+        self,
+        memory: Memory,
+        key: Key,
+        transport: asyncio.Transport,
+        lost: Callable[[UpstreamH2], None],
+    ) -> None:
+        super().__init__(asyncio.get_running_loop(), memory, True, LARGEST_HEAD)
+        self.key, self._lost = key, lost
         self.answered = False
         transport.set_protocol(self)
         self.start(transport, _STREAMS)
@@ -128,7 +132,7 @@ class UpstreamH2(Multiplexer[UpstreamStream]):
         self.drop()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.pool.forget_shared(self)
+        self._lost(self)
         self.lose_all("closed the connection")
 
     def tick(self, seconds: float) -> None:

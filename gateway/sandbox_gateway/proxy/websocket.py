@@ -1,24 +1,21 @@
-"""WebSocket messages, read whole for a hold that must see them. Other sockets pass unread."""
+"""WebSocket messages, read whole if an inspection must see them. Other sockets pass unread."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFailed
 
 from sandbox_gateway.http.messages import Failure, Refusal
 from sandbox_gateway.proxy.inspection import Inspection
-
-if TYPE_CHECKING:
-    from sandbox_gateway.proxy.session import Session
+from sandbox_gateway.proxy.memory import Memory
 
 
 class Messages:
-    """Each message is decoded and written again, so the peer gets only what the hold saw."""
+    """Each message is decoded and written again, so the peer gets only what the inspection saw."""
 
-    def __init__(self, hold: Inspection, session: Session) -> None:
-        self._hold, self._session = hold, session
+    def __init__(self, inspection: Inspection, memory: Memory) -> None:
+        self._inspection, self._memory = inspection, memory
         self._client = FrameProtocol(client=False, extensions=[])
         self._server = FrameProtocol(client=True, extensions=[])
         self._outward, self._inward = bytearray(), bytearray()
@@ -41,11 +38,11 @@ class Messages:
 
     def _check(self, payload: bytes, control: bool) -> bytes:
         if not control:
-            self._hold.client_message(payload)
+            self._inspection.client_message(payload)
         return payload
 
     def _filter(self, payload: bytes, control: bool) -> bytes:
-        return self._hold.server_message(payload)
+        return self._inspection.server_message(payload)
 
     def _pass(
         self,
@@ -80,10 +77,10 @@ class Messages:
 
     def _add(self, message: bytearray, payload: bytes) -> None:
         message += payload
-        self._session.hold_bytes(len(payload), len(message), "a WebSocket message")
+        self._memory.charge(len(payload), len(message), "a WebSocket message")
 
     def _empty(self, message: bytearray) -> bytes:
         whole = bytes(message)
-        self._session.held_bytes -= len(whole)
+        self._memory.inspected -= len(whole)
         message.clear()
         return whole

@@ -1,1 +1,3 @@
-"""One attached sandbox: its log, budget, approvals and resolver."""
+"""One attached sandbox. attachment.py joins its session to its log and its allowance of log, its
+resolver, its watch on stray packets and its approvals. Budgets that outlive a process are here too.
+"""

@@ -15,7 +15,7 @@ class Allowance:
     """A bucket of `size` bytes that fills in an hour. `rest` takes the seconds to wait."""
 
     def __init__(self, size: int, rest: Callable[[float, bool], None]) -> None:
-        self._size, self._rest = size, rest
+        self._size, self._rest = float(size), rest
         self._loop = asyncio.get_running_loop()
         self._left, self._filled = float(size), self._loop.time()
         self._quiet_until = 0.0
@@ -24,6 +24,7 @@ class Allowance:
     def spend(self, event: Event) -> None:
         if "probe" in event:  # Ours, not the command's.
             return
+        self._refill()  # First, or the time spent full would be paid out as a second burst.
         if event["decision"] == "allow":
             self._left -= _CHAIN + _REQUEST + len(event.get("url", ""))
         else:
@@ -34,12 +35,13 @@ class Allowance:
 
     def wait(self) -> float:
         """Seconds until the sandbox may go on; 0 if it may now."""
-        if self._left >= 0:
-            return 0.0
-        now, rate = self._loop.time(), self._size / _PERIOD
-        self._left = min(self._size, self._left + (now - self._filled) * rate)
+        self._refill()
+        return max(0.0, -self._left * _PERIOD / self._size)
+
+    def _refill(self) -> None:
+        now: float = self._loop.time()
+        self._left = min(self._size, self._left + (now - self._filled) * self._size / _PERIOD)
         self._filled = now
-        return max(0.0, -self._left / rate)
 
     def _overdrawn(self) -> None:
         if seconds := self.wait():

@@ -11,25 +11,30 @@ import contextlib
 import os
 import socket
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-from sandbox_gateway.http.messages import Refusal, Request
+from sandbox_gateway.http.messages import Event, Refusal, Request
 from sandbox_gateway.link import wire
 from sandbox_gateway.link.channel import Acceptor, UnixChannel
 from sandbox_gateway.link.client import peer_of
 from sandbox_gateway.link.wire import LinkError, Message
-
-if TYPE_CHECKING:
-    from sandbox_gateway.sandbox.attachment import Attachment
-    from sandbox_policy.decider import Decision
+from sandbox_policy.matching import Decision
 
 _PREFIX = "sandbox-gateway/approvals/"
-_MOST_WAITING = 16  # For one sandbox: each holds a body, and a person's attention.
+_MOST_WAITING = 16  # For one sandbox: each takes up a body, and a person's attention.
 _PREVIEW = 2048
 
 
+class Asker(NamedTuple):
+    sandbox: str
+    patience: float
+    tell: Callable[[str, Event], None] | None
+    record: Callable[[Event], None]
+
+
 class _Waiting(NamedTuple):
-    attachment: Attachment
+    asker: Asker
     summary: Message
     body: bytes
     answer: asyncio.Future[tuple[bool, int]]
@@ -45,18 +50,16 @@ class Approvals:
         listener.listen()
         self._acceptor = Acceptor(listener, self._serve)
 
-    async def ask(
-        self, attachment: Attachment, request: Request, decision: Decision, body: bytes
-    ) -> None:
+    async def ask(self, asker: Asker, request: Request, decision: Decision, body: bytes) -> None:
         """Return if a person approves this one request. Anything else raises Refusal."""
-        if sum(other.attachment is attachment for other in self._waiting.values()) >= _MOST_WAITING:
+        if sum(other.asker == asker for other in self._waiting.values()) >= _MOST_WAITING:
             reason = f"{_MOST_WAITING} requests already wait for approval"
             raise Refusal(reason, 429, violation=False)
-        key, patience = os.urandom(4).hex(), attachment.policy.network.limits.ask
+        key, patience = os.urandom(4).hex(), asker.patience
         fields = {"approval": key, "method": request.method, "url": request.url}
         summary = {
             **fields,
-            "sandbox": attachment.id,
+            "sandbox": asker.sandbox,
             "query": request.query,
             "rule": str(decision.rule),
             "headers": [[text.decode("latin-1") for text in pair] for pair in request.headers],
@@ -64,9 +67,9 @@ class Approvals:
             "expires": time.time() + patience,
         }
         answer = asyncio.get_running_loop().create_future()
-        self._waiting[key] = _Waiting(attachment, summary, body, answer)
-        if attachment.tell:
-            attachment.tell("waiting", fields)
+        self._waiting[key] = _Waiting(asker, summary, body, answer)
+        if asker.tell:
+            asker.tell("waiting", fields)
         try:
             approved, uid = await asyncio.wait_for(answer, patience)
         except TimeoutError:
@@ -78,7 +81,7 @@ class Approvals:
             event = {"approval": key, "uid": uid}
             raise Refusal("a person refused this request", violation=False, event=event)
         approval = {"kind": "approval", "domain": decision.domain, "decision": "allow"}
-        attachment.record({**approval, "reason": "a person approved it", **fields, "uid": uid})
+        asker.record({**approval, "reason": "a person approved it", **fields, "uid": uid})
 
     async def _serve(self, sock: socket.socket) -> None:
         channel, uid = UnixChannel(sock), peer_of(sock)[1]

@@ -4,21 +4,45 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
+from sandbox_gateway.http.messages import Request, over
 from sandbox_gateway.link.audit.writer import Event, label
+from sandbox_gateway.proxy.inspection import Claims
+from sandbox_gateway.proxy.intake import Signer
 from sandbox_gateway.proxy.session import Session
 from sandbox_gateway.sandbox.allowance import Allowance
 from sandbox_gateway.sandbox.datagrams import Datagrams
 from sandbox_gateway.sandbox.log import BatchedLog, note
 from sandbox_gateway.sandbox.resolver import Resolver
 from sandbox_gateway.sandbox.stray import StrayWatcher
-from sandbox_policy.decider import Decider
-from sandbox_policy.sealed import Policy
+from sandbox_policy.ceiling import Bounded
+from sandbox_policy.decider import Decider, Decision
+from sandbox_policy.sealed import OnViolation, Policy
 
 if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
-    from sandbox_gateway.serve.gateway import Gateway
+    from sandbox_gateway.inspect.keys import Keys
+    from sandbox_gateway.proxy.dialer import Dialer
+    from sandbox_gateway.sandbox.approvals import Approvals
+
+
+class Shared(Protocol):
+    """What the sandboxes of one process share. `decider` is their ceiling."""
+
+    attachments: set[Attachment]
+    decider: Decider | None
+    keys: Keys | None
+    store: Store | None
+    log: BatchedLog | None
+    count: Callable[[Event], None] | None
+
+    @property
+    def authority(self) -> Signer: ...
+
+    def dialer(self) -> Dialer: ...
+
+    def approvals(self) -> Approvals: ...
 
 
 class Attachment:
@@ -26,7 +50,7 @@ class Attachment:
 
     def __init__(
         self,
-        gateway: Gateway,
+        gateway: Shared,
         sandbox: str,
         policy: Policy,
         decider: Decider,
@@ -36,49 +60,54 @@ class Attachment:
         store: Store | None = None,
     ) -> None:
         """Without `tell` there is no run behind it: no probe phase, and no key is ever added."""
-        self.id, self.policy, self.decider = sandbox, policy, decider
+        self.id, self.policy = sandbox, policy
+        self._bounded = bounded = Bounded(decider, gateway.decider)
         self.tell = tell
         self._gateway = gateway
         self._label = label(sandbox, policy.digest)
         self._own = None if audit_fd is None else BatchedLog(audit_fd, sandbox, policy.digest)
         self._logs = [log for log in (gateway.log, self._own) if log]
         self._count = gateway.count
-        # --listen clients cannot be told apart, so slowing one would slow them all.
-        self._allowance = Allowance(policy.network.limits.log, self._rest) if tell else None
+        self._allowance: Allowance | None = None
+        if tell:
+            self._allowance = Allowance(bounded.limits.log, self._rest)
+        else:  # --listen clients cannot be told apart, so to slow or cut off one would hit all.
+            bounded.on_violation = OnViolation()
         self._watchers: list[Datagrams] = []
         self._cut_before_close: bool | None = None
         self.session = Session(
-            sandbox,
-            policy,
+            bounded,
             authority=gateway.authority,
-            dialer=gateway.dialer,
+            dialer=gateway.dialer() if decider.ports else None,
             record=self.record,
-            decider=decider,
-            ceiling=None if decider is gateway.decider else gateway.decider,
-            holds=gateway.holds_for(self, tell is not None, store or gateway.store),
+            inspector=self._inspector(store or gateway.store),
             probing=tell is not None,
             audit_error=self._logs[0].fault if len(self._logs) == 1 else self.fault,
         )
         gateway.attachments.add(self)
         if tell:
-            ceiling = {"ceiling": gateway.policy.digest} if gateway.policy else {}
+            ceiling = {"ceiling": gateway.decider.policy.digest} if gateway.decider else {}
             self.record(note("attach", "the gateway serves this sandbox", **ceiling))
             self.flush()
 
     @property
     def was_cut(self) -> bool:
         """By a violation or by its run, and not merely by closing."""
-        return self.session.is_cut if self._cut_before_close is None else self._cut_before_close
+        return (
+            self.session.verdicts.is_cut
+            if self._cut_before_close is None
+            else self._cut_before_close
+        )
 
     def listen(self, listeners: list[tuple[str, socket.socket]]) -> None:
         ports = [sock.getsockname()[1] for kind, sock in listeners if kind in ("proxy", "direct")]
         for kind, sock in listeners:
             if kind == "dns":
-                self._watchers.append(Resolver(sock, self.session, self.wait, self.decider))
+                self._watchers.append(Resolver(sock, self.session, self.wait))
             elif kind == "stray":
                 self._watchers.append(StrayWatcher(sock, self.session, self.wait, ports))
             else:
-                self.session.serve(sock, kind)
+                self.session.listeners.add(sock, kind)
 
     def record(self, event: Event) -> None:
         for log in self._logs:
@@ -116,7 +145,7 @@ class Attachment:
         self._gateway.attachments.remove(self)
         for watcher in self._watchers:
             watcher.close()
-        self._cut_before_close = self.session.is_cut
+        self._cut_before_close = self.session.verdicts.is_cut
         self.session.close()
         return self._own.close() if self._own else ""
 
@@ -125,8 +154,29 @@ class Attachment:
             return
         self.session.rest(seconds)
         if news:
-            over = self.session.over("log", "what this sandbox logs in an hour", 429).reason
-            self.session.refuse("limit", f"{over}, so its requests are slowed", violation=False)
+            spent = over(self._bounded.limits, "log", "what this sandbox logs in an hour", 429)
+            reason = f"{spent.reason}, so its requests are slowed"
+            self.session.verdicts.refuse("limit", reason, violation=False)
+
+    def _inspector(self, store: Store | None) -> Claims | None:
+        if not self._bounded.needs_inspector():
+            return None
+        from sandbox_gateway.inspect.stage import Inspector
+
+        return Inspector(
+            self._bounded,
+            sandbox_id=self.id,
+            keys=self._gateway.keys,
+            keyed=self.tell is not None,
+            ask=self._ask,
+            store=store,
+        )
+
+    async def _ask(self, request: Request, decision: Decision, body: bytes) -> None:
+        from sandbox_gateway.sandbox.approvals import Asker
+
+        asker = Asker(self.id, self._bounded.limits.ask, self.tell, self.record)
+        await self._gateway.approvals().ask(asker, request, decision, body)
 
     def _catch_up(self) -> None:
         """The kernel answers a stray packet by itself, so its sender can be ahead of us."""

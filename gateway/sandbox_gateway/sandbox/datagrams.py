@@ -9,7 +9,7 @@ from typing import Any
 from sandbox_gateway.proxy.session import Session
 
 _PER_TURN = 16
-_QUEUED = 1024  # More than a socket's default buffer holds.
+_QUEUED = 1024  # More than a socket's default buffer takes.
 _WINDOW = 1.0
 _PER_WINDOW = 100  # Each domain's violations, and apart from them the rest, so noise hides none.
 
@@ -43,7 +43,7 @@ class Datagrams:
             return
         self._counts[group] += 1
         self._recent.add(key)
-        self.session.refuse(self.kind, reason, violation=violation, **fields)
+        self.session.verdicts.refuse(self.kind, reason, violation=violation, **fields)
 
     def catch_up(self) -> None:
         """Handle all that is queued. What comes later is no repeat of it."""
@@ -64,7 +64,7 @@ class Datagrams:
         self._counts.clear()
         if unlogged:
             reason = f"{unlogged} more were refused in the same second"
-            self.session.refuse(self.kind, reason, violation=False, count=unlogged)
+            self.session.verdicts.refuse(self.kind, reason, violation=False, count=unlogged)
 
     def _read(self, most: int) -> None:
         for _ in range(most):

@@ -2,16 +2,13 @@
 
 import contextlib
 import functools
-import socket
-from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from sandbox_gateway.proxy.session import Session
 from sandbox_gateway.sandbox.datagrams import Datagrams
 from sandbox_policy.canonical import canonical_host
-from sandbox_policy.decider import Decider, rule_for
 from sandbox_policy.errors import UrlError
+from sandbox_policy.rules import rule_for
 
 _TTL = 3600
 # Programs ask for these by themselves, and no such name leads out of a network.
@@ -21,15 +18,13 @@ _LOCAL_SUFFIXES = (".arpa", ".local", ".localhost", ".localdomain")
 class Resolver(Datagrams):
     kind = "dns"
 
-    def __init__(
-        self, sock: socket.socket, session: Session, wait: Callable[[], float], decider: Decider
-    ) -> None:
-        super().__init__(sock, session, wait)
-        self._decider = decider
-
     @functools.cached_property
     def _dropped(self) -> set[str]:
-        return {rule.host for rule in self._decider.policy.network.rules if rule.action == "drop"}
+        return {
+            rule.host
+            for rule in self.session.verdicts.policy.own.policy.network.rules
+            if rule.action == "drop"
+        }
 
     def received(self, data: bytes, sender: Any) -> None:
         if reply := self.answer(data):
@@ -75,18 +70,20 @@ class Resolver(Datagrams):
         except UrlError:
             self.refuse("this is not a host name", violation=wants_address, host=name)
             return None
-        if self.session.could_allow(host):
+        verdicts = self.session.verdicts
+        own = verdicts.policy.own
+        if verdicts.could_allow(host):
             return host
         if host.endswith(_LOCAL_SUFFIXES) or "." not in host or host.startswith("_"):
             self.refuse("no rule names this host", violation=False, quiet=True, host=host)
-        elif self._decider.could_allow(host):
-            cut = self.session.is_cut
+        elif own.could_allow(host):
+            cut = verdicts.is_cut
             reason = "the network is cut" if cut else "the gateway's policy does not name this host"
             self.refuse(reason, violation=not cut, host=host)
         elif any(fnmatchcase(host, pattern) for pattern in self._dropped):
             self.refuse("a rule drops this host's requests", violation=False, quiet=True, host=host)
         else:
-            decision = self._decider.decide("GET", "https", host, 443, "/", "")
+            decision = own.decide("GET", "https", host, 443, "/", "")
             if decision.domain == "inference" or decision.rule:
                 self.refuse(decision.reason, domain=decision.domain, host=host)
             else:

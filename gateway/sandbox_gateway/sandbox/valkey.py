@@ -1,7 +1,7 @@
 """Budgets in Valkey, shared by gateway replicas. While it is out of reach, calls are refused.
 
 A sandbox has one hash: `tokens` and `requests` charged so far, and a field for each call under
-way, holding the time at which its lease lapses. A replica renews its leases. If it is lost,
+way, with the time at which its lease lapses. A replica renews its leases. If it is lost,
 others stop waiting for its refunds, and its calls stay charged in full.
 """
 
@@ -79,7 +79,7 @@ class ValkeyStore:
         try:
             pool = BlockingConnectionPool.from_url(url, max_connections=16, timeout=None)
         except ValueError:
-            raise PolicyError(  # The URL may hold a password, so it is not shown.
+            raise PolicyError(  # The URL may have a password, so it is not shown.
                 "the budget store's address is not a Valkey URL",
                 "write valkey://HOST:PORT, valkeys://HOST:PORT for TLS, or unix:///PATH",
             ) from None

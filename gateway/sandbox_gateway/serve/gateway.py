@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING
 
 from sandbox_certs.authority import Authority
 from sandbox_gateway.link.audit.writer import Event
-from sandbox_gateway.proxy.dialer import Dialer
 from sandbox_gateway.sandbox.log import BatchedLog
 from sandbox_policy.decider import Decider
-from sandbox_policy.sealed import NetworkLimits, Policy, from_json
+from sandbox_policy.sealed import Policy, from_json
 
 if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
     from sandbox_gateway.inspect.keys import Keys
-    from sandbox_gateway.inspect.stage import Inspector
+    from sandbox_gateway.proxy.dialer import Dialer
     from sandbox_gateway.sandbox.approvals import Approvals
     from sandbox_gateway.sandbox.attachment import Attachment
 
@@ -27,7 +26,6 @@ class Gateway:
 
     def __init__(self, authority: Authority) -> None:
         self.authority = authority
-        self.dialer = Dialer(os.environ)
         self.attachments: set[Attachment] = set()
         self.policy: Policy | None = None
         self.decider: Decider | None = None
@@ -36,19 +34,16 @@ class Gateway:
         self.log: BatchedLog | None = None
         self.count: Callable[[Event], None] | None = None
         self.private_paths: list[str] = []
+        self._dialer: Dialer | None = None
         self._approvals: Approvals | None = None
 
     async def admit(self, sealed: str) -> tuple[Policy, Decider]:
         """Compile a run's policy. Raises PolicyError if it cannot be served."""
         policy, decider = _compile(sealed)
-        if self.policy:
-            if self.keys:
-                self.keys.keep_from(policy)
-            limits = NetworkLimits._make(
-                map(min, policy.network.limits, self.policy.network.limits)
-            )
-            return policy._replace(network=policy.network._replace(limits=limits)), decider
-        await self.load_keys(policy)
+        if self.policy is None:
+            await self.load_keys(policy)
+        elif self.keys:
+            self.keys.keep_from(policy)
         return policy, decider
 
     async def load_keys(self, policy: Policy) -> None:
@@ -58,25 +53,14 @@ class Gateway:
             self.keys = Keys(policy)
             await self.keys.load()
 
-    def holds_for(
-        self, attachment: Attachment, keyed: bool, store: Store | None
-    ) -> Inspector | None:
-        policies = [attachment.policy, *([self.policy] if self.policy else [])]
-        if not any(map(_may_hold, policies)):
-            return None  # Most runs never pay for the import.
-        from sandbox_gateway.inspect.stage import Inspector
+    def dialer(self) -> Dialer:
+        if self._dialer is None:
+            from sandbox_gateway.proxy.dialer import Dialer
 
-        return Inspector(
-            attachment.policy,
-            sandbox_id=attachment.id,
-            ceiling=None if attachment.decider is self.decider else self.policy,
-            keys=self.keys,
-            keyed=keyed,
-            ask=lambda *request: self._open_approvals().ask(attachment, *request),
-            store=store,
-        )
+            self._dialer = Dialer(os.environ)
+        return self._dialer
 
-    def _open_approvals(self) -> Approvals:
+    def approvals(self) -> Approvals:
         if self._approvals is None:
             from sandbox_gateway.sandbox.approvals import Approvals
 
@@ -89,9 +73,3 @@ def _compile(sealed: str) -> tuple[Policy, Decider]:
     """An evaluation attaches thousands of runs with the same few policies."""
     policy = from_json(sealed)
     return policy, Decider(policy)
-
-
-def _may_hold(policy: Policy) -> bool:
-    return bool(policy.inference.backends or policy.network.credentials) or any(
-        rule.guarded for rule in policy.network.rules
-    )

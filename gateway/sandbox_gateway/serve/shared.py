@@ -70,15 +70,15 @@ def serve(args: argparse.Namespace) -> int:
         gateway.private_paths = _private_paths(args, policy, address)
 
         posts, admin = _posts(args, gateway, control)
-        book = _Book(posts[0].audit_fd, policy)
+        log = _ParentLog(posts[0].audit_fd, policy)
         gc.freeze()  # So that a collection in a worker does not copy the shared pages.
         for number, post in enumerate(posts, 1):
             name = f"worker {number}"
-            ended = functools.partial(book.ended, name, post.row)
+            ended = functools.partial(log.ended, name, post.row)
             unused = [*_sockets(posts) - _sockets([post]), *([admin] if admin else [])]
             supervisor.start(Job(name, functools.partial(work, gateway, post), ended, unused))
         if admin:
-            supervisor.start(_admin_job(admin, posts, book))
+            supervisor.start(_admin_job(admin, posts, log))
         _announce(args, policy, posts[0], admin, ca_file)
         print(f"{address}\n", end="", flush=True)  # One write: the log may share stdout.
 
@@ -88,7 +88,7 @@ def serve(args: argparse.Namespace) -> int:
             sock.close()
         supervisor.stop(lambda name: name != _ADMIN, args.drain + _GRACE)
         supervisor.stop(lambda name: name == _ADMIN, _GRACE)
-        return book.close()
+        return log.close()
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -122,7 +122,7 @@ def _posts(
         context = remote_context(gateway.authority, args.client_ca)
         remote = tcp_listeners("--remote", args.remote)[0], context
     for sock in [*listen, *admin, *(remote[:1] if remote else ())]:
-        gateway.dialer.own_ports.add(sock.getsockname()[1])
+        gateway.dialer().own_ports.add(sock.getsockname()[1])
     audit_fd = open_log(args.audit_log) if args.audit_log else None
     store = _listen_store(gateway) if listen else None
     each: list[socket.socket | None] = [*listen] or [None] * args.workers
@@ -144,17 +144,19 @@ def _listen_store(gateway: Gateway) -> Store | None:
 
 
 def _sockets(posts: list[Post]) -> set[socket.socket]:
-    held = [(post.control, post.listen, post.remote[0] if post.remote else None) for post in posts]
-    return {sock for group in held for sock in group if sock}
+    groups = [
+        (post.control, post.listen, post.remote[0] if post.remote else None) for post in posts
+    ]
+    return {sock for group in groups for sock in group if sock}
 
 
-def _admin_job(listener: socket.socket, posts: list[Post], book: "_Book") -> Job:
+def _admin_job(listener: socket.socket, posts: list[Post], log: "_ParentLog") -> Job:
     async def main(stop: asyncio.Event, hurry: asyncio.Event) -> None:
         from sandbox_gateway.serve.admin import serve_admin  # aiohttp, in this process alone.
 
         await serve_admin(listener, [post.row for post in posts], stop)
 
-    return Job(_ADMIN, main, functools.partial(book.ended, _ADMIN, Row()), _sockets(posts))
+    return Job(_ADMIN, main, functools.partial(log.ended, _ADMIN, Row()), _sockets(posts))
 
 
 def _announce(
@@ -178,8 +180,8 @@ def _announce(
         say("no --audit-log: only the logs of the runs themselves are kept")
 
 
-class _Book:
-    """The supervisor's own chain. Its closing record vouches for every worker's."""
+class _ParentLog:
+    """The parent process's own chain. Its closing record vouches for every worker's."""
 
     def __init__(self, fd: int | None, policy: Policy) -> None:
         self._writer = None if fd is None else AuditWriter(fd, OWN_ID, policy.digest)

@@ -18,7 +18,6 @@ from sandbox_gateway.sandbox.log import BatchedLog
 from sandbox_gateway.serve.control import serve_run
 from sandbox_gateway.serve.counters import Row
 from sandbox_gateway.serve.gateway import Gateway
-from sandbox_policy.sealed import OnViolation
 
 if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
@@ -29,7 +28,7 @@ _BEAT = 0.5
 
 
 class Post(NamedTuple):
-    """What the supervisor makes before it forks, and keeps for the worker's replacement."""
+    """What the parent process makes before it forks, and keeps for the worker's replacement."""
 
     row: Row
     control: socket.socket
@@ -53,9 +52,9 @@ async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio
 
         acceptors.append(Acceptor(post.remote[0], Remotes(gateway, post.remote[1]).serve))
     if post.listen:
-        # These clients cannot be told apart, so one's violation must not cut off the rest.
-        policy = gateway.policy._replace(on_violation=OnViolation())
-        clients = Attachment(gateway, LISTEN_ID, policy, gateway.decider, store=post.listen_store)
+        clients = Attachment(
+            gateway, LISTEN_ID, gateway.policy, gateway.decider, store=post.listen_store
+        )
         clients.listen([("proxy", post.listen)])
 
     while not stop.is_set():
@@ -83,7 +82,7 @@ async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio
 
 def _report(gateway: Gateway, row: Row) -> None:
     row["sandboxes"] = sum(each.tell is not None for each in gateway.attachments)
-    row["connections"] = sum(len(each.session.connections) for each in gateway.attachments)
+    row["connections"] = sum(len(each.session.table.connections) for each in gateway.attachments)
     row["audit faults"] = bool(gateway.log and gateway.log.fault())
     row.beat()
 

@@ -65,7 +65,7 @@ def test_connect_may_follow_other_requests(rig, origin):
     secure = gateway.secure(wire)
     assert [secure.get(p, origin.authority).status for p in ("/a", "/b")] == [200, 403]
     secure.close()
-    until(lambda: not gateway.session.connections)
+    until(lambda: not gateway.session.table.connections)
 
 
 def test_a_hello_may_come_in_pieces_and_ahead_of_the_connects_answer(rig, origin):

@@ -200,7 +200,7 @@ def test_a_broken_reply_resets_its_stream_and_a_reset_ends_its_request(rig, scri
     peer.h2.reset_stream(waiting)
     peer.wire.send(peer.h2.data_to_send())
     assert "reset" in gateway.event(url=server.url + "/waits")["error"]
-    until(lambda: not gateway.session.exchanges)
+    until(lambda: not gateway.session.table.exchanges)
 
 
 @pytest.mark.parametrize("scheme", ["https", "http"])

@@ -85,7 +85,7 @@ def test_a_connection_that_was_reset_leaves_the_pool(posted, tls):
     with stalled(gateway):
         send_and_reset(upstream, ok(b"whole"))
     assert client.reply().body == b"whole"
-    until(lambda: gateway.session.pool._idle_count == 0, 20)  # An idle one stays for 50 s.
+    until(lambda: gateway.session.pipeline.pool._idle.count == 0, 20)  # An idle one stays for 50 s.
 
 
 @either_scheme
@@ -109,7 +109,7 @@ def test_a_reset_is_noticed_after_a_pause(rig, puppet):
     server = puppet(tls=False)
     gateway = rig(network={"tunnels": [server.authority]})
     client, upstream = gateway.connect(server.port), server.accept()
-    (tunnel,) = gateway.call(list, gateway.session.connections)
+    (tunnel,) = gateway.call(list, gateway.session.table.connections)
     gateway.call(tunnel.far.transport.pause_reading)
     send_and_reset(upstream, b"last words")
     gateway.start(asyncio.sleep(0.01)).result(PATIENCE)

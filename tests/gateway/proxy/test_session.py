@@ -40,7 +40,7 @@ def test_one_sandbox_at_its_connection_limit_is_told_so_and_another_goes_on(rig,
     assert flood[-1].rest() == b""
     for wire in flood + held:
         wire.close()
-    until(lambda: not full.session.connections)
+    until(lambda: not full.session.table.connections)
     assert full.request("GET", origin.url()).status == 200
 
 
@@ -69,7 +69,7 @@ def test_a_request_that_waits_long_is_logged_before_its_reply(rig, scripted):
     gateway = rig(f"GET {server.url} -> allow")
     wire = gateway.tls(server.port)
     wire.send(f"GET / HTTP/1.1\r\nHost: {server.authority}\r\n\r\n")
-    exchange = until(lambda: next(iter(gateway.session.exchanges), None))
+    exchange = until(lambda: next(iter(gateway.session.table.exchanges), None))
     for _ in "ab":
         gateway.call(exchange.tick, 10)
     assert "status" not in gateway.event(kind="request")

@@ -181,4 +181,4 @@ def test_a_client_that_distrusts_the_ca_is_logged_as_such(rig, origin):
     gateway = rig(f"GET {origin.url()} -> allow")
     subprocess.run(["curl", "-s", origin.url()], env={"https_proxy": gateway.proxy})
     assert "trust" in gateway.event(kind="tls")["reason"]
-    until(lambda: not gateway.session.connections)
+    until(lambda: not gateway.session.table.connections)

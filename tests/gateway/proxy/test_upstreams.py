@@ -62,12 +62,12 @@ def test_abandoned_look_ups_still_count_against_their_sandbox(rig, monkeypatch):
     )
     for number, wire in enumerate(wires):
         wire.send(f"GET / HTTP/1.1\r\nHost: n{number}.example.com\r\n\r\n")
-        exchange = until(lambda: next(iter(gateway.session.exchanges), None))
+        exchange = until(lambda: next(iter(gateway.session.table.exchanges), None))
         until(lambda number=number: len(asked) >= min(number + 1, 16))
         gateway.call(exchange.abandon)
     assert len(asked) == 16
     go.set()
-    until(lambda: not gateway.session.lookups.locked())
+    until(lambda: not gateway.session.pipeline.pool._lookups.locked())
 
 
 def test_inner_addresses_are_refused_in_every_spelling(rig, upstreams, dials):

@@ -101,7 +101,7 @@ def test_a_hold_sees_whole_messages_however_they_are_split(rig, echo):
             return message.replace(b"secret", b"******")
 
     holds = SimpleNamespace(claim=lambda *_: Reading())
-    gateway = rig(f"WS {echo.place} -> allow", session={"holds": holds})
+    gateway = rig(f"WS {echo.place} -> allow", session={"inspector": holds})
     with dial(gateway, echo) as socket:
         socket.send(["a sec", "ret"])
         assert socket.recv() == "a ******"

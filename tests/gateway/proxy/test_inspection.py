@@ -50,7 +50,7 @@ def held(rig, origin):
     gateway = rig(
         f"POST {origin.url()} -> allow",
         network={"limits": {"body": "1MiB"}},
-        session={"holds": SimpleNamespace(claim=claim)},
+        session={"inspector": SimpleNamespace(claim=claim)},
     )
     yield gateway
     assert holds and all(hold.closes == 1 for hold in holds)
@@ -91,7 +91,7 @@ def test_a_hold_that_reads_the_body_asks_for_it(held, origin):
 def test_a_request_that_is_left_in_its_hold_is_not_logged_as_allowed(held, origin):
     wire = held.tls(origin.port)
     wire.send(f"POST /waits HTTP/1.1\r\nHost: {origin.authority}\r\n\r\n")
-    until(lambda: held.session.exchanges)
+    until(lambda: held.session.table.exchanges)
     wire.close()
     assert "violation" not in held.event(decision="deny")
 

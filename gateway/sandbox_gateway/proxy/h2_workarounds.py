@@ -1,0 +1,20 @@
+"""All that reaches past the public interface of h2. test_libraries.py fails if that changes."""
+
+from typing import Any
+
+from h2 import events
+from h2.connection import H2Connection
+
+
+class Machine(H2Connection):
+    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
+        """The library would close at once, but streams up to the named one go on (RFC 9113 6.8)."""
+        event = events.ConnectionTerminated()
+        event.error_code, event.last_stream_id = frame.error_code, frame.last_stream_id
+        return [], [event]
+
+
+def leave_length_unchecked(machine: H2Connection, stream_id: int) -> None:
+    """The library would drop the whole connection when a client, told no, stops short."""
+    if (state := machine.streams.get(stream_id)) is not None:
+        state._expected_content_length = None

@@ -1,0 +1,69 @@
+"""One sandbox's refusals: their record, and the cut that a violation may bring."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sandbox_gateway.http.messages import Event, Refusal, over
+from sandbox_gateway.proxy.connections import Connections
+from sandbox_policy.ceiling import Bounded
+
+
+class Verdicts:
+    """`record` gets each event, and `audit_error` says why the log cannot be written, if so.
+
+    While `probing`, requests are decided but nothing is resolved or dialled.
+    """
+
+    def __init__(
+        self,
+        policy: Bounded,
+        table: Connections,
+        record: Callable[[Event], object],
+        audit_error: Callable[[], str | None],
+        probing: bool,
+    ) -> None:
+        self.policy, self.record, self.probing = policy, record, probing
+        self._table, self._audit_error = table, audit_error
+        self._most = policy.limits.connections
+        self.is_cut = False
+
+    def check_open(self, counted: bool = False) -> None:
+        """Raise whatever refuses every request just now. `counted`: this one is under way."""
+        if self.is_cut:
+            raise Refusal("this sandbox has been cut off from the network", violation=False)
+        if len(self._table.exchanges) >= self._most and not counted:
+            raise over(self.policy.limits, "connections", "the number of requests under way", 429)
+        if error := self._audit_error():
+            raise Refusal(error, 503, violation=False)
+
+    def could_allow(self, host: str) -> bool:
+        return not self.is_cut and self.policy.could_allow(host)
+
+    def refuse(self, kind: str, reason: str, *, violation: bool = True, **fields: Any) -> None:
+        """Record a refusal of something that gets no HTTP reply, and act on it."""
+        self.respond(self.deny(Refusal(reason, violation=violation), kind, fields, status=False))
+
+    def deny(self, refusal: Refusal, kind: str, known: Event, status: bool = True) -> Event:
+        """Record a refusal. `respond` must follow, once the client has been told."""
+        event = {"kind": kind, "domain": "network", "decision": "deny", **known}
+        event |= {"reason": refusal.reason, **refusal.event}
+        if status:
+            event["status"] = refusal.status
+        if self.probing:
+            event["probe"] = True
+        elif refusal.violation and not self.is_cut:
+            event["violation"] = True
+            if (response := getattr(self.policy.on_violation, event["domain"])) != "log":
+                event["response"] = response
+        self.record(event)
+        return event
+
+    def respond(self, event: Event) -> None:
+        """Cut the sandbox off, before any other request is read, if the policy says so."""
+        if "response" in event:
+            self.cut()
+
+    def cut(self) -> None:
+        """End everything under way, and refuse whatever follows."""
+        self.is_cut = True
+        self._table.drop_all("the sandbox was cut off")
