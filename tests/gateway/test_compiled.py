@@ -17,7 +17,9 @@ MODULES = {
     for package, names in _LISTED.items()
     for name in names
 }
-SUITES = [f"tests/gateway/{name}" for name in ("link", "inspect", "proxy", "serve")]
+SUITES = [
+    f"tests/gateway/{name}" for name in ("link", "http", "inspect", "proxy", "sandbox", "serve")
+]
 SUITES += ["tests/config", "tests/fuzz"]
 
 

@@ -1,4 +1,4 @@
-"""What the pipeline promises to a hold."""
+"""What the pipeline promises to an inspection."""
 
 import asyncio
 from types import SimpleNamespace
@@ -37,13 +37,13 @@ class Shouting(Inspection):
 
 
 @pytest.fixture
-def held(rig, origin):
-    holds = []
+def inspected(rig, origin):
+    inspections = []
 
-    def claim(request, decision, above):
+    def claim(request, decisions):
         if request.path != "/free":
-            holds.append(Shouting())
-            return holds[-1]
+            inspections.append(Shouting())
+            return inspections[-1]
         return None
 
     origin.handler = lambda seen: (200, {}, b"x")
@@ -53,34 +53,34 @@ def held(rig, origin):
         session={"inspector": SimpleNamespace(claim=claim)},
     )
     yield gateway
-    assert holds and all(hold.closes == 1 for hold in holds)
+    assert inspections and all(inspection.closes == 1 for inspection in inspections)
 
 
-def test_a_hold_edits_the_request_and_its_reply_and_no_other(held, origin):
-    assert held.request("POST", origin.url("/"), iter([b"a", b"b"])).body == b"xx."
-    assert held.request("POST", origin.url("/free"), iter([b"a", b"b"])).body == b"x"
+def test_an_inspection_edits_the_request_and_its_reply_and_no_other(inspected, origin):
+    assert inspected.request("POST", origin.url("/"), iter([b"a", b"b"])).body == b"xx."
+    assert inspected.request("POST", origin.url("/free"), iter([b"a", b"b"])).body == b"x"
     assert [(s.body, s.headers["x-key"]) for s in origin.seen] == [(b"AB!", "k"), (b"ab", None)]
-    assert [event.get("tokens") for event in held.events] == [7, None]
+    assert [event.get("tokens") for event in inspected.events] == [7, None]
 
 
-def test_a_hold_may_read_only_the_start_of_a_body_that_is_over_the_limit(held, origin):
+def test_an_inspection_may_read_only_the_start_of_a_body_that_is_over_the_limit(inspected, origin):
     body = bytes(range(256)) * 20_000
-    assert held.request("POST", origin.url("/"), body).status == 413
-    assert held.request("POST", origin.url("/"), iter([body])).status == 413
+    assert inspected.request("POST", origin.url("/"), body).status == 413
+    assert inspected.request("POST", origin.url("/"), iter([body])).status == 413
     assert origin.connections == 0
-    assert held.request("POST", origin.url("/first"), body).status == 200
+    assert inspected.request("POST", origin.url("/first"), body).status == 200
     assert origin.seen[0].body == body
 
 
-def test_a_hold_refuses_in_its_own_words_and_cannot_split_a_head(held, origin):
-    reply = held.request("POST", origin.url("/"), b"no")
+def test_an_inspection_refuses_in_its_own_words_and_cannot_split_a_head(inspected, origin):
+    reply = inspected.request("POST", origin.url("/"), b"no")
     assert (reply.status, reply.body) == (409, b"own words")
-    assert held.request("POST", origin.url("/split")).status == 500
+    assert inspected.request("POST", origin.url("/split")).status == 500
     assert origin.connections == 0
 
 
-def test_a_hold_that_reads_the_body_asks_for_it(held, origin):
-    wire = held.tls(origin.port)
+def test_an_inspection_that_reads_the_body_asks_for_it(inspected, origin):
+    wire = inspected.tls(origin.port)
     fields = f"Host: {origin.authority}\r\nContent-Length: 1\r\nExpect: 100-continue"
     wire.send(f"POST / HTTP/1.1\r\n{fields}\r\n\r\n")
     assert wire.head().startswith(b"HTTP/1.1 100")
@@ -88,12 +88,12 @@ def test_a_hold_that_reads_the_body_asks_for_it(held, origin):
     assert wire.reply().status == 200 and origin.seen[0].headers["expect"] is None
 
 
-def test_a_request_that_is_left_in_its_hold_is_not_logged_as_allowed(held, origin):
-    wire = held.tls(origin.port)
+def test_a_request_that_is_left_in_its_inspection_is_not_logged_as_allowed(inspected, origin):
+    wire = inspected.tls(origin.port)
     wire.send(f"POST /waits HTTP/1.1\r\nHost: {origin.authority}\r\n\r\n")
-    until(lambda: held.session.table.exchanges)
+    until(lambda: inspected.session.table.exchanges)
     wire.close()
-    assert "violation" not in held.event(decision="deny")
+    assert "violation" not in inspected.event(decision="deny")
 
 
 def test_an_ask_with_nobody_to_ask_is_refused(rig, origin):

@@ -100,8 +100,8 @@ def test_a_hold_sees_whole_messages_however_they_are_split(rig, echo):
         def server_message(self, message):
             return message.replace(b"secret", b"******")
 
-    holds = SimpleNamespace(claim=lambda *_: Reading())
-    gateway = rig(f"WS {echo.place} -> allow", session={"inspector": holds})
+    inspector = SimpleNamespace(claim=lambda *_: Reading())
+    gateway = rig(f"WS {echo.place} -> allow", session={"inspector": inspector})
     with dial(gateway, echo) as socket:
         socket.send(["a sec", "ret"])
         assert socket.recv() == "a ******"

@@ -8,38 +8,119 @@ examples:
 """
 
 import argparse
+import asyncio
+import re
+from contextlib import suppress
 
-from sandbox_policy.canonical import parse_url
-from sandbox_policy.decider import Decider
+from httptools import HttpRequestParser
+
+from sandbox_gateway.http.framing import Heads, malformed, read_fields
+from sandbox_gateway.http.messages import Refusal, Request, Target
+from sandbox_gateway.http.screen import BODILESS, METHOD, canonical_request, decide
+from sandbox_gateway.inspect.stage import Inspector
+from sandbox_policy.canonical import Url, as_sent, parse_url
+from sandbox_policy.ceiling import Bounded
+from sandbox_policy.decider import Decider, Decision
 from sandbox_policy.errors import UrlError, printable
 from sandbox_policy.load.loader import load_policy
-from sandbox_policy.matching import NO_RULE
-from sandbox_policy.rules import rule_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("policy", metavar="F", help="the policy file")
     parser.add_argument("method", metavar="METHOD", type=str.upper, help="GET, POST, … or WS")
     parser.add_argument("url", metavar="URL", help="https:// is assumed if it has no scheme")
+    parser.add_argument(
+        "--header", metavar="'NAME: VALUE'", action="append", default=[], help="a field to send"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    decider = Decider(load_policy(args.policy))
+    policy = Bounded(Decider(load_policy(args.policy)))
+    text = args.url if "://" in args.url.partition("?")[0] else f"https://{args.url}"
     try:
-        has_scheme = "://" in args.url.partition("?")[0]
-        url = parse_url(args.url if has_scheme else f"https://{args.url}")
+        url = parse_url(text)
     except UrlError as error:
         print(printable(f"deny: {error}"))
         return 1
-    decision = decider.decide(args.method, *url)
-    lines = [f"{decision.action}: {args.method} {url}", f"  why: {decision.reason}"]
+    if url.scheme == "https" and policy.tunnel(url.host, url.port):
+        action, lines = "allow", ["why: it is in network.tunnels, so it passes unread"]
+    else:
+        try:
+            decision = _screen(policy, args.method, url, text, args.header)
+            action, lines = decision.action, _passed(decision)
+        except Refusal as refusal:
+            action = "drop" if refusal.event.get("quiet") else "deny"
+            lines = _refused(refusal, policy)
+    print(printable(f"{action}: {args.method} {url}"))
+    for line in lines:
+        print(printable(f"  {line}"))
+    return 0 if action == "allow" else 1
+
+
+def _screen(policy: Bounded, method: str, url: Url, text: str, headers: list[str]) -> Decision:
+    """Take the request through the gateway's own checks, as a client would send it there."""
+    if method == "WS":
+        method, headers = "GET", [*headers, "Upgrade: websocket"]
+    if not re.fullmatch(METHOD.decode(), method):
+        raise malformed(f"{method} is not a method here")
+    if any("\n" in line or not line for line in headers):
+        raise malformed("a field is not one line")
+    block = "".join(f"\r\n{line}" for line in headers) + "\r\n\r\n"
+    fields = read_fields(Heads(HttpRequestParser), as_sent(block).encode("latin-1"))
+    rest = re.sub(r"^[^/]*//[^/?]*/?", "/", text.partition("#")[0])
+    if url.scheme == "https":
+        target = Target(url.host, url.port)
+        target.scheme = "https"
+    else:  # A proxy is sent the whole URL.
+        target, rest = Target(), str(url._replace(path=rest, query=""))
+    request = canonical_request(method, as_sent(rest).encode("latin-1"), fields, 0, target, policy)
+    decisions = decide(policy, request, fields)
+    inspector = Inspector(policy, sandbox_id="explain", keys=None, ask=_approve)
+    if inspection := inspector.claim(request, decisions):
+        with suppress(_NeedsBody):
+            asyncio.run(inspection.admit(request, _NoBody(request.method in BODILESS)))
+    return decisions[0]
+
+
+class _NeedsBody(Exception):
+    """The rest cannot be known from the method and the URL."""
+
+
+class _NoBody:
+    def __init__(self, empty: bool) -> None:
+        self._empty = empty
+
+    async def more(self) -> bytes:
+        if not self._empty:
+            raise _NeedsBody
+        return b""
+
+    whole = more
+
+    def replace(self, body: bytes) -> None:
+        raise _NeedsBody
+
+
+async def _approve(request: Request, decision: Decision, body: bytes) -> None:
+    """What follows an approval is checked as well."""
+
+
+def _passed(decision: Decision) -> list[str]:
+    lines = [f"why: {decision.reason}"]
     if decision.rule:
-        lines.append(f"  rule {decision.index + 1}: {decision.rule}")
+        lines.append(f"rule {decision.index + 1}: {decision.rule}")
     if decision.backend:
-        lines.append(f"  backend: {decision.backend.api} at {decision.backend.url}")
+        lines.append(f"backend: {decision.backend.api} at {decision.backend.url}")
     if decision.action == "allow" and (decision.backend or decision.rule and decision.rule.guarded):
-        lines.append("  its body is checked too, when it is sent")
-    if decision is NO_RULE and (line := rule_for(args.method, *url[:4])):
-        lines.append(f"  to allow it, add: {line}")
-    print("\n".join(map(printable, lines)))
-    return 0 if decision.action == "allow" else 1
+        lines.append("its body is checked too, when it is sent")
+    return lines
+
+
+def _refused(refusal: Refusal, policy: Bounded) -> list[str]:
+    lines = [f"why: {refusal.reason}"]
+    rules = [str(rule) for rule in policy.own.policy.network.rules]
+    if (rule := refusal.event.get("rule")) in rules:
+        lines.append(f"rule {rules.index(rule) + 1}: {rule}")
+    if hint := refusal.event.get("hint"):
+        lines.append(f"to allow it, add: {hint}")
+    return lines

@@ -1,6 +1,6 @@
 """Requests, credentials, backends and addresses, compared by deciding samples under both policies.
 
-A request is newly allowed by some new rule, and was held back either by default or by some old
+A request is newly allowed by some new rule, and was stopped either by default or by some old
 rule. So it is enough to sample each new rule alone, and where it meets each old restriction.
 """
 
@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from ipaddress import ip_address, ip_network
 
 from sandbox_policy.canonical import is_address, join_authority
-from sandbox_policy.decider import Decider, Decision
-from sandbox_policy.matching import NO_RULE, by_rule, patterns, verdict
+from sandbox_policy.decider import Decider, Decision, named_methods
 from sandbox_policy.readings import literal, split
-from sandbox_policy.rules import REFUSING, Rule, covers_host
+from sandbox_policy.rules import REFUSING, Rule, covers_method
+from sandbox_policy.scan import Scan
 from sandbox_policy.sealed import Backend, Credential, KeySource, Policy
 from sandbox_policy.trie import Trie
 from sandbox_tools.authoring.diff.widening import Widening
@@ -32,6 +32,7 @@ def widenings(old: Policy, new: Policy) -> list[Widening]:
 class _Comparison:
     def __init__(self, old: Policy, new: Policy) -> None:
         self.old, self.new = Decider(old), Decider(new)
+        self.scans = Scan(old.network.rules), Scan(new.network.rules)
         self.sampler = Sampler([*_all_rules(old), *_all_rules(new)])
         self.grants = [rule for rule in new.network.rules if rule.action != "deny"]
         self.grants += [rule for b in new.inference.backends for rule in backend_rules(b)]
@@ -65,8 +66,8 @@ class _Comparison:
             if self.sampler.is_ambiguous(grant) or self.sampler.is_ambiguous(other):
                 samples = self.sampler.between(grant, other)
                 for sample, as_written in itertools.product(samples, (True, False)):
-                    after = _on_one_reading(self.new.policy, sample, as_written)
-                    before = _on_one_reading(self.old.policy, sample, as_written)
+                    reading = split(literal(sample.path)), as_written, sample.query
+                    before, after = (scan.first_match(*sample[:4], *reading) for scan in self.scans)
                     wider = before.action in REFUSING or any(_unguarded(before, after))
                     if wider and after.action not in REFUSING:
                         example = f"perhaps a URL that some servers read as {sample}"
@@ -74,10 +75,10 @@ class _Comparison:
 
     def _compare(self, samples: Iterable[Sample]) -> Iterator[Widening]:
         for sample in samples:
-            after = self.new.decide(*sample)
+            after = self._now(sample)
             if after.action == "deny" or self.old.tunnel(sample.host, sample.port):
                 continue
-            before = self.old.decide(*sample)
+            before = self.old.judge(*sample)
             key = "inference.backends" if after.backend else "network.rules"
             if after.action == "drop":
                 response = getattr(self.old.policy.on_violation, before.domain)
@@ -93,8 +94,15 @@ class _Comparison:
                 for detail, was, now in _backend_changes(before, after):
                     yield Widening(key, f"{sample}, {detail}", was, now)
 
+    def _now(self, sample: Sample) -> Decision:
+        """An override that fails here may pass on a narrower path, if a grant has its method."""
+        named = named_methods(sample.query)
+        if all(any(covers_method(grant, method) for grant in self.grants) for method in named):
+            return self.new.decide(*sample)
+        return self.new.judge(*sample)
+
     def _allowed(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        return (s for s in samples if self.new.decide(*s).action not in REFUSING)
+        return (s for s in samples if self._now(s).action not in REFUSING)
 
     def credentials(self) -> Iterator[Widening]:
         earlier = self.old.policy.network.credentials
@@ -128,7 +136,7 @@ class _Comparison:
             for host, port, own in ((*name, own) for own in (False, True) for name in names):
                 refusal = self.old.address_refusal(host, port, ip, own)
                 if refusal and not self.new.address_refusal(host, port, ip, own):
-                    block = next((b for b in new.network.private if _holds(b, ip)), None)
+                    block = next((b for b in new.network.private if _contains(b, ip)), None)
                     yield Widening(
                         "network.private" if block else "network.rules",
                         f"reach {ip} as {join_authority(host, port)}",
@@ -142,18 +150,6 @@ def _all_rules(policy: Policy) -> Iterator[Rule]:
     yield from policy.network.rules
     yield from (scope for credential in policy.network.credentials for scope in credential.scopes)
     yield from (rule for backend in policy.inference.backends for rule in backend_rules(backend))
-
-
-def _on_one_reading(policy: Policy, sample: Sample, as_written: bool) -> Decision:
-    method, scheme, host, port, path, query = sample
-    segments = split(literal(path))
-    for index, rule in enumerate(policy.network.rules):
-        if (rule.scheme, rule.port) == (scheme, port) and covers_host(rule.host, host):
-            for n, pattern in enumerate(patterns(rule)):
-                decision = by_rule(rule, index)
-                if found := verdict(decision, pattern, n == 0, method, segments, as_written, query):
-                    return found
-    return NO_RULE
 
 
 def _why(decision: Decision) -> str:
@@ -228,12 +224,12 @@ def _edges(old: Policy, new: Policy) -> list[str]:
 
 
 def _is_guarded(old: Policy, new: Policy, ip: str) -> bool:
-    return ip in _addresses(old) or any(_holds(block, ip) for block in new.network.private)
+    return ip in _addresses(old) or any(_contains(block, ip) for block in new.network.private)
 
 
 def _addresses(policy: Policy) -> list[str]:
     return sorted(filter(is_address, {rule.host for rule in _all_rules(policy)}))
 
 
-def _holds(block: str, ip: str) -> bool:
+def _contains(block: str, ip: str) -> bool:
     return ip_address(ip) in ip_network(block)

@@ -1,0 +1,80 @@
+"""Heads, read from plain bytes."""
+
+import pytest
+from httptools import HttpRequestParser, HttpResponseParser
+
+from sandbox_gateway.http.framing import Heads, read_fields, read_reply
+from sandbox_gateway.http.messages import Failure, Refusal
+
+PLAIN = b"\r\nHost: h\r\nUser-Agent: a b \r\n\r\n"
+OK = b"HTTP/1.1 200 OK\r\nETag: a\r\nContent-Length: 2\r\n\r\n"
+
+
+def block(fields):
+    return b"\r\nHost: h\r\n%b\r\n\r\n" % fields
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        b"Host: other",
+        b"Content-Length: 1\r\nContent-Length: 1",
+        b"Content-Length: 1\r\nTransfer-Encoding: chunked",
+        b"Transfer-Encoding: gzip, chunked",
+        b"Content-Length: +1",
+        b"A : b",
+        b"A: b\r\n c",
+    ],
+)
+def test_a_request_with_two_readings_is_refused_and_spoils_no_later_one(fields):
+    heads = Heads(HttpRequestParser)
+    with pytest.raises(Refusal, match="malformed"):
+        read_fields(heads, block(fields))
+    assert read_fields(heads, PLAIN).kept == [(b"User-Agent", b"a b")]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        b"A: b",
+        b"Content-Length: 900",
+        b"Transfer-Encoding: chunked",
+        b"Connection: close",
+        b"Proxy-Connection: close",
+        b"Connection: upgrade\r\nUpgrade: websocket",
+    ],
+)
+def test_nothing_of_one_request_reaches_the_next(fields):
+    heads = Heads(HttpRequestParser)
+    read_fields(heads, block(fields))
+    after = read_fields(heads, PLAIN)
+    assert (after.host, after.kept, after.length) == (b"h", [(b"User-Agent", b"a b")], 0)
+
+
+def test_only_end_to_end_fields_are_kept():
+    sent = b"Connection: x-a\r\nX-A: 1\r\nX_Forwarded_Host: b\r\nX-HTTP-Method: PUT"
+    fields = read_fields(Heads(HttpRequestParser), block(sent))
+    assert list(fields) == [(b"x-http-method", b"PUT")] and fields.overrides == ("PUT",)
+
+
+@pytest.mark.parametrize("body", [b"", b"ab"])
+def test_replies_follow_each_other_whether_or_not_a_body_was_seen(body):
+    heads = Heads(HttpResponseParser)
+    for _ in range(3):
+        reply = read_reply(heads, OK, False)
+        assert (reply.status, reply.length, reply.verbatim) == (200, 2, True)
+        assert reply.headers == [(b"ETag", b"a"), (b"Content-Length", b"2")]
+        if body:
+            heads.skip(body)
+
+
+@pytest.mark.parametrize("field", [b"Alt-Svc: x", b"Sandbox-Gateway: a", b"Connection: close"])
+def test_a_reply_with_a_field_that_is_not_passed_on_is_written_anew(field):
+    reply = read_reply(Heads(HttpResponseParser), OK.replace(b"ETag: a", field), False)
+    assert not reply.verbatim and reply.headers == [(b"Content-Length", b"2")]
+
+
+def test_a_length_inside_another_field_is_no_length():
+    head = b"HTTP/1.1 200 OK\r\nTransfer-Encoding:Content-Length: 0\r\n\r\n"
+    with pytest.raises(Failure):
+        read_reply(Heads(HttpResponseParser), head, False)

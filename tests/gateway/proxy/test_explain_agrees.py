@@ -1,0 +1,56 @@
+"""`policy explain` and a live gateway give the same answer."""
+
+import argparse
+import random
+from contextlib import closing
+
+from sandbox_tools.commands import policy_explain
+from support.gateway import policy
+from support.keyed import Keyed
+
+METHODS = ["GET", "HEAD", "POST", "DELETE", "PUT"]
+SEGMENTS = ["a", "a", "b", "A", "a%2Fb", "..", "a;x", "%00", "git-upload-pack", "x" * 1100]
+QUERIES = [
+    "",
+    "",
+    "",
+    "?k=1",
+    "?_method=DELETE",
+    "?%5Fmethod=put",
+    "?a;.method=GET",
+    "?query=%7Ba%7D",
+]
+HEADERS = [{}, {}, {}, {"X-HTTP-Method-Override": "DELETE"}, {"x_http_method": "get, post"}]
+ENDS = ["-> allow"] * 4 + ["-> deny", "-> drop", "refs=main -> allow"]
+
+
+def rule(rng, origin):
+    methods = ",".join(rng.sample([*METHODS, "ANY"], 2))
+    path = "/".join(rng.choices(["a", "b", "*"], k=rng.randrange(3)))
+    tail = rng.choice(["", "", "", "$", "?k=1"])
+    return f"{methods} {origin.url('/' + path)}{tail} {rng.choice(ENDS)}"
+
+
+def test_on_generated_policies_and_requests(origin, tmp_path, capsys):
+    rng, reasons, file = random.Random(12), [], tmp_path / "policy.json"
+    parser = argparse.ArgumentParser()
+    policy_explain.add_arguments(parser)
+    for _ in range(10):
+        rules = [rule(rng, origin) for _ in range(5)]
+        file.write_text(policy(rules, network={"limits": {"url-length": "1KiB"}}))
+        with closing(Keyed(tmp_path, file.read_text(), origin.env)) as gateway:
+            for _ in range(25):
+                method, headers = rng.choice(METHODS), rng.choice(HEADERS)
+                path = "/".join(rng.choices(SEGMENTS, k=rng.randrange(3)))
+                url = origin.url(f"/{path}{rng.choice(QUERIES)}")
+                flags = [f"--header={name}: {value}" for name, value in headers.items()]
+                status = policy_explain.run(parser.parse_args([str(file), method, url, *flags]))
+                said = capsys.readouterr().out
+                reason = gateway.request(method, url, None, headers).headers[
+                    "sandbox-gateway-reason"
+                ]
+                assert status == (reason is not None), (rules, said, reason)
+                assert reason is None or f"why: {reason}" in said, (rules, said, reason)
+                reasons.append(reason or "passed")
+    for kind in ("passed", "read as", "url-length", "no rule", "denied", "refs=", "single reading"):
+        assert any(kind in reason for reason in reasons), kind
