@@ -2,21 +2,21 @@
 
 import re
 from _socket import AF_INET6, inet_ntop, inet_pton  # `socket` itself is slow to import.
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from sandbox_policy.errors import UrlError
 
-DEFAULT_PORTS = {"https": 443, "http": 80}
-_SCHEMES = {"https": "https", "http": "http", "wss": "https", "ws": "http"}
-_UNRESERVED = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~")
+DEFAULT_PORTS: Final = {"https": 443, "http": 80}
+_SCHEMES: Final = {"https": "https", "http": "http", "wss": "https", "ws": "http"}
+_UNRESERVED: Final = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~")
 
 _is_name = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*(?![0-9]+$|0x[0-9a-f]*$)[a-z0-9_-]{1,63}").fullmatch
 _is_ipv4 = re.compile(
     r"(?:(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])(?:\.(?!$)|$)){4}"
 ).fullmatch
-_needs_work = re.compile(r"[^!\"$&->@-~]|/\.").search
-_ESCAPE = re.compile(r"%[0-9A-Fa-f]{2}|[^!\"$&->@-~]")
-_URL = re.compile(r"([A-Za-z]+)://([^/?#]*)([^?#]*)(?:\?([^#]*))?(?:#.*)?", re.DOTALL)
+_needs_work: Final = re.compile(r"[^!\"$&->@-~]|/\.").search
+_ESCAPE: Final = re.compile(r"%[0-9A-Fa-f]{2}|[^!\"$&->@-~]")
+_URL: Final = re.compile(r"([A-Za-z]+)://([^/?#]*)([^?#]*)(?:\?([^#]*))?(?:#.*)?", re.DOTALL)
 
 
 class Url(NamedTuple):

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 from ipaddress import ip_network
+from typing import Final
 from urllib.parse import parse_qsl
 
 from sandbox_policy.addresses import destination, non_public_kind
@@ -16,15 +17,15 @@ from sandbox_policy.trie import Trie
 
 __all__ = ["Decider", "Decision", "named_methods"]
 
-_UNAPPROVED = Decision(
+_UNAPPROVED: Final = Decision(
     "deny", "it is a model host that inference.backends does not approve", domain="inference"
 )
-_NOT_A_ROUTE = Decision(
+_NOT_A_ROUTE: Final = Decision(
     "deny", "it is not an inference route, nor in the backend's `routes`", domain="inference"
 )
-_AMBIGUOUS_ROUTE = AMBIGUOUS._replace(domain="inference")
-_BY_BACKEND = Decision("allow", "allowed by an inference backend")
-_is_model_host = lru_cache(maxsize=4096)(is_model_host)
+_AMBIGUOUS_ROUTE: Final = AMBIGUOUS._replace(domain="inference")
+_BY_BACKEND: Final = Decision("allow", "allowed by an inference backend")
+_is_model_host: Final = lru_cache(maxsize=4096)(is_model_host)
 
 
 class Decider:

@@ -7,6 +7,7 @@ case. Each rule found is then confirmed, and the earliest wins.
 from collections.abc import Sequence
 from functools import cache
 from sys import intern
+from typing import Final
 
 from sandbox_policy.collector import paused_collector
 from sandbox_policy.matching import (
@@ -24,7 +25,7 @@ from sandbox_policy.rules import METHODS, Action, Rule, covers_method
 # The rule's rank, its decision, one reading of its path, and whether that is the literal one.
 _Entry = tuple[int, Decision, Pattern, bool]
 _Origin = tuple[str, int, str]
-_UNRANKED = 1 << 29
+_UNRANKED: Final = 1 << 29
 _NO_METHODS: frozenset[str] = frozenset()
 
 

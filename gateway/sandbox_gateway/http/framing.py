@@ -7,39 +7,55 @@ chunks again, so an upstream cannot find a message boundary where the gateway sa
 import re
 from collections.abc import Iterable, Iterator
 from http import HTTPStatus
+from typing import Final
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, HttpResponseParser
 
 from sandbox_gateway.http.messages import Failure, Headers, Refusal
 
-END = b"\r\n\r\n"
-HAS_BODY = ("POST", "PUT", "PATCH")  # Servers want a length for these, even one of 0.
+END: Final = b"\r\n\r\n"
+HAS_BODY: Final = ("POST", "PUT", "PATCH")  # Servers want a length for these, even one of 0.
 
 # RFC 9110 section 7.6.1, and what is addressed to a proxy.
-HOP_BY_HOP = frozenset(
+HOP_BY_HOP: Final = frozenset(
     b"connection http2-settings keep-alive proxy-authenticate proxy-authorization "
     b"proxy-connection te transfer-encoding upgrade".split()
 )
-METHOD_OVERRIDES = frozenset(b"x-http-method x-http-method-override x-method-override".split())
+METHOD_OVERRIDES: Final = frozenset(
+    b"x-http-method x-http-method-override x-method-override".split()
+)
 # Some servers route by these in place of the URL that was decided.
-URL_OVERRIDES = frozenset(
+URL_OVERRIDES: Final = frozenset(
     b"forwarded proxy x-envoy-original-path x-forwarded-host x-forwarded-method x-forwarded-path "
     b"x-forwarded-prefix x-forwarded-server x-forwarded-uri x-forwarded-url x-host "
     b"x-http-destinationurl x-http-host-override x-middleware-subrequest x-original-host "
     b"x-original-method x-original-uri x-original-url x-override-url x-rewrite-url".split()
 )
 # Behind CGI and PHP, these spellings of a name are all one.
-_AS_CGI = bytes(range(256)).lower().replace(b"_", b"-").replace(b".", b"-")
-_OURS = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
-_SPECIAL = _OURS | METHOD_OVERRIDES | URL_OVERRIDES
-_NOT_TRAILERS = _SPECIAL | {b"authorization", b"cookie", b"content-encoding", b"content-type"}
+_AS_CGI: Final = bytes(range(256)).lower().replace(b"_", b"-").replace(b".", b"-")
+_OURS: Final = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
+_SPECIAL: Final = _OURS | METHOD_OVERRIDES | URL_OVERRIDES
+_NOT_TRAILERS: Final = _SPECIAL | {
+    b"authorization",
+    b"cookie",
+    b"content-encoding",
+    b"content-type",
+}
 # An upstream may neither speak as the gateway nor send the client to another port.
-NOT_REPLIED = HOP_BY_HOP | {b"alt-svc", b"sandbox-gateway"}
+NOT_REPLIED: Final = HOP_BY_HOP | {b"alt-svc", b"sandbox-gateway"}
 
-_REPLY_SPECIAL = NOT_REPLIED | {b"content-length"}
-_STATUS_LINE = re.compile(rb"HTTP/1\.([01]) ([1-9]\d\d)(?: [\t -~\x80-\xff]*)?\r\n").match
-_TOKEN = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
-_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]").search
+_REPLY_SPECIAL: Final = NOT_REPLIED | {b"content-length"}
+_STATUS_LINE: Final = re.compile(rb"HTTP/1\.[01] [1-9]\d\d(?: [\t -~\x80-\xff]*)?\r\n").match
+_TOKEN: Final = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
+_CONTROL: Final = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]").search
+
+
+def _outline(name: bytes) -> int:
+    """A name's length and first letter, which tell most fields from the special ones cheaply."""
+    return len(name) * 32 + name[0] % 32
+
+
+_OUTLINES: Final = frozenset(map(_outline, _SPECIAL | _REPLY_SPECIAL))
 
 
 def malformed(what: object) -> Refusal:
@@ -57,7 +73,7 @@ class Heads:
         self._ready = True
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._fields.append((name, value.rstrip(b" \t")))
+        self._fields.append((name, value.rstrip(b" \t") if value and value[-1] < 33 else value))
 
     def on_message_complete(self) -> None:
         self._ready = self._parser.should_keep_alive()
@@ -121,7 +137,7 @@ def sort_fields(received: Headers) -> Fields:
     dropped: list[bytes] = []
     expects = websocket = False
     for spelling, value in received:
-        usual = spelling.translate(_AS_CGI)
+        usual = spelling.translate(_AS_CGI) if _outline(spelling) in _OUTLINES else b""
         if usual not in _SPECIAL:
             kept.append((spelling, value))
             continue
@@ -158,7 +174,8 @@ def sort_fields(received: Headers) -> Fields:
     if b"transfer-encoding" in single:
         fields.length = None
     fields.closes, fields.expects, fields.websocket = b"close" in dropped, expects, websocket
-    fields.overrides = tuple(overrides)
+    if overrides:
+        fields.overrides = tuple(overrides)
     return fields
 
 
@@ -240,20 +257,20 @@ def standard(status: int) -> bytes:
 
 def read_reply(heads: Heads, head: bytes, to_head: bool) -> Reply:
     """Parse an HTTP/1 reply's head, blank line included. `to_head`: it answers a HEAD."""
-    line = _STATUS_LINE(head)
-    if line is None:
+    if _STATUS_LINE(head) is None:
         raise Failure("the upstream's reply is not valid HTTP/1")
     try:
         fields = heads.read(head)
     except ValueError as error:
         raise Failure(f"the upstream's reply is malformed: {error}") from None
-    status = int(line[2])
+    status = int(head[9:12])
     reply = Reply(status, [], None, head)
-    reply.verbatim = line[1] == b"1"
+    reply.verbatim = head[7] == ord("1")
     reply.closes = not reply.verbatim
     named: list[bytes] = []
     for field in fields:
-        name, value = field[0].lower(), field[1]
+        name, value = field
+        name = name.lower() if _outline(name) in _OUTLINES else b""
         if name not in _REPLY_SPECIAL:
             reply.headers.append(field)
         elif name == b"content-length":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Final
 
 from sandbox_gateway.http.framing import Fields, malformed
 from sandbox_gateway.http.messages import Event, Refusal, Request, Target, origin, over
@@ -12,16 +13,16 @@ from sandbox_policy.errors import UrlError
 from sandbox_policy.matching import AMBIGUOUS, NO_RULE, Decision
 from sandbox_policy.rules import rule_for
 
-LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
-METHOD = rb"[A-Z][A-Z_-]{0,31}"
-URL = rb"[\x21\x22\x24-\x7e\x80-\xff]+"  # No fragment: servers differ on where it would end.
+LOOPBACK_HOSTS: Final = ("localhost", "127.0.0.1", "::1")
+METHOD: Final = rb"[A-Z][A-Z_-]{0,31}"
+URL: Final = rb"[\x21\x22\x24-\x7e\x80-\xff]+"  # No fragment: servers differ on where it would end.
 
-_ABSOLUTE = re.compile(r"(https?)://([^/?]*)(.*)", re.IGNORECASE).fullmatch
-_NOT_ASCII = re.compile(rb"[\x80-\xff]")
+_ABSOLUTE: Final = re.compile(r"(https?)://([^/?]*)(.*)", re.IGNORECASE).fullmatch
+_NOT_ASCII: Final = re.compile(rb"[\x80-\xff]")
 # Words of the rule language, and a way round it.
-_NOT_METHODS = frozenset({"WS", "ANY", "CONNECT"})
-_GIT_SERVICES = ("service=git-upload-pack", "service=git-receive-pack")
-BODILESS = ("GET", "HEAD", "WS")
+_NOT_METHODS: Final = frozenset({"WS", "ANY", "CONNECT"})
+_GIT_SERVICES: Final = ("service=git-upload-pack", "service=git-receive-pack")
+BODILESS: Final = ("GET", "HEAD", "WS")
 
 
 def canonical_request(

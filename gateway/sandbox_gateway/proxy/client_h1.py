@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Callable
-from typing import cast
+from typing import Final, cast
 
 from sandbox_gateway.http.answers import answer
 from sandbox_gateway.http.framing import END, Chunked, Reply, chunk, lines, malformed, read_fields
@@ -16,9 +16,9 @@ from sandbox_gateway.proxy.sides import LINGER
 from sandbox_gateway.proxy.tls import FULL_READ, read_on
 from sandbox_policy.canonical import join_authority
 
-_REQUEST_LINE = re.compile(rb"(%b) (%b) HTTP/1\.([01])(?=\r\n)" % (METHOD, URL)).match
-_UNFINISHED_LINE = re.compile(rb"[A-Z_-]{0,32}(?: [^\x00-\x1f]*\r?)?|\r").fullmatch
-_RAW = -1  # In place of a body's length, after an upgrade.
+_REQUEST_LINE: Final = re.compile(rb"(%b) (%b) HTTP/1\.([01])(?=\r\n)" % (METHOD, URL)).match
+_UNFINISHED_LINE: Final = re.compile(rb"[A-Z_-]{0,32}(?: [^\x00-\x1f]*\r?)?|\r").fullmatch
+_RAW: Final = -1  # In place of a body's length, after an upgrade.
 
 # Takes over at a CONNECT, given the transport, the authority, the head and what followed it.
 Connect = Callable[[asyncio.Transport, bytes, bytes, bytes], None]

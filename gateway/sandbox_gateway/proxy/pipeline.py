@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import socket
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Final, Protocol
 
 from httptools import HttpRequestParser
 
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from sandbox_gateway.proxy.backlog import Backlog
     from sandbox_gateway.proxy.websocket import Messages
 
-_IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "WS"})
-_REPLAY = 64 * 1024  # A body is kept for a retry up to this size.
-_RETRIES = 16  # For a request that an HTTP/2 server turned away unread.
-_UNLOGGED = 10.0  # Seconds that a request may be under way before the log says so.
+_IDEMPOTENT: Final = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "WS"})
+_REPLAY: Final = 64 * 1024  # A body is kept for a retry up to this size.
+_RETRIES: Final = 16  # For a request that an HTTP/2 server turned away unread.
+_UNLOGGED: Final = 10.0  # Seconds that a request may be under way before the log says so.
 
 
 class Upstream(Side, Protocol):

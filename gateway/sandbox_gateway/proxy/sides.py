@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import socket
 from contextlib import suppress
-from typing import Protocol
+from typing import Final, Protocol
 
 from sandbox_gateway.http.framing import Reply, lines
 from sandbox_gateway.http.messages import Headers
 
 Key = tuple[str, str, int]  # An upstream's scheme, host and port.
-IDLE = 50.0  # Below the minute after which most servers and balancers hang up.
-MOST_IDLE = 256
-LARGEST_HEAD = 256 * 1024  # Of a reply.
-LINGER = 5.0  # For a client's connection that is closing.
+IDLE: Final = 50.0  # Below the minute after which most servers and balancers hang up.
+MOST_IDLE: Final = 256
+LARGEST_HEAD: Final = 256 * 1024  # Of a reply.
+LINGER: Final = 5.0  # For a client's connection that is closing.
 
 
 class Connection(Protocol):

@@ -6,10 +6,10 @@ test_libraries.py fails if the library stops reading its private switch.
 import asyncio
 import socket
 import ssl
-from typing import Any, TypedDict
+from typing import Any, Final, TypedDict
 from weakref import WeakSet
 
-FULL_READ = 256 * 1024
+FULL_READ: Final = 256 * 1024
 _MOST_BUFFERED = 256
 _buffered: WeakSet[socket.socket] = WeakSet()
 

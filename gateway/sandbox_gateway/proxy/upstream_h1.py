@@ -6,6 +6,7 @@ import asyncio
 import select
 from base64 import b64encode
 from hashlib import sha1
+from typing import Final
 
 from httptools import HttpResponseParser
 
@@ -24,10 +25,10 @@ from sandbox_gateway.http.messages import Failure, Headers
 from sandbox_gateway.proxy.pipeline import Exchange
 from sandbox_gateway.proxy.sides import IDLE, LARGEST_HEAD, MOST_IDLE, Key
 
-_TO_CLOSE = -1  # In place of a length, for a body that ends with the connection.
-_PIECE = 64 * 1024
-_NOTHING = memoryview(b"")
-_WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+_TO_CLOSE: Final = -1  # In place of a length, for a body that ends with the connection.
+_PIECE: Final = 64 * 1024
+_NOTHING: Final = memoryview(b"")
+_WEBSOCKET_GUID: Final = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
 class UpstreamH1(asyncio.Protocol):

@@ -3,12 +3,13 @@
 import asyncio
 import json
 from collections.abc import Callable
+from typing import Final
 
 from sandbox_gateway.link.audit.writer import Event
 
-_PERIOD = 3600.0
+_PERIOD: Final = 3600.0
 _CHAIN, _REQUEST = 250, 200  # Bytes, about: what a writer adds, and an allow without its URL.
-_NOTICE = 60.0
+_NOTICE: Final = 60.0
 
 
 class Allowance:

@@ -3,6 +3,7 @@
 import pytest
 from httptools import HttpRequestParser, HttpResponseParser
 
+from sandbox_gateway.http import framing
 from sandbox_gateway.http.framing import Heads, read_fields, read_reply
 from sandbox_gateway.http.messages import Failure, Refusal
 
@@ -78,3 +79,13 @@ def test_a_length_inside_another_field_is_no_length():
     head = b"HTTP/1.1 200 OK\r\nTransfer-Encoding:Content-Length: 0\r\n\r\n"
     with pytest.raises(Failure):
         read_reply(Heads(HttpResponseParser), head, False)
+
+
+@pytest.mark.parametrize("spell", [bytes.lower, bytes.upper, bytes.title])
+def test_no_spelling_carries_a_field_that_must_be_removed(spell):
+    for name in framing.URL_OVERRIDES | framing.HOP_BY_HOP - {b"transfer-encoding"}:
+        for spelling in (spell(name), spell(name).replace(b"-", b"_")):
+            assert not read_fields(Heads(HttpRequestParser), block(spelling + b": a")).kept
+    for name in framing.NOT_REPLIED - {b"transfer-encoding"}:
+        reply = read_reply(Heads(HttpResponseParser), OK.replace(b"ETag", spell(name)), False)
+        assert not reply.verbatim and reply.headers == [(b"Content-Length", b"2")]
