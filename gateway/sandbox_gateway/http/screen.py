@@ -45,7 +45,7 @@ def canonical_request(
         path, _, query = text.partition("?")
         path = canonical_path(path)
     except UrlError as error:
-        raise Refusal(f"the URL has no single reading: {error}") from None
+        raise unreadable(error) from None
     if method in _NOT_METHODS:
         raise malformed(f"{method} is not a method here")
     if fields.websocket:
@@ -53,6 +53,10 @@ def canonical_request(
             raise malformed("a WebSocket upgrade must be a GET")
         method = "WS"
     return Request(method, scheme, host, port, path, query, fields, length)
+
+
+def unreadable(error: UrlError) -> Refusal:
+    return Refusal(f"the URL has no single reading: {error}")
 
 
 def _absolute(url: str, target: Target) -> tuple[str, str, int, str]:

@@ -50,7 +50,7 @@ def test_on_generated_policies_and_requests(origin, tmp_path, capsys):
                     "sandbox-gateway-reason"
                 ]
                 assert status == (reason is not None), (rules, said, reason)
-                assert reason is None or f"why: {reason}" in said, (rules, said, reason)
+                assert reason is None or f": {reason}" in said, (rules, said, reason)
                 reasons.append(reason or "passed")
     for kind in ("passed", "read as", "url-length", "no rule", "denied", "refs=", "single reading"):
         assert any(kind in reason for reason in reasons), kind

@@ -16,7 +16,7 @@ from httptools import HttpRequestParser
 
 from sandbox_gateway.http.framing import Heads, malformed, read_fields
 from sandbox_gateway.http.messages import Refusal, Request, Target
-from sandbox_gateway.http.screen import BODILESS, METHOD, canonical_request, decide
+from sandbox_gateway.http.screen import BODILESS, METHOD, canonical_request, decide, unreadable
 from sandbox_gateway.inspect.stage import Inspector
 from sandbox_policy.canonical import Url, as_sent, parse_url
 from sandbox_policy.ceiling import Bounded
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         url = parse_url(text)
     except UrlError as error:
-        print(printable(f"deny: {error}"))
+        print(printable(f"deny: {unreadable(error).reason}"))
         return 1
     if url.scheme == "https" and policy.tunnel(url.host, url.port):
         action, lines = "allow", ["why: it is in network.tunnels, so it passes unread"]
