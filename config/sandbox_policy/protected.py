@@ -2,7 +2,9 @@
 
 import os
 
-# Wherever they are found: CI, editors, agents, hooks and shells.
+from sandbox_policy.paths import within
+
+# Wherever they are found: CI, editors, AI tools, hooks and shells.
 NAMES = frozenset(
     """
     .github .gitlab-ci.yml .circleci .buildkite .forgejo .gitea
@@ -24,9 +26,9 @@ DEPENDENCIES = frozenset(
 )
 
 
-def is_protected(path: str) -> bool:
-    """Whether `path` is, or lies in, something protected. This goes by its name alone."""
-    parts = path.split("/")
+def is_protected(path: str, project: str) -> bool:
+    """Whether `path` is, or lies in, something protected. The `project`'s own place is no part."""
+    parts = path.removeprefix(project.rstrip("/") + "/").split("/") if path != project else []
     if ".git" in parts:
         inner = parts[parts.index(".git") + 1 :]
         if inner and inner[0] not in ("refs", "logs", "objects"):
@@ -34,5 +36,5 @@ def is_protected(path: str) -> bool:
         return False
     if next((part for part in parts if part in NAMES or part in DEPENDENCIES), "") in NAMES:
         return True
-    home = os.path.expanduser("~")
-    return any(f"{path}/".startswith(f"{home}/{name}/") for name in IN_HOME)
+    places = (os.path.expanduser(f"~/{name}") for name in IN_HOME)
+    return any(within(path, place) and not within(project, place) for place in places)

@@ -21,7 +21,7 @@ Response = Literal["log", "quarantine", "rebuild"]
 
 
 class Filesystem(NamedTuple):
-    """Paths are absolute and may hold `*`, `?` and `**`; a run expands them once, at creation."""
+    """Entries are absolute, and `paths` says what they cover. A run expands them once."""
 
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()

@@ -4,7 +4,6 @@ Every scalar stays text, and the model decides what it means. So `no`, `~` and `
 silently a boolean, a null and 1.1.
 """
 
-import codecs
 import re
 from typing import Any
 
@@ -13,7 +12,6 @@ from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from sandbox_policy.errors import PolicyError
 
-_Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("", "null", "Null", "NULL")
 _FIXES = {
     "alias": "put quotes around a value that starts with `*`",
@@ -29,10 +27,8 @@ _ALIASED = 1_000_000
 
 
 def decode(data: bytes, name: str) -> str:
-    """The text of a file saved as UTF-8 or, with a byte-order mark, as UTF-16."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise PolicyError("the file is not UTF-8 text", "save it as UTF-8", name, line) from None
@@ -45,7 +41,7 @@ class Document:
         is_json = self._text.lstrip().startswith("{")
         try:
             source = _SURROGATE_PAIR.sub(_one_character, self._text) if is_json else self._text
-            self._root: Node | None = yaml.compose(source, _Loader)
+            self._root: Node | None = yaml.compose(source, yaml.CBaseLoader)
             self.data = self._plain(self._root) if self._root else {}
         except yaml.MarkedYAMLError as error:
             problem = " ".join(filter(None, (error.context, error.problem)))

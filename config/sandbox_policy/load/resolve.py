@@ -13,6 +13,7 @@ from sandbox_policy.canonical import is_loopback, parse_url, split_authority
 from sandbox_policy.endpoints import FEATURES, is_model_host
 from sandbox_policy.errors import PolicyError, UrlError
 from sandbox_policy.load import model
+from sandbox_policy.paths import sealed_entry
 from sandbox_policy.ports import policy_ports, service
 from sandbox_policy.rules import Rule, covers_host, parse_rule
 from sandbox_policy.syscalls import allowable, deniable
@@ -95,8 +96,14 @@ def _path(text: str, workdir: str) -> str:
     return "/" + os.path.normpath(os.path.join(workdir, expanded)).lstrip("/")
 
 
+def _entry(text: str, workdir: str) -> str:
+    """A path that may be a pattern. The names of the project and of a home are never one."""
+    homes = (os.path.expanduser(name) for name in ("~", text.partition("/")[0]) if name[:1] == "~")
+    return sealed_entry(_path(text, workdir), workdir, *filter(os.path.isabs, homes))
+
+
 def _filesystem(section: model.Filesystem, workdir: str) -> sealed.Filesystem:
-    def paths(key: str, read: Callable[[str, str], str] = _path) -> tuple[str, ...]:
+    def paths(key: str, read: Callable[[str, str], str] = _entry) -> tuple[str, ...]:
         return _set(_each(("filesystem", key), read, getattr(section, key), workdir))
 
     def root(key: str) -> str | None:

@@ -7,11 +7,11 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from pathlib import PurePath
 from string import Template
 
 from sandbox_policy.errors import PolicyError
+from sandbox_policy.paths import Pattern
 
 _COMMAND_SECONDS = 60.0
 _ABSOLUTE = re.compile(r"""(?<![\w/:.~}])/[^\s'";|&)]+""")
@@ -70,12 +70,11 @@ def run(command: tuple[str, ...], environ: Mapping[str, str], writable: Sequence
 
 def within(path: str, granted: Sequence[str]) -> bool:
     """Whether `path`, or any link on the way to what it names, lies under a grant."""
-    grants = {form for grant in granted for form in (grant, os.path.realpath(grant))}
+    grants = [(grant, os.path.realpath(grant.base)) for grant in map(Pattern, granted)]
     steps = [PurePath(path), *PurePath(path).parents]
     for _ in range(40):  # The kernel's own limit on links.
         real = [PurePath(os.path.realpath(step.parent), step.name) for step in steps]
-        places = {str(place) for step in real for place in (step, *step.parents)}
-        if any(place == grant or fnmatchcase(place, grant) for place in places for grant in grants):
+        if any(g.covers(p) or g.covers(p, base) for p in map(str, real) for g, base in grants):
             return True
         targets = [step.parent / os.readlink(step) for step in real if os.path.islink(step)]
         if not targets:

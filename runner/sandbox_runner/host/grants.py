@@ -3,10 +3,11 @@
 import os
 import stat
 
+from sandbox_policy.paths import Pattern, nearest, within
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import history, paths
-from sandbox_runner.host.paths import Pattern, Resolved, nearest, within
+from sandbox_runner.host.paths import Resolved
 
 _BESIDE_USR = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 
@@ -24,14 +25,14 @@ class Grants:
         wanted = []
         for entries, writable in ((policy.filesystem.write, True), (policy.filesystem.read, False)):
             for entry in entries:
-                pattern = Pattern(entry, policy.workdir)
+                pattern = Pattern(entry)
                 wanted.append((pattern, paths.resolve(pattern.base), writable))
         matches = [
             paths.search([pattern], ["/"], lambda _: None) if pattern.parts else [base.path]
             for pattern, base, _ in wanted
         ]
         # An earlier run may have had another policy, but it most likely wrote the workspace.
-        self._hostile = {self.workdir} - {"/", os.path.realpath(os.path.expanduser("~"))}
+        self._hostile = {self.workdir} - {"/", paths.home()}
         for (_, _, writable), found in zip(wanted, matches, strict=True):
             self._hostile.update(found if writable else ())
 

@@ -4,11 +4,11 @@ import os
 import stat
 from collections.abc import Iterable, Sequence
 
+from sandbox_policy.paths import Pattern, ancestors, nearest, outermost, within
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import git, idmap, paths, reserved, sockets, trusted
 from sandbox_runner.host.grants import Grants
-from sandbox_runner.host.paths import Pattern, ancestors, nearest, within
 from sandbox_runner.plan.mounts import Mount
 
 
@@ -69,7 +69,7 @@ class Guards:
 
     def mounts(self) -> list[Mount]:
         """The guards, in the order in which they are played."""
-        grants, hidden = self._grants, paths.outermost(self.hidden)
+        grants, hidden = self._grants, outermost(self.hidden)
         steps, sealed = [], set[str]()
         by_tree: dict[str, list[str]] = {}
         for path in hidden:
@@ -94,7 +94,7 @@ class Guards:
 
     def _absent(self, policy: Policy, roots: Sequence[str]) -> None:
         grants = self._grants
-        patterns = [Pattern(entry, policy.workdir) for entry in policy.filesystem.absent]
+        patterns = [Pattern(entry) for entry in policy.filesystem.absent]
         literal = [pattern.base for pattern in patterns if not pattern.parts]
         wild = [pattern for pattern in patterns if pattern.parts]
         for path in literal + paths.search(wild, grants.rights, self._close):
@@ -125,7 +125,7 @@ class Guards:
                 self._links.update(paths.resolve(path).links)
                 self._hide(real, secret=False)
         installation = trusted.installation()
-        self.ours = paths.outermost(filter(self._grants.writable, installation))
+        self.ours = outermost(filter(self._grants.writable, installation))
         base = (policy.filesystem.rootfs, policy.filesystem.image)
         for path in (*installation, *filter(None, base)):
             self._fix(path if os.path.lexists(path) else path.partition(":")[0])

@@ -8,10 +8,10 @@ import hashlib
 import os
 from collections.abc import Iterable
 
+from sandbox_policy.paths import Pattern, ancestors
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import rundir, store
-from sandbox_runner.host.paths import Pattern, ancestors
+from sandbox_runner.host import paths, rundir, store
 
 _WRITTEN = "written-v1"
 
@@ -32,9 +32,9 @@ def record(directories: Iterable[str]) -> None:
 def writable_tops(policy: Policy | None) -> set[str]:
     """Where `policy` may write, read widely, and the workspace, which an earlier run likely did."""
     workdir = os.path.realpath(policy.workdir if policy else ".")
-    tops = {workdir} - {"/", os.path.realpath(os.path.expanduser("~"))}
+    tops = {workdir} - {"/", paths.home()}
     for entry in policy.filesystem.write if policy else ():
-        tops.add(os.path.realpath(Pattern(entry, workdir).base))
+        tops.add(os.path.realpath(Pattern(entry).base))
     return tops
 
 

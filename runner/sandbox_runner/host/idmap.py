@@ -9,9 +9,9 @@ import ctypes
 import os
 import stat
 
+from sandbox_policy.paths import within
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host.paths import within
 from sandbox_runner.inside import mounts
 
 Ids = tuple[int, int]

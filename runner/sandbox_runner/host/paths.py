@@ -4,9 +4,13 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from sandbox_policy.paths import Pattern as Pattern
+from sandbox_policy.paths import ancestors, name_regex, outermost
+from sandbox_policy.paths import nearest as nearest
+from sandbox_policy.paths import within as within
 from sandbox_runner.inside.mounts import open_path
 
 Entries = list[os.DirEntry[str]]
@@ -20,27 +24,8 @@ class Resolved(NamedTuple):
     links: dict[str, str]  # Each link on the way, with the absolute path that it names.
 
 
-def within(path: str, top: str) -> bool:
-    return path == top or path.startswith(top.rstrip("/") + "/")
-
-
-def ancestors(path: str) -> Iterator[str]:
-    """The directories above `path`, nearest first."""
-    while path != "/":
-        path = path[: path.rindex("/")] or "/"
-        yield path
-
-
-def nearest(path: str, among: Container[str]) -> str | None:
-    """The deepest of `among` that is `path` or lies above it."""
-    if path in among:
-        return path
-    return next((above for above in ancestors(path) if above in among), None)
-
-
-def outermost(paths: Iterable[str]) -> list[str]:
-    found = set(paths)
-    return sorted(path for path in found if found.isdisjoint(ancestors(path)))
+def home() -> str:
+    return os.path.realpath(os.path.expanduser("~"))
 
 
 def resolve(path: str, root: str = "") -> Resolved:
@@ -133,19 +118,6 @@ def walk(top: str, closed: Callable[[str], object]) -> Iterator[tuple[str, int, 
             todo += below
 
 
-class Pattern:
-    """A policy's path: a fixed `base`, then components that may hold `*`, `?` or `**`."""
-
-    def __init__(self, text: str, workdir: str) -> None:
-        fixed = len(workdir) if within(text, workdir) else 0  # Its name is not a pattern.
-        while text[fixed:].endswith("/**"):
-            text = text[:-3] or "/"
-        wild = re.search(r"/[^/]*[*?]", text[fixed:])
-        cut = fixed + wild.start() if wild else len(text)
-        self.text, self.base = text, text[:cut] or "/"
-        self.parts = [part for part in text[cut:].split("/") if part]
-
-
 def search(
     patterns: Iterable[Pattern],
     tops: Iterable[str],
@@ -156,9 +128,8 @@ def search(
     whole, names, reach = [], [], dict[str, float]()
     for pattern in patterns:
         base = resolve(pattern.base, root).path
-        steps = ["(?:/[^/]+)*" if part == "**" else "/" + _regex(part) for part in pattern.parts]
-        whole.append(re.escape(base.rstrip("/")) + "".join(steps))
-        names.append(_regex(pattern.parts[-1]))
+        whole.append(pattern.regex(base))
+        names.append(name_regex(pattern.parts[-1]))
         depth = float("inf") if "**" in pattern.parts else len(pattern.parts)
         reach[base] = max(reach.get(base, 0), base.rstrip("/").count("/") + depth)
     if not whole:
@@ -180,7 +151,3 @@ def search(
             elif hits:
                 entries[:] = [e for e in entries if prefix + e.name not in hits]
     return found
-
-
-def _regex(part: str) -> str:
-    return re.escape(re.sub(r"\*+", "*", part)).replace(r"\*", "[^/]*").replace(r"\?", "[^/]")

@@ -10,6 +10,7 @@ import re
 import stat
 from collections.abc import Container, Iterable, Iterator
 
+from sandbox_policy.paths import ancestors
 from sandbox_runner.host import git, paths
 from sandbox_runner.host.trusted import Survey
 from sandbox_runner.inside.mounts import open_path
@@ -37,7 +38,7 @@ def set_aside(reserved: Iterable[str], seen: Container[str] = ()) -> list[str]:
     for path in sorted(reserved):
         directory, name = os.path.split(path)
         if not os.access(directory, os.X_OK):
-            for above in reversed(list(paths.ancestors(path))):
+            for above in reversed(list(ancestors(path))):
                 _unlock(above, stat.S_IXUSR)
         beside = (os.path.lexists(f"{directory}/{other}") for other in ("commondir", "refs"))
         if name == "HEAD" and not any(beside):

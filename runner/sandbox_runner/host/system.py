@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 
+from sandbox_policy.paths import Pattern, within
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import paths
@@ -62,9 +63,9 @@ def generated_files() -> Iterator[Mount]:
 
 def devices(policy: Policy) -> Iterator[Mount]:
     for entry in policy.filesystem.devices:
-        pattern = paths.Pattern(entry, policy.workdir)
+        pattern = Pattern(entry)
         if not pattern.parts and os.path.isdir(entry):
-            pattern = paths.Pattern(f"{entry}/*", policy.workdir)
+            pattern = Pattern(f"{entry}/*")
         found = paths.search([pattern], ["/dev"], lambda _: None) if pattern.parts else [entry]
         nodes = [path for path in found if not os.path.isdir(path)]
         if not nodes:
@@ -78,7 +79,7 @@ def _device(path: str) -> str:
     node = os.path.realpath(path)
     found = paths.status(node)
     fix = "remove it from filesystem.devices"
-    in_dev = all(paths.within(p, "/dev") and not paths.within(p, "/dev/shm") for p in (path, node))
+    in_dev = all(within(p, "/dev") and not within(p, "/dev/shm") for p in (path, node))
     if found is None or not stat.S_ISCHR(found.st_mode) or not in_dev:
         raise SandboxError(f"{path} is not a character device under /dev", fix)
     if what := _NEVER.get(os.major(found.st_rdev)):

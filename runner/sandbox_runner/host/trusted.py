@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterable
 
+from sandbox_policy.paths import outermost
 from sandbox_policy.protected import DEPENDENCIES, IN_GIT, IN_HOME, NAMES
 from sandbox_runner.host import paths
 
@@ -23,11 +24,11 @@ class Survey:
         self.closed: list[str] = []
         self._since = since or 0
         self._deep = deep = since is not None
-        for top in paths.outermost(tops) if deep else tops:
+        for top in outermost(tops) if deep else tops:
             if os.path.basename(top) in NAMES:
                 self.trusted.add(top)
             self._walk(top)
-        home = os.path.realpath(os.path.expanduser("~"))
+        home = paths.home()
         self.trusted.update(p for name in IN_HOME if os.path.lexists(p := f"{home}/{name}"))
 
     def _walk(self, top: str) -> None:

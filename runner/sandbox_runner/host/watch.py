@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from sandbox_policy.paths import nearest
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import git, paths, reserved, sockets
@@ -102,7 +103,7 @@ class Watch:
         self.locked |= {path for path in self._guards.configs if f"{path}.lock" in appeared}
         appeared &= self._versions.keys()
         self._versions |= {path: _version(path) for path in appeared}
-        lost = [step for step in self._steps if appeared and paths.nearest(step.path, appeared)]
+        lost = [step for step in self._steps if appeared and nearest(step.path, appeared)]
         self._add(step.path for step in lost)
         gone = self._guards.sockets.difference(sockets.live(self._guards.sockets & appeared))
         lost = [step for step in lost if step.path not in gone and paths.status(step.path)]

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 
+from sandbox_policy.paths import nearest, outermost, within
 from sandbox_runner.host import paths
 from sandbox_runner.host.grants import Grants
-from sandbox_runner.host.paths import nearest, within
 from sandbox_runner.plan.mounts import Mount
 
 _HOMES = ("/home/sandbox", "/sandbox/home")
@@ -51,7 +51,7 @@ def scratch(grants: Grants, modes: Mapping[str, str], seeds: Mapping[str, str]) 
 def shortcuts(grants: Grants, home: str) -> Iterator[Mount]:
     """Tools look for a granted ~/.cargo or ~/.gitconfig under $HOME."""
     spelled = os.path.expanduser("~").rstrip("/")
-    for path in paths.outermost([*grants.rights, *grants.links]):
+    for path in outermost([*grants.rights, *grants.links]):
         for host in {spelled, os.path.realpath(spelled)}:
             if path.startswith(f"{host}/.") and not within(path, grants.workdir):
                 yield Mount("shortcut", home + path[len(host) :], text=path)

@@ -6,6 +6,7 @@ import os
 import stat
 from typing import TYPE_CHECKING
 
+from sandbox_policy.paths import ancestors, nearest
 from sandbox_runner.host import paths, reserved, store
 from sandbox_runner.inside.mounts import open_path
 from sandbox_runner.workspace.changes import Change, content
@@ -21,7 +22,7 @@ def apply(tree: "Tree") -> list[str]:
     steps, skipped = tree.changes()
     # Judged before the first write, which moves the change times of other names for a file.
     refused = {s.path: "changed on the host during the run" for s in steps if _is_newer(s, tree)}
-    refused |= {s.path: reserved.WHY for s in steps if paths.nearest(s.path, tree.guards.reserved)}
+    refused |= {s.path: reserved.WHY for s in steps if nearest(s.path, tree.guards.reserved)}
     lines = [f"{path} was not applied: it is no ordinary file" for path in skipped]
     failed = []
     for step in steps:
@@ -80,7 +81,7 @@ def _is_newer(step: Change, tree: "Tree") -> bool:
     if found.st_ctime_ns >= tree.started:
         return True
     # A directory moved into place keeps its files' times. Only a move leaves its mtime behind.
-    for above in paths.ancestors(step.path):
+    for above in ancestors(step.path):
         status = paths.status(above)
         if above in tree.layers.uppers or step.path in tree.layers.uppers or status is None:
             break

@@ -6,6 +6,7 @@ import stat
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO, Literal, NamedTuple
 
+from sandbox_policy.paths import nearest
 from sandbox_runner.host import paths
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def of(tree: "Tree") -> Changes:
         step
         for step in found.steps
         if not grants.covers(step.path)
-        or (grants.writable(step.path) and not paths.nearest(step.path, hidden))
+        or (grants.writable(step.path) and not nearest(step.path, hidden))
     ]
     return found
 

@@ -5,9 +5,9 @@ import re
 import stat
 from typing import TYPE_CHECKING
 
+from sandbox_policy.paths import ancestors, nearest, outermost, within
 from sandbox_runner.host import git, paths, tools, trusted
 from sandbox_runner.host.grants import Grants
-from sandbox_runner.host.paths import nearest
 
 if TYPE_CHECKING:
     from sandbox_runner.workspace.tree import Tree
@@ -29,12 +29,10 @@ def unguarded(tree: "Tree", restored: set[str]) -> list[str]:
         if not (grants.writable(top) and paths.is_directory(place)):
             continue
         survey = trusted.Survey([place], tree.started)
-        named = [
-            place + path[len(top) :] for path in tree.guards.trusted if paths.within(path, top)
-        ]
+        named = [place + path[len(top) :] for path in tree.guards.trusted if within(path, top)]
         for found in (*survey.trusted, *survey.closed, *named):
             path = top + found[len(place) :]
-            if not paths.within(found, place) or nearest(path, tree.guards.hidden):
+            if not within(found, place) or nearest(path, tree.guards.hidden):
                 continue
             lifted = path in grants.named and path in before
             if lifted or not _changed(found, tree.started, whole=grants.writable(path)):
@@ -54,7 +52,7 @@ def unguarded(tree: "Tree", restored: set[str]) -> list[str]:
 
 
 def ungranted_repository(grants: Grants) -> list[str]:
-    places = (grants.workdir, *paths.ancestors(grants.workdir))
+    places = (grants.workdir, *ancestors(grants.workdir))
     work_tree = next((path for path in places if os.path.lexists(f"{path}/.git")), None)
     directory = git.directory_of(work_tree) if work_tree else None
     if not work_tree or not directory or not grants.covers(grants.workdir):
@@ -63,7 +61,7 @@ def ungranted_repository(grants: Grants) -> list[str]:
     if grants.covers(common):
         return []
     if directory == f"{work_tree}/.git":
-        if work_tree == os.path.realpath(os.path.expanduser("~")):
+        if work_tree == paths.home():
             return []
         return [f"git's repository is {work_tree}: to use git, run from there or grant it"]
     if grants.hostile(directory) or not git.owns(directory, work_tree):
@@ -85,7 +83,7 @@ def missing_program(tree: "Tree", program: str) -> str | None:
             return f"{program} exists on the host, and filesystem.absent hides it"
         outside = [p for p in (*found.links, found.path) if not grants.covers(p)]
         if outside := [p for p in outside if p not in grants.links]:
-            entries = " and ".join(paths.outermost(_installation(p, found.path) for p in outside))
+            entries = " and ".join(outermost(_installation(p, found.path) for p in outside))
             fix = f"add {entries} to filesystem.read"
             if tree.policy.filesystem.programs and entries == "/usr":
                 fix = f"add {os.path.basename(path)} to filesystem.programs"
@@ -99,11 +97,11 @@ def missing_program(tree: "Tree", program: str) -> str | None:
 
 def _installation(path: str, end: str) -> str:
     """The prefix that holds a program's libraries, if that gives away nothing else."""
-    if paths.within(path, "/usr") or os.path.dirname(path) in ("/", "/bin", "/sbin"):
+    if within(path, "/usr") or os.path.dirname(path) in ("/", "/bin", "/sbin"):
         return "/usr"
     if os.path.isdir(path):  # A link on the way, such as `current`.
         return path
-    home = os.path.realpath(os.path.expanduser("~"))
+    home = paths.home()
     prefix = re.match(r"(.+?)/(s?bin|shims|libexec|lib/node_modules/.+)/[^/]+$", path)
     if prefix and prefix[1] not in (home, f"{home}/.local", f"{home}/.cargo"):
         return prefix[1]

@@ -4,6 +4,7 @@ import os
 import stat
 from typing import TYPE_CHECKING, BinaryIO
 
+from sandbox_policy.paths import nearest, within
 from sandbox_policy.protected import is_protected
 from sandbox_runner.host import paths, store, tools
 from sandbox_runner.workspace.apply import copy_content
@@ -24,9 +25,9 @@ def write_patch(tree: "Tree", out: BinaryIO) -> list[str]:
     for step in steps:
         if stat.S_ISDIR(step.mode) or in_git(step.path) or not tree.grants.covers(step.path):
             continue
-        if not paths.within(step.path, top):
+        if not within(step.path, top):
             left[step.path] = "it is outside the working directory"
-        elif is_protected(step.path[len(top) :]) and not _is_lifted(step.path, tree):
+        elif is_protected(step.path, top) and not _is_lifted(step.path, tree):
             left[step.path] = "the host would run or trust it; name it in filesystem.write"
         elif too_large(step):
             left[step.path] = f"it is larger than {LARGEST >> 20} MiB"
@@ -70,8 +71,8 @@ def too_large(step: Change) -> bool:
 
 
 def _is_lifted(path: str, tree: "Tree") -> bool:
-    named = paths.nearest(path, tree.grants.named | set(tree.grants.missing))
-    return named is not None and is_protected(named[len(tree.grants.workdir) :])
+    named = nearest(path, tree.grants.named | set(tree.grants.missing))
+    return named is not None and is_protected(named, tree.grants.workdir)
 
 
 def _place(source: str, target: str) -> None:

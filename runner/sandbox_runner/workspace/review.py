@@ -49,7 +49,7 @@ def _lines(steps: list[Change], top: str) -> Iterator[str]:
         return step.path.removeprefix(top + "/")
 
     def risky(step: Change) -> bool:
-        return is_protected(short(step)) or step.path.endswith("/.git")
+        return is_protected(step.path, top) or step.path.endswith("/.git")
 
     # git's objects and refs are only counted, but its settings and hooks are shown.
     shown = [step for step in steps if not patch.in_git(step.path) or risky(step)]
@@ -82,10 +82,10 @@ def _package_folder(path: str) -> str:
 
 
 def _ask() -> bool | None:
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as stack:
         fd = 0
         with contextlib.suppress(OSError):
-            fd = held.enter_context(open("/dev/tty", "rb", buffering=0)).fileno()
+            fd = stack.enter_context(open("/dev/tty", "rb", buffering=0)).fileno()
         with contextlib.suppress(termios.error):
             termios.tcflush(fd, termios.TCIFLUSH)  # The command can make a terminal type replies.
         while True:

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from sandbox_policy.paths import nearest, within
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import git, history, idmap, paths, reserved, rundir, store, system
 from sandbox_runner.host.grants import Grants
 from sandbox_runner.host.guards import Guards
-from sandbox_runner.host.paths import nearest, within
 from sandbox_runner.host.tools import SYSTEM_PATH
 from sandbox_runner.host.watch import Event, Watch, WayIn
 from sandbox_runner.inside import landlock, mounts

@@ -4,6 +4,7 @@ An earlier run may have written anything in the project. So no program is taken 
 and npm are asked from outside it, where its `.npmrc` and virtual environments have no say.
 """
 
+import ast
 import json
 import os
 import re
@@ -16,19 +17,10 @@ from urllib.parse import SplitResult, urlsplit
 from sandbox_policy.builtin import SYSTEM_PATHS
 from sandbox_tools.authoring.document import Document, Noted, merge
 
-# pip has no command that prints its effective indexes, or the host of its default index's files.
-_ASK_PIP = """
-import json
-from pip._internal.commands import create_command
-from pip._internal.models.index import PyPI
-options = create_command("install").parse_args([])[0]
-print(json.dumps({
-    "indexes": [] if options.no_index else [options.index_url, *options.extra_index_urls],
-    "trusted": options.trusted_hosts,
-    "default": PyPI.simple_url,
-    "files": PyPI.file_storage_domain,
-}))
-"""
+# No command of pip's names the host of its default index's files, so this alone is not public.
+_ASK_DEFAULTS = (
+    "from pip._internal.models.index import PyPI as p; print(p.simple_url, p.file_storage_domain)"
+)
 _PLAIN = re.compile(r"[\w.:\[\]-]+(/[\w.~@+%-]+)*/?", re.ASCII)
 
 
@@ -45,28 +37,35 @@ class Host:
         )
 
     def pip(self) -> Document:
-        answer = self._ask("python3", "-c", _ASK_PIP) or self._ask(sys.executable, "-c", _ASK_PIP)
-        if not answer:
+        for python in ("python3", sys.executable):
+            if answer := self._ask(python, "-c", _ASK_DEFAULTS):
+                break
+        else:
             self.notes.append("pip did not say which index it uses, so none is allowed yet")
             return {}
-        settings = json.loads(answer.splitlines()[-1])
-        indexes = [url for text in settings["indexes"] if (url := self._url(text, "pip index"))]
+        default, files = answer.split()[-2:]
+        settings = _pip_settings(self._ask(python, "-m", "pip", "config", "list"))
+        named = [*settings.get("index-url", [default]), *settings.get("extra-index-url", [])]
+        if settings.get("no-index", [""])[0].lower() in ("1", "y", "yes", "t", "true", "on"):
+            named = []
+        indexes = [url for text in named if (url := self._url(text, "pip index"))]
         rules: list[str] = []
         env = []
         for url in indexes:
-            if url.geturl() == settings["default"]:
+            if url.geturl() == default:
                 rules.append(Noted(_download(url), "pip's index"))
-                rules.append(f"GET,HEAD {settings['files']}/packages -> allow")
+                rules.append(f"GET,HEAD {files}/packages -> allow")
             else:  # Mirrors keep their files beside the `simple` pages, not below them.
                 parent = url._replace(path=re.sub(r"/\+?simple$", "", url.path))
                 rules.append(Noted(_download(parent), "from your pip settings"))
         urls = [url.geturl() for url in indexes]
-        if urls and urls != [settings["default"]]:
+        if urls and urls != [default]:
             env += [f"PIP_INDEX_URL={urls[0]}", f"UV_DEFAULT_INDEX={urls[0]}"]
         if extra := " ".join(urls[1:]):
             env.append(f"PIP_EXTRA_INDEX_URL={extra}")
         if plain := [url.netloc for url in indexes if url.scheme == "http"]:
-            if trusted := [h for h in settings["trusted"] if any(n.startswith(h) for n in plain)]:
+            hosts = settings.get("trusted-host", [])
+            if trusted := [h for h in hosts if any(n.startswith(h) for n in plain)]:
                 env.append(f"PIP_TRUSTED_HOST={' '.join(trusted)}")
         return {"network": {"rules": rules}, "process": {"env": env}}
 
@@ -143,7 +142,7 @@ class Host:
             done = subprocess.run(
                 [found, *arguments],
                 cwd="/",
-                env={**os.environ, "PATH": self._path},
+                env={**os.environ, "PATH": self._path, "PIP_QUIET": "0"},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
@@ -167,6 +166,16 @@ class Host:
         if netloc != url.netloc:
             self.notes.append(f"the login for {netloc} stays outside: add it to `credentials`")
         return SplitResult(url.scheme, netloc, url.path.rstrip("/"), "", "")
+
+
+def _pip_settings(listing: str) -> dict[str, list[str]]:
+    """The words of each setting that `pip install` takes. A later section wins."""
+    return {
+        name: words
+        for section in ("global", "install", ":env:")
+        for name, value in re.findall(rf"(?m)^{section}\.([\w-]+)=(.*)$", listing)
+        if (words := ast.literal_eval(value).split())
+    }
 
 
 def _target(url: SplitResult) -> str:

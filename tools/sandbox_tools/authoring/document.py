@@ -61,7 +61,7 @@ def read(text: str) -> Document:
 
 
 def _root(text: str) -> yaml.Node:
-    root = yaml.compose(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    root = yaml.compose(text, yaml.CBaseLoader)
     assert root is not None
     return root
 

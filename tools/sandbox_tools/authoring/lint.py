@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sandbox_policy.builtin import SYSTEM_PATHS
 from sandbox_policy.canonical import join_authority
 from sandbox_policy.decider import Decider
+from sandbox_policy.paths import Pattern
 from sandbox_policy.rules import REFUSING, Rule, covers_host
 from sandbox_policy.sealed import Policy
 from sandbox_policy.trie import Trie
@@ -55,7 +56,7 @@ def _detail(rule: Rule) -> tuple[bool, int]:
 
 def _paths(policy: Policy) -> Iterator[Finding]:
     home = os.path.expanduser("~")
-    for path in policy.filesystem.write:
+    for path in (Pattern(entry).text for entry in policy.filesystem.write):
         # A file that is still to be made shows only in its name.
         named_so = not os.path.exists(path) and os.path.splitext(path)[1][1:].isalpha()
         if os.path.isfile(path) or named_so:
@@ -66,7 +67,7 @@ def _paths(policy: Policy) -> Iterator[Finding]:
             )
     for key in ("read", "write"):
         for path in getattr(policy.filesystem, key):
-            if os.path.commonpath([home, path]) == path:
+            if Pattern(path).covers(home):
                 yield Finding(
                     ("filesystem", key),
                     f"{path} holds your whole home folder, with its keys and tokens",

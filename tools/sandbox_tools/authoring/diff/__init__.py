@@ -10,7 +10,7 @@ __all__ = ["Widening", "widenings"]
 def widenings(old: Policy, new: Policy) -> list[Widening]:
     """All that `new` allows and `old` does not. Both must have the same working directory."""
     return [
-        *paths.widenings(old.filesystem, new.filesystem),
+        *paths.widenings(old.filesystem, new.filesystem, new.workdir),
         *network.widenings(old, new),
         *settings.widenings(old, new),
     ]

@@ -4,10 +4,11 @@ Both policies' entries are walked down together, one path segment at a time. The
 it visits each combination of half-matched entries once. It reads names only: no link is followed.
 """
 
-import re
+import glob
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from sandbox_policy.paths import Pattern
 from sandbox_policy.protected import is_protected
 from sandbox_policy.sealed import Filesystem
 from sandbox_tools.authoring.diff.widening import Widening
@@ -29,7 +30,7 @@ class _Entry(NamedTuple):
 _Pending = frozenset[tuple[_Entry, tuple[str, ...]]]  # Each with its segments yet to match.
 
 
-def widenings(old: Filesystem, new: Filesystem) -> Iterator[Widening]:
+def widenings(old: Filesystem, new: Filesystem, workdir: str) -> Iterator[Widening]:
     start = _skip_stars(
         (_Entry(is_new, key, path), _segments(path))
         for is_new, section in ((False, old), (True, new))
@@ -51,7 +52,7 @@ def widenings(old: Filesystem, new: Filesystem) -> Iterator[Widening]:
             reported.add((before, after))
             example = f"{after.key} {path or '/'}"
             yield Widening(f"filesystem.{after.key}", example, str(before), str(after))
-        elif after in here and _lifts(after) and not _lifts(before):
+        elif after in here and _lifts(after, workdir) and not _lifts(before, workdir):
             yield Widening("filesystem.write", f"write {path}", "protected", str(after))
         # A run looks no further for a pattern below a path that it has matched.
         pending = frozenset(item for item in pending if item[0] not in here)
@@ -65,14 +66,17 @@ def widenings(old: Filesystem, new: Filesystem) -> Iterator[Widening]:
             queue.append((f"{path}/{name}", below, before, after))
 
 
-def _lifts(entry: _Entry) -> bool:
+def _lifts(entry: _Entry, workdir: str) -> bool:
     """Whether it names, in full, a path that would otherwise stay read-only in a writable grant."""
-    return entry.key == "write" and is_protected(entry.path) and not re.search("[*?]", entry.path)
+    pattern = Pattern(entry.path)
+    return entry.key == "write" and not pattern.parts and is_protected(pattern.base, workdir)
 
 
 def _segments(path: str) -> tuple[str, ...]:
-    """As globs in which only `*` and `?` are special. A final `**` adds nothing."""
-    return tuple(filter(None, re.sub(r"(/\*\*)+$", "", path).replace("[", "[[]").split("/")))
+    """The matcher's reading of an entry, spelt as `classes` takes it."""
+    pattern = Pattern(path)
+    plain = filter(None, glob.escape(pattern.base).split("/"))
+    return (*plain, *(part.replace("[", "[[]") for part in pattern.parts))
 
 
 def _deepest(above: _Entry, here: list[_Entry]) -> _Entry:

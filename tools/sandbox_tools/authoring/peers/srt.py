@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from sandbox_policy.errors import PolicyError
+from sandbox_policy.paths import Pattern, sealed_entry
 from sandbox_policy.protected import is_protected
 from sandbox_tools.authoring.peers.draft import Draft, Section
 
@@ -107,7 +108,7 @@ def _paths(draft: Draft, rights: _Filesystem, secret_files: list[str], strict: b
             " read-only here if they exist at the start; a missing one can be created."
             " --strict carries no write grant"
         )
-    guarded = [f"**/{name}" for name in _PROTECTED if not is_protected(f"/project/{name}")]
+    guarded = [f"**/{name}" for name in _PROTECTED if not is_protected(f"/{name}", "/")]
     if not any(_within(".", path) for path in writes):
         guarded = []
 
@@ -145,10 +146,7 @@ def _path(path: str) -> str:
 
 def _within(path: str, folder: str) -> bool:
     path, folder = (os.path.abspath(os.path.expanduser(p)) for p in (path, folder))
-    pattern = re.escape(folder.rstrip("/"))
-    for glob, regex in ((r"/\*\*", "(/.*)?"), (r"\*", "[^/]*"), (r"\?", "[^/]")):
-        pattern = pattern.replace(glob, regex)
-    return re.fullmatch(pattern + "(/.*)?", path) is not None
+    return Pattern(sealed_entry(folder, os.getcwd(), os.path.expanduser("~"))).covers(path)
 
 
 def _hosts(draft: Draft, network: _Network) -> None:
