@@ -1,26 +1,22 @@
 """Resolve a policy's `read` and `write` entries, once."""
 
 import os
-import stat
 
-from sandbox_policy.paths import Pattern, nearest, within
+from sandbox_policy.paths import Pattern, nearest
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import history, paths
 from sandbox_runner.host.paths import Resolved
+from sandbox_runner.plan.rights import Rights, check
 
 _BESIDE_USR = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 
 
-class Grants:
-    """Host paths that hold no link. Each appears inside at the same place."""
-
+class Grants(Rights):
     def __init__(self, policy: Policy) -> None:
-        self.rights: dict[str, bool] = {}  # Path: whether it is writable.
-        self.links: dict[str, str] = {}  # So that the policy's own spellings work inside.
+        super().__init__(os.path.realpath(policy.workdir))
         self.named: set[str] = set()  # Written out in `write`, which lifts a protection.
         self.missing: list[str] = []
-        self.workdir = os.path.realpath(policy.workdir)
 
         wanted = []
         for entries, writable in ((policy.filesystem.write, True), (policy.filesystem.read, False)):
@@ -67,23 +63,24 @@ class Grants:
     def hostile(self, path: str) -> bool:
         return nearest(path, self._hostile) is not None
 
-    def covers(self, path: str) -> bool:
-        return nearest(path, self.rights) is not None
-
-    def writable(self, path: str) -> bool:
-        return self.rights.get(nearest(path, self.rights) or "", False)
-
     def add(self, found: Resolved, writable: bool, alone: bool = False) -> bool:
         """Grant `found` if it exists. With `alone`, only if no other grant shows it."""
         status = paths.status(found.path)
         if status is None:
             return False
-        _check(found.path, status, writable)
+        check(found.path, status.st_mode, writable)
         self.links.update(found.links)
         if not (alone and self.covers(found.path)):
             # Listed under both keys, a path is read-only.
             self.rights[found.path] = writable and self.rights.get(found.path, True)
         return True
+
+    def offer(self, path: str) -> str:
+        """Show a path that programs need, unless a planted link leads to it. Return its end."""
+        found = paths.resolve(path)
+        if not self.planted(found):
+            self.add(found, False, alone=True)
+        return found.path
 
     def _narrow(self, pattern: Pattern, found: Resolved, writable: bool) -> None:
         """An entry that passes through a planted link may take a right away, but never add one."""
@@ -96,19 +93,3 @@ class Grants:
                 "which a sandbox could have made",
                 "remove the link; or if you made it yourself, name its target in the policy",
             )
-
-
-def _check(path: str, status: os.stat_result, writable: bool) -> None:
-    if path == "/" and writable:
-        raise SandboxError("/ cannot be writable", "name the directories that the command writes")
-    if within(path, "/proc"):
-        raise SandboxError(f"{path} cannot be granted", "remove it: a sandbox has its own /proc")
-    if within(path, "/sys") and writable:
-        raise SandboxError(f"{path} cannot be writable", "move it to filesystem.read")
-    if within(path, "/dev") and not within(path, "/dev/shm"):
-        raise SandboxError(f"{path} cannot be granted", "name a device in filesystem.devices")
-    if not (stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode)):
-        raise SandboxError(
-            f"{path} is neither a file nor a directory",
-            "remove it: the host's sockets and pipes stay outside, and network.tunnels gives TCP",
-        )

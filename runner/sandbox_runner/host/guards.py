@@ -7,9 +7,11 @@ from collections.abc import Iterable, Sequence
 from sandbox_policy.paths import Pattern, ancestors, nearest, outermost, within
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import git, idmap, paths, reserved, sockets, trusted
+from sandbox_runner.host import git, paths, reserved, sockets, trusted
 from sandbox_runner.host.grants import Grants
+from sandbox_runner.plan import layout
 from sandbox_runner.plan.mounts import Mount
+from sandbox_runner.plan.rights import is_system
 
 
 class Guards:
@@ -30,7 +32,7 @@ class Guards:
         self._links: set[str] = set()
         self._work_trees: set[str] = set()
 
-        tops = [path for path, write in grants.rights.items() if write or not idmap.is_system(path)]
+        tops = [path for path, write in grants.rights.items() if write or not is_system(path)]
         self.survey = trusted.Survey(filter(paths.is_directory, tops))
         self._work_trees.update(self.survey.work_trees)
         self._absent(policy, roots)
@@ -77,17 +79,16 @@ class Guards:
             if tree and grants.covers(path) and not within(path, f"{tree}/.git"):
                 by_tree.setdefault(tree, []).append(path)
         for tree, masks in by_tree.items():
-            covers, exposed = git.skip_masks(tree, masks)
+            from sandbox_runner.host.git_index import skip_masks
+
+            covers, exposed = skip_masks(tree, masks)
             if all(step.kind != "cover" or grants.covers(step.path) for step in covers):
                 steps += covers
             sealed |= {path for path in exposed if grants.writable(path)}
         steps += [Mount("file", path, text=text) for path, text in self.replaced.items()]
         steps = [step for step in steps if not nearest(step.path, self.hidden)]
 
-        fixed = [path for path, writable in grants.rights.items() if not writable]
-        above = {up for path in (*fixed, *hidden, *self._links) for up in ancestors(path)}
-        pins = [p for p in above | self._links if p != "/" and grants.writable(os.path.dirname(p))]
-        steps += [Mount("pin", path) for path in sorted(pins) if not nearest(path, self.hidden)]
+        steps += layout.pins(grants, set(hidden), self._links)
         # git will not add a file that it cannot open.
         steps += [Mount("seal" if path in sealed else "mask", path) for path in hidden]
         return steps + [Mount("mask", path) for path in sorted(self.sockets - self.hidden)]
@@ -106,9 +107,7 @@ class Guards:
                 self.hidden.update(end for end in ends if paths.status(root + end) and end != "/")
 
     def _own_files(self, policy: Policy, private: Iterable[str]) -> None:
-        keys = [backend.key for backend in policy.inference.backends if backend.key]
-        keys += [credential.key for credential in policy.network.credentials]
-        for key in keys:
+        for key in policy.keys:
             if key.file:
                 self._hide(key.file, secret=True)
             for word in key.command:
@@ -119,7 +118,7 @@ class Guards:
             tree = nearest(real, self._work_trees)
             # A tracked policy is in git's history anyway, and a mask would break stash and rebase.
             is_policy = policy.source and real == os.path.realpath(policy.source)
-            if is_policy and tree and git.tracked(tree, [real]):
+            if is_policy and tree and _is_tracked(real, tree):
                 self._fix(path)
             else:
                 self._links.update(paths.resolve(path).links)
@@ -231,6 +230,12 @@ class Guards:
     def _read_only(self, path: str) -> None:
         if self._grants.writable(path) and self._exists(path):
             self._grants.rights[path] = False
+
+
+def _is_tracked(path: str, work_tree: str) -> bool:
+    from sandbox_runner.host.git_index import tracked
+
+    return bool(tracked(work_tree, [path]))
 
 
 def _in_real_parent(path: str, root: str = "") -> str:

@@ -9,7 +9,6 @@ import ctypes
 import os
 import stat
 
-from sandbox_policy.paths import within
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.inside import mounts
@@ -18,13 +17,6 @@ Ids = tuple[int, int]
 
 _CLONE_VM, _CLONE_VFORK, _WAIT_ALL = 0x100, 0x4000, 0x40000000
 _ID_COUNT = 0xFFFFFFFF
-_SYSTEM_TREES = ("/usr", "/etc", "/sys", "/boot", "/run", "/bin", "/sbin", "/lib", "/lib64")
-_SYSTEM_TOPS = ("/", "/opt", "/var", "/var/lib", "/var/log", "/home", "/tmp", "/srv", "/nix")
-
-
-def is_system(path: str) -> bool:
-    """Read-only, these are shown as any user sees them: /etc must not bring /etc/shadow."""
-    return path in _SYSTEM_TOPS or any(within(path, top) for top in _SYSTEM_TREES)
 
 
 class Mapper:

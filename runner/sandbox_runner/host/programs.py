@@ -37,9 +37,9 @@ def grant_programs(names: tuple[str, ...], grants: Grants) -> None:
         if name in seen:
             continue
         seen.add(name)
-        program = _grant(_locate(name, grants), grants)
+        program = grants.offer(_locate(name, grants))
         if package := re.match(r".*/node_modules/(@[^/]+/)?[^/]+(?=/)", program):
-            _grant(package[0], grants)
+            grants.offer(package[0])
         start = paths.read(program, 256)
         if start.startswith(b"#!"):
             words = os.fsdecode(start[2:].partition(b"\n")[0]).split()
@@ -56,14 +56,14 @@ def grant_programs(names: tuple[str, ...], grants: Grants) -> None:
                     todo.append(f"/bin/{word}")
                     continue
                 for path in glob.glob(f"{prefix}/{word}"):
-                    place = glob.escape(_grant(path, grants))
+                    place = glob.escape(grants.offer(path))
                     code += [file for inner in _LOADED for file in glob.glob(f"{place}/{inner}")]
     for pattern in _ALWAYS.split():
         for path in glob.glob(pattern):
             if not os.path.realpath(path).startswith("/etc/"):
-                _grant(path, grants)
+                grants.offer(path)
     for library in _libraries([path for path in code if not grants.hostile(path)]):
-        _grant(library, grants)
+        grants.offer(library)
 
 
 def _libraries(code: list[str]) -> set[str]:
@@ -96,10 +96,3 @@ def _locate(name: str, grants: Grants) -> str:
         f"filesystem.programs names {name}, which is not on PATH outside the workspace",
         "install it, or give its absolute path",
     )
-
-
-def _grant(path: str, grants: Grants) -> str:
-    found = paths.resolve(path)
-    if not grants.planted(found):
-        grants.add(found, False, alone=True)
-    return found.path

@@ -32,7 +32,7 @@ def names(survey: Survey) -> Iterator[str]:
     yield from (f"{tree}/HEAD" for tree in survey.work_trees)
 
 
-def set_aside(reserved: Iterable[str], seen: Container[str] = ()) -> list[str]:
+def disarm(reserved: Iterable[str], seen: Container[str] = ()) -> list[str]:
     """Rename those that exist. Return a sentence for each, and for each that was only `seen`."""
     lines = []
     for path in sorted(reserved):
@@ -54,8 +54,8 @@ def _rename(directory: str, name: str) -> str:
     new = f"{name}.untrusted-{os.urandom(4).hex()}"
     _unlock(directory, stat.S_IWUSR)
     try:
-        with contextlib.ExitStack() as held:
-            held.callback(os.close, parent := open_path(directory, os.O_PATH | os.O_DIRECTORY))
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, parent := open_path(directory, os.O_PATH | os.O_DIRECTORY))
             os.rename(name, new, src_dir_fd=parent, dst_dir_fd=parent)
     except OSError as error:
         return f"so see that it is gone: it could not be renamed ({error.strerror})"
@@ -64,7 +64,7 @@ def _rename(directory: str, name: str) -> str:
 
 def _unlock(directory: str, right: int) -> None:
     """The command can take the owner's rights away, to keep us from its file."""
-    with contextlib.suppress(OSError), contextlib.ExitStack() as held:
-        held.callback(os.close, fd := open_path(directory, os.O_PATH | os.O_DIRECTORY))
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, fd := open_path(directory, os.O_PATH | os.O_DIRECTORY))
         if not (mode := os.fstat(fd).st_mode) & right:
             os.chmod(f"/proc/self/fd/{fd}", stat.S_IMODE(mode) | right)

@@ -9,8 +9,7 @@ import time
 from sandbox_policy.sealed import Limits
 from sandbox_runner import linux
 from sandbox_runner.inside.processes import Task, read, read_task
-
-INTERVAL = 0.1
+from sandbox_runner.plan.limits import SAMPLE_SECONDS
 
 
 def descendants(root: int) -> list[Task]:
@@ -63,12 +62,14 @@ class Sampler:
                 linux.pidfd_send_signal(self._handle, signal.SIGKILL)
 
     def _keep_sampling(self) -> None:
-        pause = INTERVAL
+        pause = SAMPLE_SECONDS
         while not self._done.wait(pause):
             began = time.thread_time()
             if read(self._root, f"task/{self._root}/children", 1):  # An idle sandbox costs little.
                 self.sample()
-            pause = max(INTERVAL, 4 * (time.thread_time() - began))  # A fifth of a core at most.
+            pause = max(
+                SAMPLE_SECONDS, 4 * (time.thread_time() - began)
+            )  # A fifth of a core at most.
 
     def stop(self) -> None:
         self._done.set()
@@ -83,7 +84,7 @@ class Sampler:
         if "memory" not in self._caps or len(tasks) < 2:
             return
         memfds = {task: _memfds(task.pid) for task in tasks[1:]}
-        unmapped = sum({k: v for held in memfds.values() for k, v in held.items()}.values())
+        unmapped = sum({k: v for own in memfds.values() for k, v in own.items()}.values())
         # The cheap figure counts a page once for each process that shares it, so it only screens.
         for entry, fields in (
             ("status", (b"RssAnon:", b"RssShmem:", b"VmSwap:")),
@@ -109,7 +110,7 @@ def _bytes(pid: int, entry: str, fields: tuple[bytes, ...]) -> int:
 
 
 def _memfds(pid: int) -> dict[int, int]:
-    """The bytes in each memfd that a process holds, by inode. No mount's size caps these."""
+    """The bytes in each memfd that a process has open, by inode. No mount's size caps these."""
     found = {}
     with contextlib.suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):

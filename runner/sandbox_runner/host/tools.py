@@ -1,6 +1,7 @@
 """Run one of the host's own programs. PATH is not asked: it may lead into a workspace."""
 
 import os
+import subprocess
 from collections.abc import Mapping, Sequence
 
 from sandbox_runner.errors import SandboxError
@@ -28,8 +29,6 @@ def run(
     seconds: float | None = None,
 ) -> bytes:
     """Return the program's output. `purpose` completes "cannot ..." if it fails."""
-    import subprocess  # Most starts run no program.
-
     program = find(argv[0])
     if program is None:
         raise SandboxError(f"cannot {purpose}: {argv[0]} is not installed", f"install {argv[0]}")

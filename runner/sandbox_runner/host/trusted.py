@@ -10,6 +10,7 @@ from sandbox_runner.host import paths
 
 # A start must not wait for a walk of a large workspace, so it looks only this far down.
 DEPTH = 3
+_PACKAGES = "sandbox_tools sandbox_runner sandbox_gateway sandbox_certs sandbox_policy".split()
 
 
 class Survey:
@@ -54,7 +55,7 @@ class Survey:
                 if prefix.endswith("/.git/"):
                     entries[:] = [entry for entry in entries if entry.name != "objects"]
                 elif in_packages:
-                    entries[:] = filter(self._may_hold_new_repository, entries)
+                    entries[:] = filter(self._may_have_new_repository, entries)
                 continue
             self.special += [prefix + e.name for e in entries if _is_special(e)]
             if is_git:
@@ -67,7 +68,7 @@ class Survey:
                 if depth < DEPTH and entry.name not in DEPENDENCIES and entry.name not in skip
             ]
 
-    def _may_hold_new_repository(self, entry: os.DirEntry[str]) -> bool:
+    def _may_have_new_repository(self, entry: os.DirEntry[str]) -> bool:
         """Most directories have none below them (two links), and have gained no name."""
         try:
             found = entry.is_dir(follow_symlinks=False) and entry.stat(follow_symlinks=False)
@@ -93,15 +94,8 @@ def installation() -> list[str]:
         found.append(sys.prefix)
     if os.path.basename(sys.argv[0] if sys.argv else "") == "sandbox-run":
         found.append(sys.argv[0])
-    packages = (
-        "sandbox_runner",
-        "sandbox_gateway",
-        "sandbox_certs",
-        "sandbox_policy",
-        "sandbox_tools",
-    )
     for entry in filter(os.path.isabs, sys.path):
-        if entry.endswith("-packages") or any(os.path.isdir(f"{entry}/{p}") for p in packages):
+        if entry.endswith("-packages") or any(os.path.isdir(f"{entry}/{p}") for p in _PACKAGES):
             found.append(entry)
     found.append(os.path.dirname(os.path.dirname(__file__)))
     return [os.path.abspath(path) for path in found]

@@ -96,7 +96,7 @@ class Watch:
             name = os.fsdecode(data[offset - size : offset].rstrip(b"\0"))
             appeared.add(os.path.join(self._directories.get(watch, ""), name))
         # The run ends, or the command would make it again until the host's git happened to run.
-        if lines := reserved.set_aside(
+        if lines := reserved.disarm(
             self._names if overflowed else appeared & self._names, appeared
         ):
             raise SandboxError("; ".join(lines), "trust nothing that the run wrote")

@@ -1,33 +1,32 @@
 """The variables and the name-service files that a command finds."""
 
-from __future__ import annotations
-
-import os
+import posixpath
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from sandbox_gateway.link.client import EDGE_ADDRESS
-
-if TYPE_CHECKING:
-    from sandbox_policy.sealed import Policy
-    from sandbox_runner.workspace.tree import Tree
+from sandbox_policy.sealed import Policy
+from sandbox_runner.plan.rights import Rights
 
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 
 
-def environment(policy: Policy, tree: Tree, gateway: Mapping[str, str]) -> dict[str, str]:
+class Facts(Protocol):
+    env: dict[str, str]  # What the sandbox's files call for: PATH, HOME and an image's own.
+    host_env: dict[str, str]
+
+
+def environment(policy: Policy, facts: Facts, gateway: Mapping[str, str]) -> dict[str, str]:
     """Later sources win. The gateway's beat the host's, so a stand-in is never the real key."""
     return {
-        "PATH": _search_path(tree),
-        "HOME": tree.home,
         "USER": "sandbox",
         "LOGNAME": "sandbox",
         "LANG": "C.UTF-8",
         # Or merely running npm or pip would make a request, which may be a violation.
         "NPM_CONFIG_UPDATE_NOTIFIER": "false",
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
-        **tree.env,
-        **{name: os.environ[name] for name in policy.process.env if name in os.environ},
+        **facts.env,
+        **{name: facts.host_env[name] for name in policy.process.env if name in facts.host_env},
         **gateway,
         **dict(policy.process.values),
     }
@@ -40,12 +39,11 @@ def name_files() -> dict[str, bytes]:
     }
 
 
-def _search_path(tree: Tree) -> str:
-    """The host's PATH as far as the sandbox can see it, so that an active venv stays active."""
-    holding_a_grant = set(map(os.path.dirname, (*tree.grants.rights, *tree.grants.links)))
-    visible = [
-        entry
-        for entry in filter(os.path.isabs, os.get_exec_path())
-        if (real := os.path.realpath(entry)) in holding_a_grant or tree.grants.covers(real)
-    ]
+def search_path(grants: Rights, host_path: Mapping[str, str]) -> str:
+    """The host's PATH as far as the sandbox can see it, so that an active venv stays active.
+
+    `host_path` gives the real path of each of its folders.
+    """
+    parents = set(map(posixpath.dirname, (*grants.rights, *grants.links)))
+    visible = [entry for entry, real in host_path.items() if real in parents or grants.covers(real)]
     return ":".join(dict.fromkeys((*visible, *_SYSTEM_PATH)))

@@ -4,20 +4,17 @@ import contextlib
 import errno
 import os
 import stat
-from typing import TYPE_CHECKING
 
 from sandbox_policy.paths import ancestors, nearest
 from sandbox_runner.host import paths, reserved, store
 from sandbox_runner.inside.mounts import open_path
 from sandbox_runner.workspace.changes import Change, content
-
-if TYPE_CHECKING:
-    from sandbox_runner.workspace.tree import Tree
+from sandbox_runner.workspace.tree import Tree
 
 _MOST_LINES = 20
 
 
-def apply(tree: "Tree") -> list[str]:
+def apply(tree: Tree) -> list[str]:
     """Apply every change that can be. Return a sentence for each of the rest, which are kept."""
     steps, skipped = tree.changes()
     # Judged before the first write, which moves the change times of other names for a file.
@@ -36,11 +33,15 @@ def apply(tree: "Tree") -> list[str]:
             refused[step.path] = f"could not be written ({error.strerror})"
         failed.append(step)
     lines += [f"{path} {why}, and was left as it is" for path, why in refused.items()]
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more"]
+    lines = first_few(lines)
     if place := keep(failed):
         lines.append(f"the sandbox's version of each is under {place}")
     return lines
+
+
+def first_few(lines: list[str]) -> list[str]:
+    more = len(lines) - _MOST_LINES
+    return [*lines[:_MOST_LINES], f"and {more} more"] if more > 0 else lines
 
 
 def keep(steps: list[Change]) -> str | None:
@@ -74,7 +75,7 @@ def copy_content(source: str, target: int) -> None:
                 position += os.sendfile(target, fd, position, end - position)
 
 
-def _is_newer(step: Change, tree: "Tree") -> bool:
+def _is_newer(step: Change, tree: Tree) -> bool:
     found = paths.status(step.path)
     if found is None or (stat.S_ISDIR(found.st_mode) and step.action != "modify"):
         return False
@@ -83,7 +84,7 @@ def _is_newer(step: Change, tree: "Tree") -> bool:
     # A directory moved into place keeps its files' times. Only a move leaves its mtime behind.
     for above in ancestors(step.path):
         status = paths.status(above)
-        if above in tree.layers.uppers or step.path in tree.layers.uppers or status is None:
+        if above in tree.uppers or step.path in tree.uppers or status is None:
             break
         if status.st_ctime_ns >= tree.started and status.st_ctime_ns != status.st_mtime_ns:
             return True

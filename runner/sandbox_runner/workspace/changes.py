@@ -1,16 +1,14 @@
-"""Read what a run changed from its copy-on-write layers, which hold whatever it chose to leave."""
+"""Read what a run changed from its copy-on-write layers, where it left whatever it chose."""
 
 import contextlib
 import os
 import stat
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, BinaryIO, Literal, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 from sandbox_policy.paths import nearest
 from sandbox_runner.host import paths
-
-if TYPE_CHECKING:
-    from sandbox_runner.workspace.tree import Tree
+from sandbox_runner.host.files import Files
 
 _CHUNK = 1 << 20
 
@@ -29,9 +27,9 @@ class Changes(NamedTuple):
     skipped: list[str]  # Sockets, pipes, and trees too deep to name.
 
 
-def of(tree: "Tree") -> Changes:
+def of(tree: Files) -> Changes:
     found = Changes([], [])
-    for top, upper in tree.layers.uppers.items():
+    for top, upper in tree.uppers.items():
         if not tree.grants.covers(top) or tree.grants.writable(top):
             _compare(top, upper, found)
     # A layer that came from a snapshot was written under another policy.

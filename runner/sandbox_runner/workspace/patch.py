@@ -2,21 +2,20 @@
 
 import os
 import stat
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from sandbox_policy.paths import nearest, within
 from sandbox_policy.protected import is_protected
-from sandbox_runner.host import paths, store, tools
-from sandbox_runner.workspace.apply import copy_content
+from sandbox_runner.host import paths, tools
+from sandbox_runner.workspace.apply import copy_content, first_few
 from sandbox_runner.workspace.changes import Change
-
-if TYPE_CHECKING:
-    from sandbox_runner.workspace.tree import Tree
+from sandbox_runner.workspace.leases import Lease
+from sandbox_runner.workspace.tree import Tree
 
 LARGEST = 100 << 20
 
 
-def write_patch(tree: "Tree", out: BinaryIO) -> list[str]:
+def write_patch(tree: Tree, out: BinaryIO) -> list[str]:
     """Write the changes under the working directory. Return a sentence for what is left out."""
     top = tree.grants.workdir
     steps, skipped = tree.changes()
@@ -35,15 +34,14 @@ def write_patch(tree: "Tree", out: BinaryIO) -> list[str]:
             wanted.append(step)
     out.write(difference(wanted, top, binary=True))
     out.flush()
-    lines = [f"{path} is not in the patch: {why}" for path, why in left.items()]
-    return lines if len(lines) <= 20 else [*lines[:20], f"and {len(lines) - 20} more"]
+    return first_few([f"{path} is not in the patch: {why}" for path, why in left.items()])
 
 
 def difference(steps: list[Change], top: str, *, binary: bool) -> bytes:
     """git compares two folders of ours, so it reads no setting that the sandbox has written."""
     if not steps:
         return b""
-    lease = store.Lease()
+    lease = Lease()
     try:
         for side in "ab":
             os.mkdir(f"{lease.path}/{side}")
@@ -70,7 +68,7 @@ def too_large(step: Change) -> bool:
     return any(status and status.st_size > LARGEST for status in sizes)
 
 
-def _is_lifted(path: str, tree: "Tree") -> bool:
+def _is_lifted(path: str, tree: Tree) -> bool:
     named = nearest(path, tree.grants.named | set(tree.grants.missing))
     return named is not None and is_protected(named, tree.grants.workdir)
 

@@ -7,7 +7,6 @@ import stat
 import sys
 import termios
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from sandbox_policy.errors import printable
 from sandbox_policy.protected import DEPENDENCIES, is_protected
@@ -15,9 +14,7 @@ from sandbox_runner.errors import SandboxError
 from sandbox_runner.workspace import patch
 from sandbox_runner.workspace.apply import apply, keep
 from sandbox_runner.workspace.changes import Change
-
-if TYPE_CHECKING:
-    from sandbox_runner.workspace.tree import Tree
+from sandbox_runner.workspace.tree import Tree
 
 _ANSWERS = dict.fromkeys(("a", "apply", "y", "yes"), True)
 _ANSWERS |= dict.fromkeys(("d", "drop", "n", "no"), False)
@@ -25,7 +22,7 @@ _BULK = 200  # More changes than this in a folder of packages would bury the res
 _COLOURS = {"+": 32, "-": 31, "@": 36, "d": 1}
 
 
-def review(tree: "Tree") -> list[str]:
+def review(tree: Tree) -> list[str]:
     """Ask on the terminal, or else on stdin. Return sentences that say what became of it all."""
     steps = [step for step in tree.changes().steps if tree.grants.covers(step.path)]
     if not steps:

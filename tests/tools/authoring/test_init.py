@@ -54,6 +54,18 @@ def test_index_hosts_come_from_the_users_settings_without_their_logins(project, 
     assert "hunter2" not in made.text + "".join(made.notes)
 
 
+def test_pips_settings_rank_as_pip_ranks_them(project, monkeypatch):
+    settings = project.parent / "pip.conf"
+    settings.write_text(
+        "[install]\nindex-url = https://b.example.com/simple\n"
+        "[global]\nquiet = 1\nindex-url = https://a.example.com/simple\n"
+    )
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(settings))
+    assert rules(starter(project, ["python"])) == ["GET,HEAD b.example.com/ -> allow"]
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    assert rules(starter(project, ["python"])) == []
+
+
 def test_with_no_settings_pip_names_its_own_index_and_file_host(project):
     index, files = parse_policy(starter(project, ["python"]).text).network.rules
     assert (index.segments, files.segments) == (("simple",), ("packages",))

@@ -18,9 +18,10 @@ from sandbox_policy.builtin import SYSTEM_PATHS
 from sandbox_tools.authoring.document import Document, Noted, merge
 
 # No command of pip's names the host of its default index's files, so this alone is not public.
-_ASK_DEFAULTS = (
-    "from pip._internal.models.index import PyPI as p; print(p.simple_url, p.file_storage_domain)"
-)
+_ASK_DEFAULTS = """
+from pip._internal.models.index import PyPI
+print(PyPI.simple_url, PyPI.file_storage_domain)
+"""
 _PLAIN = re.compile(r"[\w.:\[\]-]+(/[\w.~@+%-]+)*/?", re.ASCII)
 
 

@@ -48,7 +48,7 @@ class Draft:
             self.leave(prefix + key, "no counterpart")
 
     def add(self, domain: str, key: str, value: Any) -> None:
-        """Add a list item, or leave it out if our policies cannot hold it."""
+        """Add a list item, or leave it out if our policies cannot express it."""
         empty = {"version": 1, "filesystem": {}, "network": {}, "process": {}, "inference": {}}
         try:
             policy_from_dict({**empty, domain: {key: [value]}})

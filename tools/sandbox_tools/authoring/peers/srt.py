@@ -145,8 +145,10 @@ def _path(path: str) -> str:
 
 
 def _within(path: str, folder: str) -> bool:
-    path, folder = (os.path.abspath(os.path.expanduser(p)) for p in (path, folder))
-    return Pattern(sealed_entry(folder, os.getcwd(), os.path.expanduser("~"))).covers(path)
+    path, folder, *plain = (
+        os.path.abspath(os.path.expanduser(p)) for p in (path, folder, ".", "~")
+    )
+    return Pattern(sealed_entry(folder, *plain)).covers(path)
 
 
 def _hosts(draft: Draft, network: _Network) -> None:

@@ -46,8 +46,8 @@ def test_an_image_brings_its_settings_and_forgets_each_run(user, form):
 
 
 def test_before_linux_6_6_the_images_layer_is_on_disk_and_that_is_said(user):
-    older = "from sandbox_runner import cli; from sandbox_runner.workspace import tree\n"
-    older += "tree._kernel = lambda: (6, 1); raise SystemExit(cli.main())"
+    older = "from sandbox_runner import cli; from sandbox_runner.workspace import base\n"
+    older += "base._kernel = lambda: (6, 1); raise SystemExit(cli.main())"
     policy = filesystem(read=[], image=f"{make_image(user.base)}:v1")
     argv = user.command("sh", "-c", "rm -r data && mkdir data && ls data", policy=policy)
     done = user.host(sys.executable, "-I", "-c", older, *argv[1:])

@@ -1,5 +1,7 @@
 """`absent` paths are not found, and hiding them leaves no trace on the host or in git."""
 
+import subprocess
+
 import pytest
 
 from support.files import SECRET, filesystem, git, lay, listing, paused, repository, succeeded
@@ -110,3 +112,16 @@ def test_saving_in_place_or_on_a_copy_keeps_the_mask(user):
     (user.base / "new").rename(user.work / ".env")
     assert copied.communicate("\n")[0] == ""
     assert copied.returncode == 1
+
+
+@pytest.mark.parametrize("name", ["a?c", "a*", "a[b]c"])
+def test_a_wildcard_in_the_name_of_a_folder_above_the_project_is_plain(anyone, name):
+    files = {f"{top}/{file}": SECRET for top in (name, "abc") for file in ("p/x/.env", "lib/f")}
+    lay(anyone.work, files)
+    subprocess.run(["chown", "-R", f"--reference={anyone.work}", anyone.work], check=True)
+    script = f"touch new; ls new x/.env ../lib/f {anyone.work}/abc/lib/f"
+    policy = filesystem(read=["/usr", "../lib"], absent=["**/.env"])
+    for chosen, seen in ((policy, "../lib/f\nnew\n"), (None, "new\nx/.env\n")):
+        argv = anyone.command("sh", "-c", script, policy=chosen)
+        done = anyone.host("env", "-C", anyone.work / name / "p", *argv)
+        assert done.stdout == seen, done.stderr

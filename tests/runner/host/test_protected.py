@@ -85,16 +85,15 @@ def test_a_policy_that_git_tracks_leaves_the_status_clean(user):
 
 def test_our_own_installation_is_read_only(user):
     """`test -w` changes nothing, even if the guard fails."""
-    code = CHECKOUT / "runner"
+    packages = sorted(CHECKOUT.glob("*/sandbox_*/__init__.py"))
+    assert len(packages) == 5
     if user.switch:
-        policy = filesystem(write=[".", str(code)])
-        assert "the next run trusts" in user.run("true", policy=policy).stderr
+        for package in packages:
+            policy = filesystem(write=[".", str(package.parents[1])])
+            assert "the next run trusts" in user.run("true", policy=policy).stderr
         return
-    steps = [
-        f"test -w {CHECKOUT}/tests",
-        f"test -w {code}/sandbox_runner/cli/__init__.py",
-        f"test -w {code}",
-    ]
+    steps = [f"test -w {CHECKOUT}/tests"]
+    steps += [f"test -w {path}" for package in packages for path in (package, package.parents[1])]
     assert succeeded(user, *steps, policy=filesystem(write=[".", str(CHECKOUT)])) == steps[:1]
 
 

@@ -12,7 +12,7 @@ from support.files import lay, with_landlock
 ALONE = """
 import json, os, sys
 from sandbox_runner import linux
-from sandbox_runner.workspace import landlock
+from sandbox_runner.inside import landlock
 linux.prctl(38, 1)  # PR_SET_NO_NEW_PRIVS
 landlock.restrict({"landlock": int(sys.argv[1]), "writable": [os.getcwd()]})
 steps = {

@@ -5,6 +5,7 @@ import glob
 import os
 import random
 
+from sandbox_policy.paths import Pattern, nearest, outermost
 from sandbox_runner.host import paths
 
 
@@ -37,12 +38,13 @@ def test_patterns_agree_with_glob(tmp_path):
     chance, top, matched = random.Random(2), str(tmp_path), 0
     for _ in range(60):
         (tmp_path / random_path(chance, ["a", ".b", "ab"])).mkdir(parents=True, exist_ok=True)
+    everything = [str(path) for path in tmp_path.rglob("*")]
     for _ in range(300):
         middle = random_path(chance, ["a", ".b", "*", "?b", "**"], 3)
         text = f"{top}/{middle}/{chance.choice(['a*', '?b', '*'])}"
-        found = paths.search([paths.Pattern(text, top)], [top], print)
-        assert sorted(set(found)) == paths.outermost(
-            glob.glob(text, recursive=True, include_hidden=True)
-        )
+        found = paths.search([Pattern(text)], [top], print)
+        assert sorted(set(found)) == outermost(glob.glob(text, recursive=True, include_hidden=True))
+        for path in everything:
+            assert Pattern(text).covers(path) == bool(nearest(path, found))
         matched += bool(found)
     assert matched > 100

@@ -1,0 +1,233 @@
+"""Confine one sandbox's files: gather the facts for its mounts, hand them over, keep watch."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any
+
+from sandbox_policy.paths import nearest, within
+from sandbox_policy.sealed import Policy
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.host import git, history, idmap, paths, reserved, rundir, store
+from sandbox_runner.host.grants import Grants
+from sandbox_runner.host.guards import Guards
+from sandbox_runner.host.watch import Event, Watch, WayIn
+from sandbox_runner.inside import landlock, mounts
+from sandbox_runner.plan import layout, system
+from sandbox_runner.plan.environment import search_path
+from sandbox_runner.plan.mounts import Mount
+from sandbox_runner.plan.rights import is_system
+
+
+class Files:
+    """Call `guard`, `granted`, `arrange` and `handoff`, in that order."""
+
+    def __init__(self, policy: Policy, run_dir: str) -> None:
+        self.policy, self._run_dir = policy, run_dir
+        self.started = time.time_ns()
+        self.weaker: list[str] = []  # What this host enforces less well, a sentence each.
+        self.env, self.host_env = {"GIT_CONFIG_SYSTEM": git.SYSTEM_CONFIG}, dict(os.environ)
+        self.grants = grants = Grants(policy)
+        self.home = layout.home_path(grants)
+        related = grants.covers(grants.workdir) or any(
+            within(p, grants.workdir) for p in grants.rights
+        )
+        self.cwd = grants.workdir if related else ""
+        self.root: Mount | None = None  # The mount at /, if the programs are not the host's.
+        self.uppers: dict[str, str] = {}  # A copied host path: where its changes are.
+        self._watch: Watch | None = None
+        self._channel: socket.socket | None = None
+        self._inside: list[int] = []  # Scratch space, pins, and the user and mount namespaces.
+        self._idmapped = False
+        self._reserved: set[str] = set()  # Those that the command can make on the host.
+
+    def guard(self, protect: Iterable[str], views: list[str]) -> None:
+        """Complete the grants, then take back from them. `views` are more trees that show at /."""
+        policy, grants = self.policy, self.grants
+        if policy.filesystem.programs:
+            from sandbox_runner.host.programs import grant_programs
+
+            grant_programs(policy.filesystem.programs, grants)
+        if self.root or any(within(path, "/usr") for path in grants.rights):
+            for path in () if self.root else system.settings(os.listdir("/etc")):
+                grants.offer(path)
+            grants.offer("/sys/devices/system/cpu")  # Programs size their thread pools from it.
+        roots = [self.root.source, *self.root.above] if self.root else []
+        if grants.writable(os.path.realpath(rundir.state_directory())):
+            store.directory()  # Or the command could make it, and plant a home or an image.
+        private = [*protect, *filter(None, [policy.source])]
+        private += [rundir.state_directory(), rundir.runs_directory()]
+        self.guards = Guards(policy, grants, private, roots + views)
+        missing = [path for path in grants.missing if not grants.writable(path)]
+        # What the user may not expect, a sentence each.
+        self.notices = [f"{path} does not exist, so it cannot be written" for path in missing]
+        self.notices += self.guards.notices
+
+    def granted(self, copied: Container[str]) -> Iterable[Mount]:
+        owners = {path: s.st_uid for path in self.grants.rights if (s := paths.status(path))}
+        return layout.granted(self.grants, owners, copied, has_root=bool(self.root))
+
+    def arrange(self, steps: list[Mount]) -> None:
+        """Settle every mount, given the `steps` for the private places and the grants."""
+        grants, self.cwd = self.grants, self.cwd or self.home
+        steps = [*filter(None, [self.root]), *system.kernel_mounts(), *steps]
+        if self.policy.filesystem.devices:
+            from sandbox_runner.host.devices import devices
+
+            steps += devices(self.policy)
+        homes = {os.path.expanduser("~").rstrip("/"), paths.home()}
+        self.mounts = layout.in_order(steps)
+        self.mounts += [Mount("directory", self.cwd), *layout.shortcuts(grants, self.home, homes)]
+        if not grants.writable("/etc"):
+            self.mounts += system.generated_files(os.urandom(16).hex())
+        self.mounts.append(git.system_config(grants.workdir))
+        self.guard_mounts = self.guards.mounts()
+
+        host_path = {p: os.path.realpath(p) for p in os.get_exec_path() if os.path.isabs(p)}
+        self.env = {"PATH": search_path(grants, host_path), **self.env, "HOME": self.home}
+        self._landlock = landlock.abi()
+        if self._landlock < landlock.OLDEST:
+            self.weaker.append(
+                "files are confined by mounts alone: Landlock, the second layer, needs Linux 5.19 "
+                "with `landlock` among its security modules"
+            )
+
+    def handoff(self, host_ids: idmap.Ids | None = None) -> tuple[dict[str, Any], list[int]]:
+        """The arguments of `enter`; the caller closes the descriptors once it has sent them.
+
+        If root started the run, `host_ids` are the uid and gid that the sandbox has on the host.
+        """
+        self._idmapped = host_ids is not None
+        history.record(path for path, writable in self.grants.rights.items() if writable)
+        self._start_watch()
+        self._channel, theirs = socket.socketpair()
+        fds = [theirs.detach()]
+        sources: dict[str, int | tuple[int, int]] = {}
+        mapper = idmap.Mapper(host_ids) if host_ids else None
+        path = ""
+        try:
+            for path, step in layout.sources(self.mounts).items():
+                if mapper is None:
+                    status = paths.status(path) or os.lstat(path)
+                    sources[path] = status.st_dev, status.st_ino
+                    continue
+                sources[path] = len(fds)
+                if step.kind == "device":
+                    fds.append(mapper.device(path, self._run_dir))
+                    continue
+                fds.append(mounts.clone(path))
+                required = step.writable or step.kind == "overlay"
+                if required or not (is_system(path) or step is self.root):
+                    mapper.own(fds[-1], path, required)
+        except (OSError, SandboxError) as error:
+            for fd in fds:
+                os.close(fd)
+            if isinstance(error, OSError):
+                fix = "run `sandbox-run --doctor`"
+                raise SandboxError(f"cannot mount {path}: {error.strerror}", fix) from None
+            raise
+        finally:
+            if mapper:
+                mapper.close()
+        hidden = self.guards.hidden
+        return {
+            "mounts": self.mounts,
+            "guards": self.guard_mounts,
+            "sources": sources,
+            "home": self.home,
+            "private_home": not self.grants.covers(f"{self.home}/.pki/nssdb"),
+            "scratch": self.policy.process.limits.scratch,
+            "landlock": self._landlock,
+            "writable": [m.path for m in self.mounts if m.writable and not nearest(m.path, hidden)],
+        }, fds
+
+    def watch(self) -> Mapping[int, Callable[[], Iterable[Event]]]:
+        """Descriptors to serve after `enter`, as `Boundary.watch` describes them."""
+        return self._watch.handlers if self._watch else {}
+
+    def scratch(self) -> int | None:
+        """A descriptor of the private directories, once the sandbox is built."""
+        return self._inside[0] if self._received() else None
+
+    def scratch_full(self) -> bool:
+        """Whether the private directories are at the `scratch` cap."""
+        if (scratch := self.scratch()) is None:
+            return False
+        space = os.fstatvfs(scratch)
+        return space.f_bavail == 0 or space.f_favail == 0
+
+    def report(self) -> list[str]:
+        """A sentence for each path that the host would run or trust, and the run may have made."""
+        from sandbox_runner.host.unguarded import unguarded
+
+        watch = self._watch
+        restored, locked = (watch.restored, watch.locked) if watch else (set(), set())
+        return [
+            *reserved.disarm(self._reserved),
+            *unguarded(self.grants, self.guards, self.uppers, self.started, restored),
+            *(
+                f"git could not change {path}, which is protected: make that change on the host"
+                for path in sorted(locked - restored)
+                if not self.grants.writable(path)
+            ),
+        ]
+
+    def hints(self) -> list[str]:
+        """What may have made a command fail, a sentence each."""
+        from sandbox_runner.host.hints import ungranted_repository
+
+        ours = [f"{path} is read-only: sandbox-run runs from it" for path in self.guards.ours]
+        return [*ungranted_repository(self.grants), *ours]
+
+    def explain_missing(self, program: str) -> str | None:
+        """Why `program` is not found inside, if the host has it."""
+        from sandbox_runner.host.hints import missing_program
+
+        return missing_program(program, self.policy.filesystem, self.grants, self.guards.hidden)
+
+    def close(self) -> None:
+        reserved.disarm(self._reserved)
+        self._reserved = set()
+        if self._watch:
+            self._watch.close()
+        if self._channel:
+            self._channel.close()
+            self._channel = None
+        while self._inside:
+            os.close(self._inside.pop())
+
+    def _start_watch(self) -> None:
+        # The host's renames do not reach the mount points of an overlay.
+        grants, layered = self.grants, self.uppers
+        steps = [
+            step
+            for step in (*self.mounts, *self.guard_mounts)
+            if (step.kind in ("rebind", "pin", "mask", "seal") or step.path in self.guards.replaced)
+            and grants.covers(step.path)
+            and not nearest(step.path, layered)
+        ]
+        direct = self.policy.runtime == "namespaces"
+        shared = any(not within(path, "/sys") for path in grants.rights.keys() - layered.keys())
+        poll = direct and shared and self._landlock < landlock.GUARDS_SOCKETS
+        self._reserved = {path for path in self.guards.reserved if not nearest(path, layered)}
+        way_in = self._way_in if direct else None
+        self._watch = Watch(steps, self._reserved, self.guards, way_in, poll)
+
+    def _way_in(self) -> WayIn:
+        if not self._received():
+            raise SandboxError("a protected path changed while the sandbox was built", "try again")
+        _, pins, user, mount = self._inside
+        return WayIn([mount] if self._idmapped else [user, mount], pins)  # Root has the rights.
+
+    def _received(self) -> bool:
+        """Whether `enter` has finished, and so has sent its descriptors back."""
+        if self._channel and not self._inside:
+            self._channel.setblocking(False)
+            try:
+                self._inside = socket.recv_fds(self._channel, 1, 4)[1]
+            except (BlockingIOError, ConnectionError):
+                return False
+            for fd in self._inside:
+                os.set_inheritable(fd, False)
+        return bool(self._inside)

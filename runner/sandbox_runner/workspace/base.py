@@ -1,0 +1,51 @@
+"""The mount at /, when the programs come from an image or a rootfs."""
+
+import os
+
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.host import paths
+from sandbox_runner.host.files import Files
+from sandbox_runner.host.tools import SYSTEM_PATH
+from sandbox_runner.plan.mounts import Mount
+from sandbox_runner.workspace import image
+from sandbox_runner.workspace.layers import Layers
+
+_TMPFS_HAS_ATTRIBUTES = (6, 6)
+
+
+def root(files: Files, layers: Layers, above: tuple[str, ...]) -> Mount:
+    """An image also sets the variables, the home and the working directory of `files`."""
+    wanted, grants = files.policy.filesystem, files.grants
+    if (wanted.image and wanted.rootfs) or wanted.programs or "/" in grants.rights:
+        raise SandboxError(
+            "the policy names more than one source of programs",
+            "keep one of filesystem.image, rootfs, programs and `read: [/]`",
+        )
+    path, tag = image.split(wanted.image) if wanted.image else (wanted.rootfs or "", "")
+    found = paths.resolve(path)
+    if link := grants.planted(found):
+        raise SandboxError(
+            f"{path} leads through the link {link}, which a sandbox could have made",
+            "name the link's target in the policy",
+        )
+    files.env["PATH"] = ":".join(SYSTEM_PATH)
+    if wanted.rootfs:
+        if found.path == "/" or not paths.is_directory(found.path):
+            raise SandboxError(f"{path} is not an unpacked image", "correct filesystem.rootfs")
+        return Mount("bind", "/", found.path)
+    unpacked = image.load(found.path, tag)
+    files.env |= unpacked.env
+    files.home = os.path.normpath(os.path.join("/", unpacked.env.get("HOME") or "/root"))
+    if unpacked.workdir != "/" or not files.cwd:
+        files.cwd = paths.resolve(unpacked.workdir, unpacked.root).path
+    layer = ""
+    if _kernel() < _TMPFS_HAS_ATTRIBUTES:
+        layer = layers.new()
+        os.mkdir(f"{layer}/upper")
+        files.weaker.append("before Linux 6.6, `scratch` does not cap writes to the image")
+    return Mount("overlay", "/", unpacked.root, True, layer=layer, above=above)
+
+
+def _kernel() -> tuple[int, ...]:
+    major, minor = os.uname().release.replace("-", ".").split(".")[:2]
+    return int(major), int(minor.rstrip("+"))
