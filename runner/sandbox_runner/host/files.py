@@ -12,7 +12,7 @@ from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import git, history, idmap, paths, reserved, rundir, store
 from sandbox_runner.host.grants import Grants
 from sandbox_runner.host.guards import Guards
-from sandbox_runner.host.watch import Event, Watch, WayIn
+from sandbox_runner.host.watch import Event, Watch
 from sandbox_runner.inside import landlock, mounts
 from sandbox_runner.plan import layout, system
 from sandbox_runner.plan.environment import search_path
@@ -214,11 +214,11 @@ class Files:
         way_in = self._way_in if direct else None
         self._watch = Watch(steps, self._reserved, self.guards, way_in, poll)
 
-    def _way_in(self) -> WayIn:
+    def _way_in(self) -> tuple[list[int], int]:
         if not self._received():
             raise SandboxError("a protected path changed while the sandbox was built", "try again")
         _, pins, user, mount = self._inside
-        return WayIn([mount] if self._idmapped else [user, mount], pins)  # Root has the rights.
+        return [mount] if self._idmapped else [user, mount], pins  # Root has the rights.
 
     def _received(self) -> bool:
         """Whether `enter` has finished, and so has sent its descriptors back."""

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from sandbox_policy.paths import Pattern as Pattern
-from sandbox_policy.paths import ancestors, name_regex, outermost
+from sandbox_policy.paths import ancestors, name_regex
 from sandbox_policy.paths import nearest as nearest
+from sandbox_policy.paths import outermost as outermost
 from sandbox_policy.paths import within as within
 from sandbox_runner.inside.mounts import open_path
 

@@ -11,14 +11,13 @@ import stat
 import struct
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from sandbox_policy.paths import nearest
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import git, paths, reserved, sockets
+from sandbox_runner.host import paths, reserved, sockets
 from sandbox_runner.host.guards import Guards
-from sandbox_runner.inside.enter import guard
 from sandbox_runner.plan.mounts import Mount
 
 Event = dict[str, Any]
@@ -32,18 +31,13 @@ _POLL_SECONDS = 0.2
 _POLL_SHARE = 200  # On a host with very many sockets, spend at most 1/200 of a core.
 
 
-class WayIn(NamedTuple):
-    namespaces: Sequence[int]
-    pins: int
-
-
 class Watch:
     def __init__(
         self,
         steps: Sequence[Mount],
         names: set[str],
         guards: Guards,
-        way_in: Callable[[], WayIn] | None,
+        way_in: Callable[[], tuple[list[int], int]] | None,
         poll_sockets: bool,
     ) -> None:
         """`names` are reserved. With no way in to restore a mount, any loss ends the run."""
@@ -126,15 +120,9 @@ class Watch:
     def _restore(self, steps: list[Mount]) -> list[Event]:
         if not steps:
             return []
-        for step in steps:
-            if step.path in self._guards.secret or not self._way_in:
-                raise _ended(step.path, "the sandbox could have reached the new one")
-        assert self._way_in
-        if not _play(steps, self._way_in()):
-            raise _ended(steps[0].path, "its guard could not be put back")
-        for step in steps:
-            if step.path in self._guards.configs and git.examine(step.path).scrubbed is not None:
-                raise _ended(step.path, "it now holds a token or a password")
+        from sandbox_runner.host.restore import restore
+
+        restore(steps, self._guards, self._way_in)
         return [
             {
                 "domain": "filesystem",
@@ -152,30 +140,3 @@ def _version(path: str) -> tuple[int, int] | None:
     """For when events were lost. A file's inode number may be used again, so its time counts."""
     found = paths.status(path)
     return found and (found.st_ino, 0 if stat.S_ISDIR(found.st_mode) else found.st_ctime_ns)
-
-
-def _play(steps: Sequence[Mount], way_in: WayIn) -> bool:
-    """Only a process with one thread can join a namespace, and a fork is the quickest to get."""
-    pid = os.fork()
-    if pid == 0:
-        code = 1
-        try:
-            for fd in way_in.namespaces:
-                linux.setns(fd, 0)
-            owner = os.fstat(way_in.pins)  # The host's root cannot own a file in there.
-            linux.call("setfsgid", owner.st_gid)
-            linux.call("setfsuid", owner.st_uid)
-            for step in steps:
-                with contextlib.suppress(FileNotFoundError):
-                    guard(step, way_in.pins)
-            code = 0
-        finally:
-            os._exit(code)
-    return os.waitpid(pid, 0)[1] == 0
-
-
-def _ended(path: str, why: str) -> SandboxError:
-    return SandboxError(
-        f"{path} was replaced on the host during the run, and {why}",
-        "run again; to change that file during a run, write to it in place",
-    )
