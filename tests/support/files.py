@@ -8,7 +8,7 @@ SECRET = "made-up-secret-4711"
 _FORCED = """
 import sys
 from sandbox_runner import cli
-from sandbox_runner.workspace import landlock
+from sandbox_runner.inside import landlock
 version = int(sys.argv.pop(1))
 landlock.abi = lambda: version
 sys.exit(cli.main())
