@@ -1,7 +1,5 @@
 """`absent` paths are not found, and hiding them leaves no trace on the host or in git."""
 
-import subprocess
-
 import pytest
 
 from support.files import SECRET, filesystem, git, lay, listing, paused, repository, succeeded
@@ -118,10 +116,8 @@ def test_saving_in_place_or_on_a_copy_keeps_the_mask(user):
 def test_a_wildcard_in_the_name_of_a_folder_above_the_project_is_plain(anyone, name):
     files = {f"{top}/{file}": SECRET for top in (name, "abc") for file in ("p/x/.env", "lib/f")}
     lay(anyone.work, files)
-    subprocess.run(["chown", "-R", f"--reference={anyone.work}", anyone.work], check=True)
-    script = f"touch new; ls new x/.env ../lib/f {anyone.work}/abc/lib/f"
+    script = f"touch new; ls -L new x/.env ../lib/f {anyone.work}/abc/lib/f"
     policy = filesystem(read=["/usr", "../lib"], absent=["**/.env"])
     for chosen, seen in ((policy, "../lib/f\nnew\n"), (None, "new\nx/.env\n")):
-        argv = anyone.command("sh", "-c", script, policy=chosen)
-        done = anyone.host("env", "-C", anyone.work / name / "p", *argv)
+        done = anyone.sh(script, policy=chosen, cwd=anyone.work / name / "p")
         assert done.stdout == seen, done.stderr
