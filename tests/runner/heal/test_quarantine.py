@@ -7,6 +7,8 @@ import pytest
 
 from sandbox_runner.host import evidence
 from sandbox_runner.plan.heal import MAX_REBUILDS
+from support.gateway import Gateway
+from support.gateway import policy as gateway_policy
 from support.origin import Origin
 from support.sandbox import SANDBOX_GATEWAY, account
 
@@ -187,3 +189,21 @@ def test_a_rewritten_manifest_is_found_by_the_hash_that_the_run_gave(saved, tmp_
     assert evidence.verify(str(copy), digest) == []
     rewrite_with_manifest(copy, "changes.json")
     assert evidence.verify(str(copy), digest) == [f"manifest.json does not have the hash {digest}"]
+
+
+@pytest.mark.parametrize(
+    ("own", "ceiling", "ending"),
+    [
+        ("log", "log", (0, 0)),
+        ("log", "quarantine", (123, 1)),
+        ("rebuild", "quarantine", (123, 1)),
+    ],
+)
+def test_a_shared_gateways_stricter_response_applies(user, own, ceiling, ending):
+    with Gateway(user.base / "gateway", gateway_policy(on_violation=ceiling)) as gateway:
+        done = user.sh(
+            "curl -s https://unlisted.example.com/; true",
+            policy={"on-violation": own},
+            flags=["--gateway", gateway.address],
+        )
+    assert (done.returncode, len(folders(user))) == ending, done.stderr
