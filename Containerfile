@@ -1,4 +1,4 @@
-# The image of the gateway and the relay, and the base of an agent's own.
+# The image of the gateway and the sidecar, and the base of an agent's own.
 #   docker build -f Containerfile -t sandbox-gateway .
 FROM debian:bookworm-slim AS build
 RUN apt-get update && apt-get install -y --no-install-recommends \

@@ -75,18 +75,11 @@ def test_another_spelling_gives_the_same_seal(old, new):
     assert seal_of(CLEAN.replace(old, new)) == seal_of(CLEAN)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("text", [CLEAN, json.dumps(yaml.safe_load(CLEAN), indent="\t")])
 def test_another_encoding_gives_the_same_seal(tmp_path, text, encoding):
     (tmp_path / "p").write_text(text, encoding)
     assert load_policy(tmp_path / "p", workdir="/project").digest == seal_of(CLEAN)
-
-
-def test_utf_16_is_refused_with_the_fix(tmp_path):
-    (tmp_path / "p").write_text(CLEAN, "utf-16")
-    with pytest.raises(PolicyError) as caught:
-        load_policy(tmp_path / "p")
-    assert (caught.value.line, caught.value.fix) == (1, "save it as UTF-8")
 
 
 @pytest.mark.parametrize(

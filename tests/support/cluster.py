@@ -4,7 +4,7 @@ import contextlib
 from datetime import timedelta
 
 from sandbox_certs.authority import Authority
-from sandbox_gateway.link.remote import Relay
+from sandbox_gateway.link.remote import RemoteLink
 from sandbox_policy.load.loader import load_policy
 from support.gateway import Gateway, request_through
 
@@ -36,7 +36,7 @@ class Cluster(contextlib.ExitStack):
     def attach(self, name, digest=None, **options):
         cert, key = self.identity(name, **options)
         address, ca = f"127.0.0.1:{self.gateway.remote_port}", self.gateway.ca_file
-        relay = Relay(address, ca=ca, cert=cert, key=key, on_refusal=self.refusals.append)
+        relay = RemoteLink(address, ca=ca, cert=cert, key=key, on_refusal=self.refusals.append)
         self.callback(relay.close)
         relay.setup = relay.attach(digest or self.digest, ("127.0.0.1", 0), etc="/trust")
         return relay

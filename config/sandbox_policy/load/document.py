@@ -4,6 +4,7 @@ Every scalar stays text, and the model decides what it means. So `no`, `~` and `
 silently a boolean, a null and 1.1.
 """
 
+import json
 import re
 from typing import Any
 
@@ -28,7 +29,7 @@ _ALIASED = 1_000_000
 
 def decode(data: bytes, name: str) -> str:
     try:
-        return data.decode("utf-8-sig")
+        return data.decode(json.detect_encoding(data))  # YAML 1.2 section 5.2 has the same rule.
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise PolicyError("the file is not UTF-8 text", "save it as UTF-8", name, line) from None

@@ -209,9 +209,6 @@ class RemoteLink:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-Relay = RemoteLink  # Until its importers have the new name.
-
-
 async def _splice(near: _Streams, far: _Streams) -> None:
     await asyncio.gather(_pump(near[0], far[1]), _pump(far[0], near[1]))
 

@@ -29,7 +29,7 @@ class Job(NamedTuple):
     unused: Collection[socket.socket]  # Others' listeners, which it must not keep open.
 
 
-class Supervisor:
+class Processes:
     def __init__(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED | {_HURRY})
         self._lifeline, self._held = os.pipe()

@@ -26,7 +26,7 @@ from sandbox_gateway.serve.control import LOG_FIX
 from sandbox_gateway.serve.counters import Row
 from sandbox_gateway.serve.gateway import Gateway
 from sandbox_gateway.serve.listeners import show, tcp_listeners, unix_listener
-from sandbox_gateway.serve.processes import Job, Supervisor, say
+from sandbox_gateway.serve.processes import Job, Processes, say
 from sandbox_gateway.serve.worker import OWN_ID, Post, work
 from sandbox_policy.decider import Decider
 from sandbox_policy.errors import PolicyError
@@ -52,7 +52,7 @@ def serve(args: argparse.Namespace) -> int:
 
         gateway.store = ValkeyStore(args.valkey)
 
-    supervisor = Supervisor()  # From here on a signal waits, so that we always clean up.
+    processes = Processes()  # From here on a signal waits, so that we always clean up.
     with contextlib.ExitStack() as stack:
 
         @functools.cache
@@ -76,18 +76,18 @@ def serve(args: argparse.Namespace) -> int:
             name = f"worker {number}"
             ended = functools.partial(log.ended, name, post.row)
             unused = [*_sockets(posts) - _sockets([post]), *([admin] if admin else [])]
-            supervisor.start(Job(name, functools.partial(work, gateway, post), ended, unused))
+            processes.start(Job(name, functools.partial(work, gateway, post), ended, unused))
         if admin:
-            supervisor.start(_admin_job(admin, posts, log))
+            processes.start(_admin_job(admin, posts, log))
         _announce(args, policy, posts[0], admin, ca_file)
         print(f"{address}\n", end="", flush=True)  # One write: the log may share stdout.
 
-        supervisor.run()
+        processes.run()
         say("draining")
         for sock in _sockets(posts):  # Our copies would keep the ports open, unanswered.
             sock.close()
-        supervisor.stop(lambda name: name != _ADMIN, args.drain + _GRACE)
-        supervisor.stop(lambda name: name == _ADMIN, _GRACE)
+        processes.stop(lambda name: name != _ADMIN, args.drain + _GRACE)
+        processes.stop(lambda name: name == _ADMIN, _GRACE)
         return log.close()
 
 

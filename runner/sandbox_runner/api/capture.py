@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
+from sandbox_gateway.link.wire import Message
 from sandbox_runner.host.streams import pipe, ready
-from sandbox_runner.inside.wire import Message
 from sandbox_runner.run.commands import Request, Stream
 from sandbox_runner.run.supervisor import Supervisor
 

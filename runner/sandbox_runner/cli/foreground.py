@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from sandbox_gateway.link.wire import Message
 from sandbox_runner.cli.messages import Console
 from sandbox_runner.host import streams
-from sandbox_runner.inside.wire import Message
 from sandbox_runner.run.commands import Request, Stream, Whom
 from sandbox_runner.run.supervisor import Supervisor
 

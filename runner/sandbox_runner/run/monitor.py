@@ -7,7 +7,6 @@ ends the sandbox. So a violation or the time limit ends one that no caller is at
 import collections
 import os
 import select
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -239,14 +238,9 @@ class Monitor:
         except LinkError as error:
             if not self.gateway_lost:
                 self.gateway_lost = True
-                self._hang_up()
+                self._link.hang_up()
                 self._tell.say(f"{error.cause}, so the sandbox has lost its network")
                 self._note("gateway", "deny", error.cause, domain="network")
-
-    def _hang_up(self) -> None:
-        """A gateway that is only stuck must not wake up and serve a sandbox that we cannot cut."""
-        with suppress(OSError), socket.socket(fileno=os.dup(self._link.fileno())) as channel:
-            channel.shutdown(socket.SHUT_RDWR)
 
     def _respond(self, event: Event) -> None:
         if event.get("decision") != "deny" or event.get("probe"):

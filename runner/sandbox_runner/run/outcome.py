@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from sandbox_runner.plan import exits
 
 if TYPE_CHECKING:
-    from sandbox_runner.inside.wire import Message
+    from sandbox_gateway.link.wire import Message
     from sandbox_runner.workspace.tree import Tree
 
 VERSION = 1

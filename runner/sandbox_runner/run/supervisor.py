@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from sandbox_gateway.link import client as links
 from sandbox_policy.sealed import Policy
@@ -25,8 +25,10 @@ from sandbox_runner.run.log import RunLog
 from sandbox_runner.run.monitor import Listeners, Monitor
 from sandbox_runner.run.outcome import Outcome
 from sandbox_runner.runtimes.interface import Plan
-from sandbox_runner.workspace.snapshot import Snapshot
 from sandbox_runner.workspace.tree import Tree, prepare
+
+if TYPE_CHECKING:
+    from sandbox_runner.workspace.snapshot import Snapshot
 
 _CHECKLIST_SECONDS = 600  # The probes give up sooner. This is for an init that never answers.
 
@@ -36,7 +38,7 @@ class Options(NamedTuple):
     audit_log: str | None = None
     keep_log: bool = False  # With no `audit_log`, keep one if something was refused.
     protect: Sequence[str] = ()  # The caller's own files, which the sandbox must not see.
-    base: Snapshot | None = None
+    base: "Snapshot | None" = None
     # With any of the rest, the command works on a copy.
     throwaway: bool = False
     patch: BinaryIO | None = None

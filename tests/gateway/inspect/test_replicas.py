@@ -16,7 +16,7 @@ import valkey
 
 from sandbox_certs.authority import Authority
 from sandbox_gateway.inspect.budget import MemoryLedger
-from sandbox_gateway.link.remote import Relay
+from sandbox_gateway.link.remote import RemoteLink
 from sandbox_gateway.sandbox.valkey import KEY_PREFIX, ValkeyStore
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.load.loader import load_policy
@@ -74,7 +74,9 @@ class Replica(contextlib.ExitStack):
         gateway = Gateway(folder, policy(inference=inference), env=backend.env, **flags)
         self.gateway, self.backend = self.enter_context(gateway), backend
         address = f"127.0.0.1:{gateway.remote_port}"
-        self.relay = Relay(address, ca=gateway.ca_file, cert=cert, key=key, on_refusal=lambda _: 0)
+        self.relay = RemoteLink(
+            address, ca=gateway.ca_file, cert=cert, key=key, on_refusal=lambda _: 0
+        )
         self.callback(self.relay.close)
         digest = load_policy(gateway.policy, workdir=str(folder)).digest
         self.relay.attach(digest, ("127.0.0.1", 0), etc="/trust")

@@ -22,6 +22,8 @@ READ_ONLY_MOUNTS = (
 HOME_MOUNTED = (
     "sandbox_runner.plan.layout",
     """
+    import os
+
     def granted(*arguments, real=granted, **options):
         yield from real(*arguments, **options)
         yield Mount("bind", os.environ["HOME"], os.environ["HOME"])

@@ -11,7 +11,7 @@ from sandbox_policy.paths import Pattern
 from sandbox_policy.rules import REFUSING, Rule, covers_host
 from sandbox_policy.sealed import Policy
 from sandbox_policy.trie import Trie
-from sandbox_runner.cli.refused.risks import way_out
+from sandbox_tools.authoring.risks import way_out
 from sandbox_tools.authoring.samples import Sampler
 
 # Features with which the provider calls a host of the sandbox's choosing.

@@ -18,10 +18,10 @@ from sandbox_policy.ports import service
 from sandbox_policy.rules import METHODS, REFUSING, Rule, parse_rule, rule_for
 from sandbox_policy.sealed import Policy
 from sandbox_runner.cli.refused.folding import generalise
-from sandbox_runner.cli.refused.risks import way_out
 from sandbox_runner.cli.refused.summary import remedy, subject
 from sandbox_runner.plan.heal import is_refusal
 from sandbox_tools.authoring.document import Noted
+from sandbox_tools.authoring.risks import way_out
 from sandbox_tools.authoring.samples import Sample
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from sandbox_policy.paths import Pattern, within
 from sandbox_policy.ports import policy_ports
 from sandbox_policy.sealed import Policy
 from sandbox_tools.kube.run import HOME
@@ -39,12 +40,13 @@ def _filesystem(policy: Policy) -> Iterator[Fault]:
     for key in ("home", "devices"):
         if getattr(files, key):
             yield ("filesystem", key), "a pod gets nothing from its node", "remove it"
-    for path in files.write:
-        if {"*", "?"} & set(path) or any(within(path, r) or within(r, path) for r in _RESERVED):
+    for entry in map(Pattern, files.write):
+        path = entry.text
+        if entry.parts or any(within(path, r) or within(r, path) for r in _RESERVED):
             fix = "name a plain directory, such as `.`"
             yield ("filesystem", "write"), f"{path} cannot be a volume", fix
-    for path in files.read:
-        if any(within(path, writable) for writable in (*files.write, *SCRATCH)):
+    for path in (Pattern(entry).text for entry in files.read):
+        if any(Pattern(writable).covers(path) for writable in (*files.write, *SCRATCH)):
             fix = "move it out of the writable directory in the image"
             yield ("filesystem", "read"), f"a pod cannot keep {path} read-only", fix
 
@@ -68,7 +70,3 @@ def _network(policy: Policy) -> Iterator[Fault]:
     for place, source in keys:
         if not source.env:
             yield place, "the gateway's pod has no key file or command", "use `key: {env: NAME}`"
-
-
-def within(path: str, directory: str) -> bool:
-    return f"{path}/".startswith(directory.rstrip("/") + "/")

@@ -2,7 +2,8 @@
 
 import math
 
-from sandbox_tools.kube.enforceable import SCRATCH, within
+from sandbox_policy.paths import Pattern, within
+from sandbox_tools.kube.enforceable import SCRATCH
 from sandbox_tools.kube.run import (
     LINK_PORT,
     POLICY_DIR,
@@ -21,7 +22,8 @@ START_SECONDS = 900  # For scheduling and pulling, on top of the policy's time l
 
 
 def job(run: Run) -> list[Manifest]:
-    limits, write = run.policy.process.limits, run.policy.filesystem.write
+    limits = run.policy.process.limits
+    write = [Pattern(entry).text for entry in run.policy.filesystem.write]
     writable = [
         path
         for path in write
