@@ -52,7 +52,7 @@ class Authority:
     @classmethod
     def create(cls, directory: str | os.PathLike[str]) -> Self:
         """The CA in `directory`, made first if there is none. An existing one is only read."""
-        from sandbox_certs.stored import load_or_create
+        from sandbox_certs.stored import load_or_create  # noqa: PLC0415
 
         def new() -> tuple[bytes, bytes]:
             made = cls.ephemeral()
@@ -63,7 +63,7 @@ class Authority:
 
     def key_file(self) -> bytes:
         """The contents of `ca.key`."""
-        from sandbox_certs.stored import KEY_HEADER
+        from sandbox_certs.stored import KEY_HEADER  # noqa: PLC0415
 
         return KEY_HEADER + _key_pem(self._key)
 

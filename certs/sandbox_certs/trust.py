@@ -58,7 +58,7 @@ def trust_files(ca: x509.Certificate, etc: str = "/etc", public: bool = False) -
     for name in _CHROMIUMS:
         files[f"{name}/policies/managed/sandbox-gateway.json"] = json.dumps(chromium).encode()
     with contextlib.suppress(ImportError):  # Python can be built without sqlite3.
-        from sandbox_certs.nss import nss_database
+        from sandbox_certs.nss import nss_database  # noqa: PLC0415
 
         files["pki/nssdb/cert9.db"] = nss_database(ca)  # A run copies it to ~/.pki/nssdb.
     return {f"{etc}/{path}": data for path, data in files.items()}

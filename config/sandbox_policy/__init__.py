@@ -7,7 +7,6 @@ take it. `trie` decides among the rules, as `scan` does slowly. Only `loader` re
 only it and `model` import YAML and pydantic, so each name below is imported on first use.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -17,10 +16,16 @@ if TYPE_CHECKING:
     from sandbox_policy.sealed import Policy
 
 __all__ = ["Decider", "Policy", "PolicyError", "load_policy", "parse_policy", "policy_from_dict"]
-_MODULES = {"Decider": "decider", "Policy": "sealed", "PolicyError": "errors"}
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'load.loader')}"), name)
+    from sandbox_policy import decider, errors, sealed  # noqa: PLC0415
+
+    light = {"Decider": decider.Decider, "Policy": sealed.Policy, "PolicyError": errors.PolicyError}
+    if name in light:
+        return light[name]
+    from sandbox_policy.load import loader  # noqa: PLC0415
+
+    return getattr(loader, name)

@@ -48,7 +48,7 @@ def literal(path: str) -> str:
 def _compatible(path: str) -> str:
     if path.isascii():
         return path
-    from unicodedata import normalize
+    from unicodedata import normalize  # noqa: PLC0415
 
     return normalize("NFKC", path)  # Full-width dots and slashes become plain ones.
 

@@ -158,7 +158,7 @@ def _known(name: str) -> str:
     names = ALLOWED.union(CHECKED, PROBED, NEVER, OTHERS)
     if name in names:
         return name
-    import difflib
+    import difflib  # noqa: PLC0415
 
     near = difflib.get_close_matches(name, names, 1)
     raise PolicyError(

@@ -63,13 +63,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A locale may lack a log's characters.
     words = sys.argv[1:] if argv is None else argv
     if "_ARGCOMPLETE" in os.environ:
-        import argcomplete
+        import argcomplete  # noqa: PLC0415
 
         argcomplete.autocomplete(build_parser(os.environ.get("COMP_LINE", "").split()[1:]))
     parser = build_parser(words)
     args = parser.parse_args(words)
     if args.version:
-        from importlib.metadata import version
+        from importlib.metadata import version  # noqa: PLC0415
 
         print(f"sandbox-gateway {version('sandbox-gateway')}")
         return 0

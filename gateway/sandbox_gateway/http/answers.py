@@ -4,7 +4,8 @@ import json
 from urllib.parse import quote
 
 from sandbox_gateway.http.framing import Reply, is_git, standard
-from sandbox_gateway.http.messages import Event, Failure, Headers, Refusal
+from sandbox_gateway.http.messages import Failure, Headers, Refusal
+from sandbox_gateway.link.events import Event
 
 ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 _MODEL_STATUS = {403: "PERMISSION_DENIED", 429: "RESOURCE_EXHAUSTED"}
@@ -56,12 +57,14 @@ def answer(refusal: Refusal, event: Event, asked: Headers) -> tuple[Reply, bytes
 
 
 def _body(refusal: Refusal, event: Event, message: str, retry: bool) -> bytes:
-    body: Event = {"error": message}  # Package managers print this key if it is a string.
+    body: dict[str, object] = {
+        "error": message
+    }  # Package managers print this key if it is a string.
     if event["domain"] == "inference":  # The model SDKs all read this shape.
         kind = "api_error" if retry else "permission_error"
         status = _MODEL_STATUS.get(refusal.status, "UNAVAILABLE" if retry else "INVALID_ARGUMENT")
         error = {"type": kind, "code": refusal.status, "status": status, "message": message}
         body = {"type": "error", "error": error}
-    body |= {key: event[key] for key in ("method", "url", "hint") if key in event}
+    body |= {key: event.get(key) for key in ("method", "url", "hint") if key in event}
     body |= {"reason": refusal.reason, "rule": event.get("rule"), "retry": retry}
     return json.dumps(body).encode() + b"\n"

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
 
+from sandbox_gateway.link.events import Event
 from sandbox_policy.canonical import DEFAULT_PORTS, join_authority
 from sandbox_policy.sealed import NetworkLimits
 
 Headers = list[tuple[bytes, bytes]]
-Event = dict[str, Any]
 
 
 class Request:

@@ -6,7 +6,8 @@ import re
 from typing import Final
 
 from sandbox_gateway.http.framing import Fields, malformed
-from sandbox_gateway.http.messages import Event, Refusal, Request, Target, origin, over
+from sandbox_gateway.http.messages import Refusal, Request, Target, origin, over
+from sandbox_gateway.link.events import Event
 from sandbox_policy.canonical import canonical_path, split_authority
 from sandbox_policy.ceiling import Bounded, refuses
 from sandbox_policy.errors import UrlError
@@ -96,7 +97,7 @@ def decide(policy: Bounded, request: Request, fields: Fields) -> list[Decision]:
     if refuses(decisions[-1]):
         raise _denied(decisions[-1], request)
     if request.length != 0 and method in BODILESS:
-        event = {"domain": decisions[0].domain}
+        event: Event = {"domain": decisions[0].domain}
         raise Refusal(f"a {method} request may not carry a body", event=event)
     return decisions
 

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from sandbox_gateway.http.messages import Event, Refusal, Request
+from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.inspect.budget import Answer, Ledger, reserve
 from sandbox_gateway.inspect.cost import Cost
 from sandbox_gateway.inspect.document import fields, fold, parse, quote, read_plain
 from sandbox_gateway.inspect.features import Findings
 from sandbox_gateway.inspect.threads import SMALL, in_thread
 from sandbox_gateway.inspect.usage import Meter
+from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.inspection import Body
 from sandbox_policy.sealed import Backend, Budget
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from sandbox_gateway.http.messages import Event, Headers, Refusal, Request
+from sandbox_gateway.http.messages import Headers, Refusal, Request
 from sandbox_gateway.inspect import credentials, threads
 from sandbox_gateway.inspect.coding import CodingError, Decoder, take_decoder
 from sandbox_gateway.inspect.inference import Call
 from sandbox_gateway.inspect.scrub import Patterns, Scrubber, patterns_for
+from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.inspection import Body, Inspection
 from sandbox_policy.errors import PolicyError
 
@@ -80,11 +81,11 @@ class Inspected(Inspection):
 
     async def _check_option(self, rule: Rule, request: Request, body: Body) -> None:
         if rule.tools:
-            from sandbox_gateway.inspect.mcp import check
+            from sandbox_gateway.inspect.mcp import check  # noqa: PLC0415
         elif rule.refs:
-            from sandbox_gateway.inspect.git import check
+            from sandbox_gateway.inspect.git import check  # noqa: PLC0415
         elif rule.graphql:
-            from sandbox_gateway.inspect.graphql import check
+            from sandbox_gateway.inspect.graphql import check  # noqa: PLC0415
         else:
             return
         try:

@@ -40,7 +40,7 @@ class Key:
     def keep_from(self, writable: Sequence[str]) -> None:
         """Raise if one more sandbox could change the command. Its folders stay out of PATH."""
         if self._source.command:
-            from sandbox_gateway.inspect.key_command import check, without
+            from sandbox_gateway.inspect.key_command import check, without  # noqa: PLC0415
 
             path = without(self._path, self._writable)
             check(self._source.command, {**self._environ, "PATH": path}, writable)
@@ -69,7 +69,7 @@ class Key:
             return os.fsencode(self._environ[source.env])
         if source.file is not None:
             return _read_file(source.file)
-        from sandbox_gateway.inspect.key_command import run
+        from sandbox_gateway.inspect.key_command import run  # noqa: PLC0415
 
         environ = {**self._environ, "PATH": self._path}
         return await asyncio.to_thread(run, source.command, environ, self._writable)
@@ -103,7 +103,7 @@ class Keys:
 
     def keep_from(self, sandbox: Policy) -> None:
         """Raise if a sandbox with a policy of its own could get at one of these keys."""
-        from sandbox_gateway.inspect.key_command import within
+        from sandbox_gateway.inspect.key_command import within  # noqa: PLC0415
 
         files = sandbox.filesystem
         hidden = {*files.absent, *(source.file for source in sandbox.keys)}

@@ -60,7 +60,7 @@ class Inspector:
         guarded = any(each.rule and each.rule.guarded for each in decisions)
         if not (is_call or credentials or echoes or guarded):
             return None
-        from sandbox_gateway.inspect.inspected import Inspected
+        from sandbox_gateway.inspect.inspected import Inspected  # noqa: PLC0415
 
         call = self._call(decisions) if is_call else None
         backend = decisions[-1].backend
@@ -96,8 +96,8 @@ class Inspector:
         return found + [(item, item, None) for item in named[-1] if len(named) > 1]
 
     def _call(self, decisions: list[Decision]) -> Call:
-        from sandbox_gateway.inspect.budget import MemoryLedger
-        from sandbox_gateway.inspect.inference import Account, Call
+        from sandbox_gateway.inspect.budget import MemoryLedger  # noqa: PLC0415
+        from sandbox_gateway.inspect.inference import Account, Call  # noqa: PLC0415
 
         backends = [each.backend for each in decisions if each.backend]
         if len(backends) != len(decisions) or backends[0].api != backends[-1].api:

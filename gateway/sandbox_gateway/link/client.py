@@ -31,6 +31,7 @@ from sandbox_gateway.link.wire import LinkError as LinkError
 from sandbox_gateway.link.wire import Message, Unreachable
 
 if TYPE_CHECKING:
+    from sandbox_gateway.link.events import Event
     from sandbox_gateway.link.messages import Attach, RemoteAttach, Setup
     from sandbox_policy.sealed import Policy
 
@@ -62,7 +63,7 @@ class Attached(NamedTuple):
 
 def listeners_for(policy: Policy) -> list[Listener]:
     """The sockets that a run makes for its gateway."""
-    from sandbox_policy.ports import policy_ports
+    from sandbox_policy.ports import policy_ports  # noqa: PLC0415
 
     ports, loopback_ports = policy_ports(policy)
     # 80 and 443 always listen, so that a refusal there can say why.
@@ -99,8 +100,8 @@ class Link:
         self.lost = "the gateway has stopped", _LOST  # What a hang-up means, and its fix.
         self._sock = sock
         self._inbox = wire.Inbox()
-        self._refusals: list[Message] = []
-        self._waiting: list[Message] = []
+        self._refusals: list[Event] = []
+        self._waiting: list[Event] = []
         self._replies: dict[str, Message] = {}
         self._error: LinkError | None = None
 
@@ -119,7 +120,7 @@ class Link:
         audit_fd: int | None = None,
     ) -> None:
         """Hand everything over without waiting. Close your copies of the listeners afterwards."""
-        from sandbox_policy.sealed import to_json
+        from sandbox_policy.sealed import to_json  # noqa: PLC0415
 
         fds = [sock if isinstance(sock, int) else sock.fileno() for sock in listeners.values()]
         message: Attach = {
@@ -154,7 +155,7 @@ class Link:
         """End the session. Returns the closing hash of the gateway's chain, or "" with no log."""
         return str(self._call("detach")["hash"])
 
-    def refusals(self) -> list[Message]:
+    def refusals(self) -> list[Event]:
         """The refusal events that have arrived. It never blocks.
 
         Call it after the methods above too: they keep the events that come while they wait.
@@ -166,7 +167,7 @@ class Link:
         events, self._refusals = self._refusals, []
         return events
 
-    def waiting(self) -> list[Message]:
+    def waiting(self) -> list[Event]:
         """New requests that wait for approval (`approval`, `method`, `url`), once read."""
         events, self._waiting = self._waiting, []
         return events

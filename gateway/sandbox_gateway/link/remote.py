@@ -23,8 +23,9 @@ from sandbox_gateway.link.client import (
     Attached,
     Link,
 )
+from sandbox_gateway.link.events import Event
 from sandbox_gateway.link.messages import RemoteAttach
-from sandbox_gateway.link.wire import LinkError, Message, Unreachable
+from sandbox_gateway.link.wire import LinkError, Unreachable
 
 _PATIENCE = 30.0
 _FIX = "check that the gateway runs, and that its CA and --client-ca match this sandbox's files"
@@ -44,7 +45,7 @@ class RemoteLink:
         ca: _Path,
         cert: _Path,
         key: _Path,
-        on_refusal: Callable[[Message], None] = lambda event: None,
+        on_refusal: Callable[[Event], None] = lambda event: None,
     ) -> None:
         host, _, port = address.rpartition(":")
         self.port = 0  # The local proxy's, once attached.

@@ -37,7 +37,7 @@ def _through_libc(
     actions: Sequence[tuple[Any, ...]],
     defaults: Collection[int],
 ) -> int:
-    import ctypes
+    import ctypes  # noqa: PLC0415
 
     libc = ctypes.CDLL(None)
 

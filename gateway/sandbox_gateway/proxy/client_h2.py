@@ -12,8 +12,9 @@ from hyperframe.frame import GoAwayFrame
 
 from sandbox_gateway.http.answers import answer
 from sandbox_gateway.http.framing import Fields, Reply, is_git, malformed, sort_fields, well_formed
-from sandbox_gateway.http.messages import Event, Headers, Refusal, Target, origin, over
+from sandbox_gateway.http.messages import Headers, Refusal, Target, origin, over
 from sandbox_gateway.http.screen import METHOD, URL
+from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.h2_connection import Multiplexer, Stream, pairs
 from sandbox_gateway.proxy.h2_workarounds import leave_length_unchecked
 from sandbox_gateway.proxy.pipeline import Exchange, Pipeline

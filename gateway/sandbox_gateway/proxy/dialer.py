@@ -76,7 +76,7 @@ class Dialer:
     ) -> tuple[socket.socket, bytes | None]:
         parent = None
         if self._has_parent:
-            from sandbox_gateway.proxy.parent import open_tunnel, parent_for
+            from sandbox_gateway.proxy.parent import open_tunnel, parent_for  # noqa: PLC0415
 
             parent = parent_for(self._environ, scheme, host, port)
         try:
@@ -130,7 +130,7 @@ class Dialer:
 
 async def _connect(addresses: list[str], port: int) -> socket.socket:
     if len(addresses) > 1:
-        from aiohappyeyeballs import start_connection
+        from aiohappyeyeballs import start_connection  # noqa: PLC0415
 
         choices = [(family_of(a), socket.SOCK_STREAM, 0, "", (a, port)) for a in addresses]
         sock = await start_connection(choices, happy_eyeballs_delay=_HEAD_START)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from sandbox_gateway.http.messages import Event, Headers, Request
+    from sandbox_gateway.http.messages import Headers, Request
+    from sandbox_gateway.link.events import Event
     from sandbox_policy.decider import Decision
 
 

@@ -58,7 +58,7 @@ class Intake:
                 if target.fault is not None:
                     self._refuse(target.fault, connected)
                     return
-                from sandbox_gateway.proxy.tunnel import Tunnel
+                from sandbox_gateway.proxy.tunnel import Tunnel  # noqa: PLC0415
 
                 self._leave()
                 Tunnel(pipeline, self.sock, host, target.port, connected)
@@ -177,7 +177,7 @@ class Intake:
                 # kept waiting for this import.
                 await pipeline.loop.connect_accepted_socket(lambda: protocol, self.sock)
                 return
-            import aiofastnet
+            import aiofastnet  # noqa: PLC0415
 
             if context is None:
                 await aiofastnet.connect_accepted_socket(pipeline.loop, lambda: protocol, self.sock)
@@ -191,7 +191,7 @@ class Intake:
             self.sock.close()
             if isinstance(error, ssl.SSLError) and "EOF" not in str(error):
                 reason = f"TLS with the client failed; it may not trust the gateway's CA: {error}"
-                pipeline.verdicts.refuse("tls", reason, violation=False, **self.target.place())
+                pipeline.verdicts.refuse("tls", reason, self.target.place(), violation=False)
         finally:
             pipeline.table.closed(self)
 
@@ -246,7 +246,7 @@ class _Negotiated(asyncio.Protocol):
         tls = transport.get_extra_info("ssl_object")
         protocol: asyncio.Protocol
         if self._h2 or (tls is not None and tls.selected_alpn_protocol() == "h2"):
-            from sandbox_gateway.proxy.client_h2 import ClientH2
+            from sandbox_gateway.proxy.client_h2 import ClientH2  # noqa: PLC0415
 
             protocol = ClientH2(pipeline, target)
         else:
@@ -259,7 +259,7 @@ class _Negotiated(asyncio.Protocol):
 def http1(pipeline: Pipeline, authority: Signer, target: Target) -> ClientH1:
     def connect(transport: asyncio.Transport, place: bytes, head: bytes, early: bytes) -> None:
         """A CONNECT after other requests, or inside TLS. An intake needs a socket: it gets one."""
-        from sandbox_gateway.proxy.tunnel import Bridge
+        from sandbox_gateway.proxy.tunnel import Bridge  # noqa: PLC0415
 
         near, far = socket.socketpair()
         far.setblocking(False)

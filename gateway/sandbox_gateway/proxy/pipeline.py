@@ -10,8 +10,9 @@ from httptools import HttpRequestParser
 
 from sandbox_gateway.http.answers import answer, would_allow
 from sandbox_gateway.http.framing import Fields, Heads, Reply, safe_trailers, well_formed
-from sandbox_gateway.http.messages import Event, Failure, Headers, Refusal, Request, Target, origin
+from sandbox_gateway.http.messages import Failure, Headers, Refusal, Request, Target, origin
 from sandbox_gateway.http.screen import canonical_request, decide
+from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.connections import Connections
 from sandbox_gateway.proxy.inspection import Claims, Inspection
 from sandbox_gateway.proxy.memory import Memory
@@ -144,7 +145,7 @@ class Exchange:
         try:
             request = canonical_request(method, url, fields, length, target, pipeline.policy)
         except Refusal as refusal:
-            known = {"method": method}
+            known: Event = {"method": method}
             if target.host:
                 known["url"] = origin(target.scheme, target.host, target.port)
             self._answer(target.fault or refusal, known)
@@ -190,7 +191,7 @@ class Exchange:
             self.client.send_interim(Reply(100, [], 0))
 
     def _wait(self, data: bytes) -> None:
-        from sandbox_gateway.proxy.backlog import Backlog
+        from sandbox_gateway.proxy.backlog import Backlog  # noqa: PLC0415
 
         self._backlog = Backlog(self, self.pipeline.memory, data)
         self._task = self.pipeline.loop.create_task(self._inspect_and_dial(self._backlog))
@@ -278,7 +279,7 @@ class Exchange:
         if self._admitting:  # It was never let through, and the log must not say that it was.
             reason = f"{why} before the request was admitted"
             self.pipeline.verdicts.refuse(
-                "request", reason, violation=False, **self._describe(self._finish())
+                "request", reason, self._describe(self._finish()), violation=False
             )
         elif self._upgraded:
             self._log(self._finish())
@@ -356,7 +357,7 @@ class Exchange:
         inspection.reply_head(reply.status, headers)
         length = reply.length
         if self._upgraded and inspection.checks_messages:
-            from sandbox_gateway.proxy.websocket import Messages
+            from sandbox_gateway.proxy.websocket import Messages  # noqa: PLC0415
 
             self._messages = Messages(inspection, self.pipeline.memory)
         elif inspection.changes_length and length != 0:

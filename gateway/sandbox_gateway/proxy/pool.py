@@ -76,7 +76,7 @@ class Pool(Upstreams):
 
     async def _open(self, key: Key, h2: bool, unread: bool) -> Upstream:
         """`unread`: a parent proxy must not try to read it as HTTP/1."""
-        import aiofastnet
+        import aiofastnet  # noqa: PLC0415
 
         scheme, host, port = key
         sock, via = await self._dialer.dial(self._policy, self._lookups, scheme, host, port, unread)
@@ -111,7 +111,7 @@ class Pool(Upstreams):
         self._resets.watch(transport)
         early = cast(_Unasked, transport.get_protocol()).data
         if h2_taken:
-            from sandbox_gateway.proxy.upstream_h2 import UpstreamH2
+            from sandbox_gateway.proxy.upstream_h2 import UpstreamH2  # noqa: PLC0415
 
             connection = UpstreamH2(self._memory, key, transport, self._forget)
             self._shared.setdefault(key, []).append(connection)

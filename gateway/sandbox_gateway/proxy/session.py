@@ -7,7 +7,8 @@ import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
-from sandbox_gateway.http.messages import Event, Target, over
+from sandbox_gateway.http.messages import Target, over
+from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.connections import Connections
 from sandbox_gateway.proxy.inspection import Claims
 from sandbox_gateway.proxy.intake import Intake, Signer, http1
@@ -49,7 +50,7 @@ class Session:
         quiet_hang_ups(loop)
         memory, resets, pool = Memory(policy.limits), Resets(loop), Upstreams()
         if dialer is not None:
-            from sandbox_gateway.proxy.pool import Pool
+            from sandbox_gateway.proxy.pool import Pool  # noqa: PLC0415
 
             pool = Pool(dialer, policy, memory, resets)
         self._authority = authority

@@ -6,7 +6,8 @@ import asyncio
 import socket
 
 from sandbox_gateway.http.answers import ESTABLISHED, answer, would_allow
-from sandbox_gateway.http.messages import Event, Failure, Refusal
+from sandbox_gateway.http.messages import Failure, Refusal
+from sandbox_gateway.link.events import Event, Kind
 from sandbox_gateway.proxy.pipeline import Pipeline
 from sandbox_gateway.proxy.sides import say
 from sandbox_gateway.proxy.splice import End
@@ -25,7 +26,7 @@ class Carried:
         pipeline.table.opened(self)
 
     async def _wrap(self, end: End, sock: socket.socket) -> None:
-        import aiofastnet
+        import aiofastnet  # noqa: PLC0415
 
         self._loose.remove(sock)
         await aiofastnet.connect_accepted_socket(self.pipeline.loop, lambda: end, sock)
@@ -92,7 +93,7 @@ class Tunnel(Carried):
         try:
             pipeline.verdicts.check_open()
             if pipeline.verdicts.probing:
-                self._log("tunnel", probe=True)
+                self._log("tunnel", {"probe": True})
                 if connected:
                     say(sock, would_allow(), b"")
                 self.drop()
@@ -100,7 +101,7 @@ class Tunnel(Carried):
             far = await pipeline.pool.tunnel(host, port)
         except Refusal as refusal:
             if isinstance(refusal, Failure):
-                event = self._log("tunnel", error=refusal.reason)
+                event = self._log("tunnel", {"error": refusal.reason})
             else:
                 event = pipeline.verdicts.deny(refusal, "tunnel", self._known)
             if connected:
@@ -109,7 +110,7 @@ class Tunnel(Carried):
             pipeline.verdicts.respond(event)
             return
         self._loose.append(far)
-        self._log("tunnel")
+        self._log("tunnel", {})
         self._open_logged = True
         await self._wrap(self.near, sock)
         await self._wrap(self.far, far)
@@ -117,13 +118,13 @@ class Tunnel(Carried):
             self.near.transport.write(ESTABLISHED)
         self.near.join(self.far)
 
-    def _log(self, kind: str, **learnt: object) -> Event:
-        event = {"kind": kind, "domain": "network", "decision": "allow"}
-        record = {**event, "reason": "listed in network.tunnels", **self._known, **learnt}
+    def _log(self, kind: Kind, learnt: Event) -> Event:
+        event: Event = {"kind": kind, "domain": "network", "decision": "allow"}
+        record: Event = {**event, "reason": "listed in network.tunnels", **self._known, **learnt}
         self.pipeline.verdicts.record(record)
         return record
 
     def drop(self) -> None:
         if self._open_logged and not self._over:
-            self._log("reply", sent=self.near.received, received=self.far.received)
+            self._log("reply", {"sent": self.near.received, "received": self.far.received})
         super().drop()

@@ -1,9 +1,9 @@
 """One sandbox's refusals: their record, and the cut that a violation may bring."""
 
 from collections.abc import Callable
-from typing import Any
 
-from sandbox_gateway.http.messages import Event, Refusal, over
+from sandbox_gateway.http.messages import Refusal, over
+from sandbox_gateway.link.events import Event, Kind
 from sandbox_gateway.proxy.connections import Connections
 from sandbox_policy.ceiling import Bounded
 
@@ -39,13 +39,13 @@ class Verdicts:
     def could_allow(self, host: str) -> bool:
         return not self.is_cut and self.policy.could_allow(host)
 
-    def refuse(self, kind: str, reason: str, *, violation: bool = True, **fields: Any) -> None:
+    def refuse(self, kind: Kind, reason: str, fields: Event, *, violation: bool = True) -> None:
         """Record a refusal of something that gets no HTTP reply, and act on it."""
         self.respond(self.deny(Refusal(reason, violation=violation), kind, fields, status=False))
 
-    def deny(self, refusal: Refusal, kind: str, known: Event, status: bool = True) -> Event:
+    def deny(self, refusal: Refusal, kind: Kind, known: Event, status: bool = True) -> Event:
         """Record a refusal. `respond` must follow, once the client has been told."""
-        event = {"kind": kind, "domain": "network", "decision": "deny", **known}
+        event: Event = {"kind": kind, "domain": "network", "decision": "deny", **known}
         event |= {"reason": refusal.reason, **refusal.event}
         if status:
             event["status"] = refusal.status

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Final
 
-from sandbox_gateway.link.audit.writer import Event
+from sandbox_gateway.link.events import Event
 
 _PERIOD: Final = 3600.0
 _CHAIN, _REQUEST = 250, 200  # Bytes, about: what a writer adds, and an allow without its URL.

@@ -14,10 +14,11 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sandbox_gateway.http.messages import Event, Refusal, Request
+from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.link import wire
 from sandbox_gateway.link.channel import Acceptor, UnixChannel
 from sandbox_gateway.link.client import peer_of
+from sandbox_gateway.link.events import Event
 from sandbox_gateway.link.wire import LinkError, Message
 from sandbox_policy.matching import Decision
 
@@ -56,7 +57,7 @@ class Approvals:
             reason = f"{_MOST_WAITING} requests already wait for approval"
             raise Refusal(reason, 429, violation=False)
         key, patience = os.urandom(4).hex(), asker.patience
-        fields = {"approval": key, "method": request.method, "url": request.url}
+        fields: Event = {"approval": key, "method": request.method, "url": request.url}
         summary = {
             **fields,
             "sandbox": asker.sandbox,
@@ -78,9 +79,9 @@ class Approvals:
         finally:
             del self._waiting[key]
         if not approved:
-            event = {"approval": key, "uid": uid}
+            event: Event = {"approval": key, "uid": uid}
             raise Refusal("a person refused this request", violation=False, event=event)
-        approval = {"kind": "approval", "domain": decision.domain, "decision": "allow"}
+        approval: Event = {"kind": "approval", "domain": decision.domain, "decision": "allow"}
         asker.record({**approval, "reason": "a person approved it", **fields, "uid": uid})
 
     async def _serve(self, sock: socket.socket) -> None:

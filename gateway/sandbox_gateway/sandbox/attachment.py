@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from sandbox_gateway.http.messages import Request, over
-from sandbox_gateway.link.audit.writer import Event, label
+from sandbox_gateway.link.audit.writer import label
+from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.inspection import Claims
 from sandbox_gateway.proxy.intake import Signer
 from sandbox_gateway.proxy.session import Session
@@ -86,8 +87,8 @@ class Attachment:
         )
         gateway.attachments.add(self)
         if tell:
-            ceiling = {"ceiling": gateway.decider.policy.digest} if gateway.decider else {}
-            self.record(note("attach", "the gateway serves this sandbox", **ceiling))
+            ceiling: Event = {"ceiling": gateway.decider.policy.digest} if gateway.decider else {}
+            self.record(note("attach", "the gateway serves this sandbox") | ceiling)
             self.flush()
 
     @property
@@ -156,12 +157,12 @@ class Attachment:
         if news:
             spent = over(self._bounded.limits, "log", "what this sandbox logs in an hour", 429)
             reason = f"{spent.reason}, so its requests are slowed"
-            self.session.verdicts.refuse("limit", reason, violation=False)
+            self.session.verdicts.refuse("limit", reason, {}, violation=False)
 
     def _inspector(self, store: Store | None) -> Claims | None:
         if not self._bounded.needs_inspector():
             return None
-        from sandbox_gateway.inspect.stage import Inspector
+        from sandbox_gateway.inspect.stage import Inspector  # noqa: PLC0415
 
         return Inspector(
             self._bounded,
@@ -173,7 +174,7 @@ class Attachment:
         )
 
     async def _ask(self, request: Request, decision: Decision, body: bytes) -> None:
-        from sandbox_gateway.sandbox.approvals import Asker
+        from sandbox_gateway.sandbox.approvals import Asker  # noqa: PLC0415
 
         asker = Asker(self.id, self._bounded.limits.ask, self.tell, self.record)
         await self._gateway.approvals().ask(asker, request, decision, body)

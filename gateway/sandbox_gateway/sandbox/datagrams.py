@@ -4,8 +4,9 @@ import asyncio
 import socket
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+from sandbox_gateway.link.events import Event, Kind
 from sandbox_gateway.proxy.session import Session
 
 _PER_TURN = 16
@@ -15,7 +16,7 @@ _PER_WINDOW = 100  # Each domain's violations, and apart from them the rest, so 
 
 
 class Datagrams:
-    kind: str  # Of its events.
+    kind: Kind  # Of its events.
 
     def __init__(self, sock: socket.socket, session: Session, wait: Callable[[], float]) -> None:
         """`wait` is above 0 while the sandbox is past its allowance of log."""
@@ -43,7 +44,7 @@ class Datagrams:
             return
         self._counts[group] += 1
         self._recent.add(key)
-        self.session.verdicts.refuse(self.kind, reason, violation=violation, **fields)
+        self.session.verdicts.refuse(self.kind, reason, cast(Event, fields), violation=violation)
 
     def catch_up(self) -> None:
         """Handle all that is queued. What comes later is no repeat of it."""
@@ -64,7 +65,7 @@ class Datagrams:
         self._counts.clear()
         if unlogged:
             reason = f"{unlogged} more were refused in the same second"
-            self.session.verdicts.refuse(self.kind, reason, violation=False, count=unlogged)
+            self.session.verdicts.refuse(self.kind, reason, {"count": unlogged}, violation=False)
 
     def _read(self, most: int) -> None:
         for _ in range(most):

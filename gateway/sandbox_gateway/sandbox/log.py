@@ -2,7 +2,8 @@
 
 import asyncio
 
-from sandbox_gateway.link.audit.writer import AuditWriter, Event
+from sandbox_gateway.link.audit.writer import AuditWriter
+from sandbox_gateway.link.events import Event, Kind
 
 DELAY = 0.05  # The longest that an event waits in memory, and so the most that a crash loses.
 _RETRY = 0.25
@@ -57,6 +58,6 @@ class BatchedLog:
             self._timer = self._loop.call_later(max(wait, 0), self.flush)
 
 
-def note(kind: str, reason: str, **fields: object) -> Event:
+def note(kind: Kind, reason: str) -> Event:
     """An event about the gateway itself."""
-    return {"kind": kind, "domain": "audit", "decision": "allow", "reason": reason, **fields}
+    return {"kind": kind, "domain": "audit", "decision": "allow", "reason": reason}

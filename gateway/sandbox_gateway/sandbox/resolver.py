@@ -33,8 +33,8 @@ class Resolver(Datagrams):
 
     def answer(self, query: bytes) -> bytes | None:
         # Clients that use the proxy never ask, so most runs never pay for this import.
-        from dnslib import CLASS, QTYPE, RCODE, RR, A, DNSHeader, DNSQuestion, DNSRecord
-        from dnslib.label import DNSBuffer
+        from dnslib import CLASS, QTYPE, RCODE, RR, A, DNSHeader, DNSQuestion, DNSRecord  # noqa: PLC0415
+        from dnslib.label import DNSBuffer  # noqa: PLC0415
 
         if len(query) < 12 or query[2] & 0x80:  # Not a query.
             return None

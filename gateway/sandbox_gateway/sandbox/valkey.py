@@ -69,8 +69,8 @@ class ValkeyStore:
 
     def __init__(self, url: str) -> None:
         try:
-            from valkey import ValkeyError
-            from valkey.asyncio import BlockingConnectionPool, Valkey
+            from valkey import ValkeyError  # noqa: PLC0415
+            from valkey.asyncio import BlockingConnectionPool, Valkey  # noqa: PLC0415
         except ImportError:
             raise PolicyError(
                 "a shared budget store needs the valkey package",

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, cast
 
 from sandbox_certs.authority import Authority
 from sandbox_certs.trust import trust_env, trust_files
-from sandbox_gateway.link.audit.writer import Event
 from sandbox_gateway.link.channel import Channel, UnixChannel
 from sandbox_gateway.link.client import EDGE_ADDRESS, PROXY_PORT
+from sandbox_gateway.link.events import Event
 from sandbox_gateway.link.wire import LinkError
 from sandbox_gateway.sandbox.attachment import Attachment
 from sandbox_gateway.serve.gateway import Gateway
@@ -132,7 +132,7 @@ def _environment(policy: Policy, proxy: str, etc: str, resolves: bool) -> dict[s
     ):
         env[name] = env[name.upper()] = value
     if policy.inference.backends or policy.network.credentials:
-        from sandbox_gateway.inspect.environment import sandbox_env
+        from sandbox_gateway.inspect.environment import sandbox_env  # noqa: PLC0415
 
         env |= sandbox_env(policy)
     return env

@@ -3,7 +3,7 @@
 import mmap
 import time
 
-from sandbox_gateway.link.audit.writer import Event
+from sandbox_gateway.link.events import Event
 
 DOMAINS = ("network", "inference")
 DECISIONS = ("allow", "deny")

@@ -9,14 +9,14 @@ import socket
 
 def main() -> None:
     gc.disable()  # Imports make no garbage, and the run is waiting.
-    import uvloop
+    import uvloop  # noqa: PLC0415
 
-    from sandbox_certs.authority import Authority
-    from sandbox_gateway.link.channel import UnixChannel
-    from sandbox_gateway.link.client import EMBEDDED_FD
-    from sandbox_gateway.serve.control import files_for, serve_run
-    from sandbox_gateway.serve.gateway import Gateway
-    from sandbox_policy.errors import PolicyError
+    from sandbox_certs.authority import Authority  # noqa: PLC0415
+    from sandbox_gateway.link.channel import UnixChannel  # noqa: PLC0415
+    from sandbox_gateway.link.client import EMBEDDED_FD  # noqa: PLC0415
+    from sandbox_gateway.serve.control import files_for, serve_run  # noqa: PLC0415
+    from sandbox_gateway.serve.gateway import Gateway  # noqa: PLC0415
+    from sandbox_policy.errors import PolicyError  # noqa: PLC0415
 
     gc.freeze()
     gc.enable()

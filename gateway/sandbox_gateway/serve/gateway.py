@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sandbox_certs.authority import Authority
-from sandbox_gateway.link.audit.writer import Event
+from sandbox_gateway.link.events import Event
 from sandbox_gateway.sandbox.log import BatchedLog
 from sandbox_policy.decider import Decider
 from sandbox_policy.sealed import Policy, from_json
@@ -48,21 +48,21 @@ class Gateway:
 
     async def load_keys(self, policy: Policy) -> None:
         if policy.keys:
-            from sandbox_gateway.inspect.keys import Keys
+            from sandbox_gateway.inspect.keys import Keys  # noqa: PLC0415
 
             self.keys = Keys(policy)
             await self.keys.load()
 
     def dialer(self) -> Dialer:
         if self._dialer is None:
-            from sandbox_gateway.proxy.dialer import Dialer
+            from sandbox_gateway.proxy.dialer import Dialer  # noqa: PLC0415
 
             self._dialer = Dialer(os.environ)
         return self._dialer
 
     def approvals(self) -> Approvals:
         if self._approvals is None:
-            from sandbox_gateway.sandbox.approvals import Approvals
+            from sandbox_gateway.sandbox.approvals import Approvals  # noqa: PLC0415
 
             self._approvals = Approvals()
         return self._approvals

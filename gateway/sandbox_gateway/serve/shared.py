@@ -48,7 +48,7 @@ def serve(args: argparse.Namespace) -> int:
     gateway.policy, gateway.decider = policy, Decider(policy)
     asyncio.run(gateway.load_keys(policy))
     if args.valkey:
-        from sandbox_gateway.sandbox.valkey import ValkeyStore
+        from sandbox_gateway.sandbox.valkey import ValkeyStore  # noqa: PLC0415
 
         gateway.store = ValkeyStore(args.valkey)
 
@@ -117,7 +117,7 @@ def _posts(
     admin = tcp_listeners("--admin", args.admin) if args.admin else []
     remote = None
     if args.remote:
-        from sandbox_gateway.serve.remote import remote_context
+        from sandbox_gateway.serve.remote import remote_context  # noqa: PLC0415
 
         context = remote_context(gateway.authority, args.client_ca)
         remote = tcp_listeners("--remote", args.remote)[0], context
@@ -137,7 +137,7 @@ def _listen_store(gateway: Gateway) -> Store | None:
     """Every worker's --listen clients draw on one budget, which outlives a worker."""
     if gateway.store or not (gateway.policy and gateway.policy.inference.backends):
         return None
-    from sandbox_gateway.sandbox.shared_budget import WorkersLedger
+    from sandbox_gateway.sandbox.shared_budget import WorkersLedger  # noqa: PLC0415
 
     ledger = WorkersLedger()
     return lambda sandbox: ledger
@@ -152,7 +152,7 @@ def _sockets(posts: list[Post]) -> set[socket.socket]:
 
 def _admin_job(listener: socket.socket, posts: list[Post], log: "_ParentLog") -> Job:
     async def main(stop: asyncio.Event, hurry: asyncio.Event) -> None:
-        from sandbox_gateway.serve.admin import serve_admin  # aiohttp, in this process alone.
+        from sandbox_gateway.serve.admin import serve_admin  # aiohttp, in this process alone.  # noqa: PLC0415
 
         await serve_admin(listener, [post.row for post in posts], stop)
 

@@ -48,7 +48,7 @@ async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio
         gateway.count = post.row.count
     acceptors = [Acceptor(post.control, lambda sock: _serve_local(gateway, sock))]
     if post.remote:
-        from sandbox_gateway.serve.remote import Remotes
+        from sandbox_gateway.serve.remote import Remotes  # noqa: PLC0415
 
         acceptors.append(Acceptor(post.remote[0], Remotes(gateway, post.remote[1]).serve))
     if post.listen:

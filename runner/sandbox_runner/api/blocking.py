@@ -9,6 +9,7 @@ from contextlib import closing
 from typing import Any, NamedTuple, Self
 
 from sandbox_gateway.link.client import LinkError
+from sandbox_gateway.link.events import Event
 from sandbox_policy.builtin import builtin_policy
 from sandbox_policy.errors import printable
 from sandbox_policy.sealed import MIB, Policy
@@ -18,7 +19,6 @@ from sandbox_runner.plan.exits import TIMED_OUT, exit_code
 from sandbox_runner.run.monitor import Listeners, Monitor
 from sandbox_runner.run.outcome import Outcome, cannot_start
 from sandbox_runner.run.supervisor import Options, Supervisor
-from sandbox_runner.runtimes.interface import Event
 from sandbox_runner.workspace.snapshot import Snapshot
 
 StrPath = str | os.PathLike[str]
@@ -249,7 +249,7 @@ def _sealed(policy: PolicySource, workdir: StrPath | None) -> Policy:
         return policy
     if policy is None:
         return builtin_policy(None if workdir is None else os.fspath(workdir))
-    from sandbox_policy.load import loader
+    from sandbox_policy.load import loader  # noqa: PLC0415
 
     if isinstance(policy, Mapping):
         return loader.policy_from_dict(policy, workdir=workdir)
@@ -264,7 +264,7 @@ def _make_room_for_descriptors() -> None:
 
 
 def _warn(text: str) -> None:
-    import logging
+    import logging  # noqa: PLC0415
 
     logging.getLogger("sandbox_runner").warning("%s", printable(text))
 

@@ -12,7 +12,7 @@ class Sandbox(BlockingSandbox):
     """One sealed sandbox, and any number of commands in it. `async with` gives an AsyncSandbox."""
 
     async def __aenter__(self) -> "AsyncSandbox":
-        from sandbox_runner.api.aio import AsyncSandbox
+        from sandbox_runner.api.aio import AsyncSandbox  # noqa: PLC0415
 
         self._awaited = AsyncSandbox(self)
         return await self._awaited.__aenter__()

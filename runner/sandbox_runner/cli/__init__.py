@@ -32,11 +32,11 @@ def main() -> NoReturn:
 
 
 def _dispatch() -> int:
-    from sandbox_runner.run.launch import Launch
+    from sandbox_runner.run.launch import Launch  # noqa: PLC0415
 
     likely = sys.argv[1:] and not any(word.startswith(_NO_HEAD_START) for word in sys.argv[1:])
     launch = Launch() if likely and "_ARGCOMPLETE" not in os.environ else None
-    from sandbox_runner.cli.arguments import parse
+    from sandbox_runner.cli.arguments import parse  # noqa: PLC0415
 
     try:
         args = parse()
@@ -45,23 +45,23 @@ def _dispatch() -> int:
             launch.close()
         raise
     if args.check_evidence:
-        from sandbox_runner.host import evidence
+        from sandbox_runner.host import evidence  # noqa: PLC0415
 
         return evidence.check(args.check_evidence)
-    from sandbox_runner.runtimes.namespaces import pyroute
+    from sandbox_runner.runtimes.namespaces import pyroute  # noqa: PLC0415
 
     pyroute.skip_package_init()
     if args.doctor:
-        from sandbox_tools.doctor import findings
+        from sandbox_tools.doctor import findings  # noqa: PLC0415
 
         return findings.report(for_programs=args.json)
     launch = launch or Launch(args.gateway)
     wait_for_policy = None
     if args.policy:
-        from sandbox_runner.cli.loading import start_loading
+        from sandbox_runner.cli.loading import start_loading  # noqa: PLC0415
 
         wait_for_policy = start_loading(args.policy)
-    from sandbox_runner.cli.invocation import Invocation
+    from sandbox_runner.cli.invocation import Invocation  # noqa: PLC0415
 
     return Invocation(args).run(launch, wait_for_policy)
 

@@ -57,7 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser = build_parser()
     if "_ARGCOMPLETE" in os.environ:
-        import argcomplete
+        import argcomplete  # noqa: PLC0415
 
         argcomplete.autocomplete(parser)
     args = parser.parse_args(argv)

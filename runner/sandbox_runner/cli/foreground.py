@@ -54,7 +54,7 @@ class Foreground:
         if 0 not in terminals and os.path.samestat(os.fstat(0), os.stat(os.devnull)):
             stdio[0] = "null"  # Tools such as ripgrep would take a pipe for input to search.
         elif 0 not in terminals:
-            from sandbox_runner.cli.stdin import Input
+            from sandbox_runner.cli.stdin import Input  # noqa: PLC0415
 
             self._input = Input(0)
             stdio[0] = self._input.inner
@@ -66,7 +66,7 @@ class Foreground:
                 self._outputs.append(streams.Output(fd))
             stdio[fd] = self._outputs[-1].inner
         if terminals:
-            from sandbox_runner.cli.terminal import Terminal
+            from sandbox_runner.cli.terminal import Terminal  # noqa: PLC0415
 
             terminal = self._terminal = Terminal(terminals)
             self._console.is_raw = lambda: terminal.raw

@@ -113,7 +113,7 @@ class Invocation:
             self._console.note(hint)
 
     def _review(self, tree: Tree) -> list[str]:
-        from sandbox_runner.workspace.review import review
+        from sandbox_runner.workspace.review import review  # noqa: PLC0415
 
         self._console.flush()
         return review(tree)
@@ -126,6 +126,6 @@ class Invocation:
 def _open(path: str | None, policy: Policy | None) -> BinaryIO | None:
     if not path:
         return None
-    from sandbox_runner.run.outputs import open_output
+    from sandbox_runner.run.outputs import open_output  # noqa: PLC0415
 
     return open_output(path, policy)

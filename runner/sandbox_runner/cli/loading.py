@@ -35,7 +35,7 @@ def start_loading(path: str) -> Callable[[], Policy]:
 def _send(path: str, reader: int, writer: int) -> None:
     code = 1
     try:
-        from sandbox_policy.sealed import to_json
+        from sandbox_policy.sealed import to_json  # noqa: PLC0415
 
         os.close(reader)
         with open(writer, "wb", closefd=False) as pipe:
@@ -47,8 +47,8 @@ def _send(path: str, reader: int, writer: int) -> None:
 
 def _receive(path: str, reader: int, pid: int) -> Policy:
     # Needed next, and there is nothing else to do yet.
-    import sandbox_runner.runtimes.namespaces.network  # noqa: F401
-    from sandbox_policy.sealed import from_json
+    import sandbox_runner.runtimes.namespaces.network  # noqa: F401, PLC0415
+    from sandbox_policy.sealed import from_json  # noqa: PLC0415
 
     with open(reader, "rb") as pipe:
         text = pipe.read()
@@ -58,6 +58,6 @@ def _receive(path: str, reader: int, pid: int) -> Policy:
 
 
 def _load(path: str) -> Policy:
-    from sandbox_policy.load.loader import load_policy
+    from sandbox_policy.load.loader import load_policy  # noqa: PLC0415
 
     return load_policy(path)

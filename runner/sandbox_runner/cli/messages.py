@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from sandbox_gateway.link.events import Event
 from sandbox_policy.errors import printable
 from sandbox_runner.host.streams import write_all
 from sandbox_runner.plan.heal import is_refusal
 from sandbox_runner.run.monitor import Listeners
-from sandbox_runner.runtimes.interface import Event
 
 if TYPE_CHECKING:
     from sandbox_runner.cli.refused.summary import Summary
@@ -60,7 +60,7 @@ class Console:
 
     def _refusal(self, event: Event) -> None:
         """Give the first few refusals of each kind a line at once. The summary has the rest."""
-        from sandbox_runner.cli.refused import summary
+        from sandbox_runner.cli.refused import summary  # noqa: PLC0415
 
         if event.get("quiet"):
             return

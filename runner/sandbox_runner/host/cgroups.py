@@ -212,7 +212,7 @@ def _delegated_scope(name: str, pid: int) -> str | None:
     """Have systemd move `pid` to a new scope whose cgroup is ours. It ends when it is empty."""
     if not _has_systemd():
         return None
-    import subprocess
+    import subprocess  # noqa: PLC0415
 
     unit, user = f"{name}.scope", os.geteuid()
     # A cron job or `sudo -u` lacks the variable that leads to the user's manager.

@@ -15,10 +15,11 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from sandbox_gateway.link.audit.verify import verify as verify_log
 from sandbox_gateway.link.audit.writer import AuditWriter, open_log
+from sandbox_gateway.link.events import Event
 from sandbox_policy.errors import printable
 from sandbox_policy.sealed import MIB, Policy, to_json
 from sandbox_runner.host import paths
@@ -30,8 +31,6 @@ MAX_CHANGES, MAX_FILE, MAX_TOTAL = 10_000, 8 * MIB, 64 * MIB
 _MANIFEST = "manifest.json"
 _REQUIRED = ("policy.json", "events.jsonl", "processes.json", "changes.json")
 _CHAIN_FIELDS = ("v", "time", "sandbox", "policy", "writer", "seq", "at", "hash", "chains")
-
-Event = Mapping[str, Any]
 
 
 class Evidence(NamedTuple):
@@ -47,7 +46,7 @@ class Evidence(NamedTuple):
             f"  evidence: {self.path} (manifest {self.digest})"
         )
 
-    def event(self) -> dict[str, Any]:
+    def event(self) -> Event:
         return {
             "domain": self.cause.get("domain", "process"),
             "decision": "allow",
@@ -135,7 +134,7 @@ def _write_events(path: str, sandbox: str, digest: str, events: Iterable[Event])
             copy = {name: value for name, value in event.items() if name not in _CHAIN_FIELDS}
             logged = {name: event[name] for name in ("time", "hash") if name in event}
             if copy.get("kind") != "close":
-                writer.record({**copy, "logged": logged})
+                writer.record(cast(Event, {**copy, "logged": logged}))
         writer.close()
     finally:
         os.close(fd)

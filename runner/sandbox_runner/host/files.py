@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
+from sandbox_gateway.link.events import Event
 from sandbox_policy.paths import nearest, within
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import git, history, idmap, paths, reserved, rundir, store
 from sandbox_runner.host.grants import Grants
 from sandbox_runner.host.guards import Guards
-from sandbox_runner.host.watch import Event, Watch
+from sandbox_runner.host.watch import Watch
 from sandbox_runner.inside import landlock, mounts
 from sandbox_runner.plan import layout, system
 from sandbox_runner.plan.environment import search_path
@@ -46,7 +47,7 @@ class Files:
         """Complete the grants, then take back from them. `views` are more trees that show at /."""
         policy, grants = self.policy, self.grants
         if policy.filesystem.programs:
-            from sandbox_runner.host.programs import grant_programs
+            from sandbox_runner.host.programs import grant_programs  # noqa: PLC0415
 
             grant_programs(policy.filesystem.programs, grants)
         if self.root or any(within(path, "/usr") for path in grants.rights):
@@ -73,7 +74,7 @@ class Files:
         grants, self.cwd = self.grants, self.cwd or self.home
         steps = [*filter(None, [self.root]), *system.kernel_mounts(), *steps]
         if self.policy.filesystem.devices:
-            from sandbox_runner.host.devices import devices
+            from sandbox_runner.host.devices import devices  # noqa: PLC0415
 
             steps += devices(self.policy)
         homes = {os.path.expanduser("~").rstrip("/"), paths.home()}
@@ -159,7 +160,7 @@ class Files:
 
     def report(self) -> list[str]:
         """A sentence for each path that the host would run or trust, and the run may have made."""
-        from sandbox_runner.host.unguarded import unguarded
+        from sandbox_runner.host.unguarded import unguarded  # noqa: PLC0415
 
         watch = self._watch
         restored, locked = (watch.restored, watch.locked) if watch else (set(), set())
@@ -175,14 +176,14 @@ class Files:
 
     def hints(self) -> list[str]:
         """What may have made a command fail, a sentence each."""
-        from sandbox_runner.host.hints import ungranted_repository
+        from sandbox_runner.host.hints import ungranted_repository  # noqa: PLC0415
 
         ours = [f"{path} is read-only: sandbox-run runs from it" for path in self.guards.ours]
         return [*ungranted_repository(self.grants), *ours]
 
     def explain_missing(self, program: str) -> str | None:
         """Why `program` is not found inside, if the host has it."""
-        from sandbox_runner.host.hints import missing_program
+        from sandbox_runner.host.hints import missing_program  # noqa: PLC0415
 
         return missing_program(program, self.policy.filesystem, self.grants, self.guards.hidden)
 

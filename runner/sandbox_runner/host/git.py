@@ -102,7 +102,7 @@ def pointer(path: str, prefix: str = "") -> str | None:
 
 
 def _ask(query: list[str], **how: Any) -> list[Setting]:
-    from sandbox_runner.host import tools
+    from sandbox_runner.host import tools  # noqa: PLC0415
 
     listing = tools.run(["git", "config", "--null", *query], "", **how)
     pairs = [entry.partition("\n") for entry in os.fsdecode(listing).split("\0") if entry]

@@ -79,7 +79,7 @@ class Guards:
             if tree and grants.covers(path) and not within(path, f"{tree}/.git"):
                 by_tree.setdefault(tree, []).append(path)
         for tree, masks in by_tree.items():
-            from sandbox_runner.host.git_index import skip_masks
+            from sandbox_runner.host.git_index import skip_masks  # noqa: PLC0415
 
             covers, exposed = skip_masks(tree, masks)
             if all(step.kind != "cover" or grants.covers(step.path) for step in covers):
@@ -233,7 +233,7 @@ class Guards:
 
 
 def _is_tracked(path: str, work_tree: str) -> bool:
-    from sandbox_runner.host.git_index import tracked
+    from sandbox_runner.host.git_index import tracked  # noqa: PLC0415
 
     return bool(tracked(work_tree, [path]))
 

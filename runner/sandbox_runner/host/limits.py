@@ -49,7 +49,7 @@ class Caps:
                 raise SandboxError(
                     "no cgroup, and no CONFIG_PROC_CHILDREN to do without", CGROUP_FIX
                 )
-            from sandbox_runner.host import sampling
+            from sandbox_runner.host import sampling  # noqa: PLC0415
 
             self._sampler = sampling.Sampler(pid, limits, missing)
             self._sampler.start()
@@ -68,7 +68,7 @@ class Caps:
         if self._cgroup and "freezer" in self._cgroup.paths:
             self._cgroup.freeze()
             return
-        from sandbox_runner.host import sampling
+        from sandbox_runner.host import sampling  # noqa: PLC0415
 
         # Not for long: processes that keep continuing each other can put this off for ever.
         if not cgroups.wait_until(lambda: sampling.stop_tree(self._root), 5):
@@ -78,7 +78,7 @@ class Caps:
         if self._cgroup and "freezer" in self._cgroup.paths:
             self._cgroup.thaw()
         else:
-            from sandbox_runner.host import sampling
+            from sandbox_runner.host import sampling  # noqa: PLC0415
 
             sampling.continue_tree(self._root)
 
@@ -87,7 +87,7 @@ class Caps:
         if self._cgroup:
             tasks = [task for task in map(read_task, self._cgroup.pids()) if task]
         else:
-            from sandbox_runner.host import sampling
+            from sandbox_runner.host import sampling  # noqa: PLC0415
 
             tasks = sampling.descendants(self._root)
         return [{**task._asdict(), "argv": command_line(task.pid)} for task in tasks]

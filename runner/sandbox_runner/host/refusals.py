@@ -4,8 +4,9 @@ import collections
 import errno
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
+from sandbox_gateway.link.events import Event
 from sandbox_policy.sealed import Process
 from sandbox_runner.host.syscall_names import libseccomp, name_of
 from sandbox_runner.inside import notifications
@@ -22,7 +23,7 @@ _PROBED = ("ptrace", "mount", "ioctl", "chmod", "fchmodat", "unshare")  # By the
 class Referee:
     """Rules on the refused calls of one sandbox, however its runtime learns of them."""
 
-    def __init__(self, process: Process, record: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, process: Process, record: Callable[[Event], None]) -> None:
         self.probing = True  # Until the hand-over, only init and the probes are running.
         self._process, self._record = process, record
         self._counts: collections.Counter[tuple[str, bool]] = collections.Counter()
@@ -34,7 +35,7 @@ class Referee:
         if self.probing and (name := name_of(call)) in _PROBED:
             if name not in self._process.deny_syscalls:
                 return errno.EPERM, 0  # Nothing is recorded yet, so no reason is needed.
-        from sandbox_runner.host.verdicts import judge
+        from sandbox_runner.host.verdicts import judge  # noqa: PLC0415
 
         verdict = judge(self._process, arch, call, arguments)
         if verdict is None:
@@ -56,9 +57,9 @@ class Referee:
             "violation": verdict.violation,
             "count": count > _EVERY_ONE_UP_TO and count,
         }
-        event = {"domain": "process", "decision": "deny", "kind": "syscall"}
+        event: Event = {"domain": "process", "decision": "deny", "kind": "syscall"}
         event |= {"syscall": verdict.name, "reason": verdict.reason}
-        self._record({**event, **{name: value for name, value in optional.items() if value}})
+        self._record(event | cast(Event, {name: it for name, it in optional.items() if it}))
 
 
 class Listener:
@@ -66,13 +67,13 @@ class Listener:
 
     def __init__(self, fd: int, process: Process) -> None:
         self._fd, self._denied = fd, process.deny_syscalls
-        self._events: list[dict[str, Any]] = []
+        self._events: list[Event] = []
         self._referee = Referee(process, self._events.append)
 
     def hand_over(self) -> None:
         self._referee.probing = False
 
-    def serve(self) -> Iterator[dict[str, Any]]:
+    def serve(self) -> Iterator[Event]:
         """Answer one waiting call, and yield its event. Raises EOFError once the sandbox is empty.
 
         The call is answered only after the event has been taken, so the network can be cut before
@@ -83,7 +84,7 @@ class Listener:
         cookie, pid, arch, call, arguments = waiting
         name = name_of(call) if arch == libseccomp().system_arch() else None
         if name not in self._denied and asks_for_setgid(name, arguments):
-            from sandbox_runner.host import setgid
+            from sandbox_runner.host import setgid  # noqa: PLC0415
 
             waits = partial(notifications.waits, self._fd, cookie)
             error = setgid.chmod(str(name), arguments, pid, waits)

@@ -11,16 +11,14 @@ import stat
 import struct
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
+from sandbox_gateway.link.events import Event
 from sandbox_policy.paths import nearest
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import paths, reserved, sockets
 from sandbox_runner.host.guards import Guards
 from sandbox_runner.plan.mounts import Mount
-
-Event = dict[str, Any]
 
 _APPEARED = 0x80 | 0x100  # IN_MOVED_TO, IN_CREATE
 _ONLY_DIRECTORY = 0x1000000 | 0x2000000  # IN_ONLYDIR, IN_DONT_FOLLOW
@@ -120,7 +118,7 @@ class Watch:
     def _restore(self, steps: list[Mount]) -> list[Event]:
         if not steps:
             return []
-        from sandbox_runner.host.restore import restore
+        from sandbox_runner.host.restore import restore  # noqa: PLC0415
 
         restore(steps, self._guards, self._way_in)
         return [

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from sandbox_gateway.link import wire
+from sandbox_gateway.link.events import Event
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.runtimes.interface import Event
 
 if TYPE_CHECKING:
     from sandbox_runner.inside.messages import Signal

@@ -7,10 +7,10 @@ import stat
 import time
 
 from sandbox_gateway.link.audit.writer import AuditWriter, open_log
+from sandbox_gateway.link.events import Event
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import store
 from sandbox_runner.host.rundir import RunDir
-from sandbox_runner.runtimes.interface import Event
 
 _MAX_EVENTS = 10_000  # Of one reading. The log itself has them all.
 _DISK_FULL = "free some space there, or log elsewhere"

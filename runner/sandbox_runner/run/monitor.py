@@ -14,13 +14,14 @@ from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
 from sandbox_gateway.link.client import Link, LinkError
+from sandbox_gateway.link.events import Event, Kind
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host.limits import describe
 from sandbox_runner.host.streams import ready
 from sandbox_runner.plan import heal
 from sandbox_runner.run.commands import Init
 from sandbox_runner.run.log import RunLog
-from sandbox_runner.runtimes.interface import Boundary, Event, Plan
+from sandbox_runner.runtimes.interface import Boundary, Plan
 
 _RECENT = 1000
 
@@ -87,7 +88,9 @@ class Monitor:
         with self._live():
             self._link.hand_over()
             self._boundary.hand_over()
-            self._note("start", "allow", "sandbox handed over", runtime=self._plan.policy.runtime)
+            self._note(
+                "start", "allow", "sandbox handed over", {"runtime": self._plan.policy.runtime}
+            )
             self._handed_over_at = time.time()
             self._deadline = deadline
         os.eventfd_write(self._wake, 1)
@@ -240,7 +243,7 @@ class Monitor:
                 self.gateway_lost = True
                 self._link.hang_up()
                 self._tell.say(f"{error.cause}, so the sandbox has lost its network")
-                self._note("gateway", "deny", error.cause, domain="network")
+                self._note("gateway", "deny", error.cause, {"domain": "network"})
 
     def _respond(self, event: Event) -> None:
         if event.get("decision") != "deny" or event.get("probe"):
@@ -259,9 +262,11 @@ class Monitor:
     def _end(self, ending: Ending) -> None:
         self.ending = self.ending or ending
 
-    def _note(self, kind: str, decision: str, reason: str, **fields: object) -> None:
-        event = {"domain": "process", "decision": decision, "kind": kind, "reason": reason}
-        self._log.record({**event, **fields})
+    def _note(
+        self, kind: Kind, decision: Literal["allow", "deny"], reason: str, more: Event | None = None
+    ) -> None:
+        event: Event = {"domain": "process", "decision": decision, "kind": kind, "reason": reason}
+        self._log.record(event | (more or {}))
 
     def _take_down(self) -> None:
         """Every step is tried, whatever became of the one before."""
@@ -293,7 +298,7 @@ class Monitor:
         ending = self.ending
         if not ending or not ending.violation or self._evidence_tried:
             return
-        from sandbox_runner.run.quarantine import quarantine
+        from sandbox_runner.run.quarantine import quarantine  # noqa: PLC0415
 
         self._evidence_tried = True
         self._serve(self._flush_gateway)

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
+from sandbox_gateway.link.events import Event
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import evidence, store
 from sandbox_runner.host.changed import changed_files
-from sandbox_runner.runtimes.interface import Boundary, Event, Plan
+from sandbox_runner.runtimes.interface import Boundary, Plan
 
 
 def quarantine(

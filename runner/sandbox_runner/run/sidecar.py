@@ -13,6 +13,7 @@ from pathlib import Path
 
 from sandbox_gateway.link.audit.writer import AuditWriter
 from sandbox_gateway.link.client import Attached
+from sandbox_gateway.link.events import Event
 from sandbox_gateway.link.remote import RemoteLink
 from sandbox_gateway.link.wire import LinkError, Message, Unreachable
 from sandbox_policy.errors import printable
@@ -43,7 +44,7 @@ def main(port: str, policy_dir: str, secret_dir: str, gateway: str, *blocked: st
     with socket.create_server(("127.0.0.1", int(port))) as listener:
         init = Init(listener.accept()[0])
 
-    def refused(event: Message) -> None:
+    def refused(event: Event) -> None:
         if event.get("probe"):
             return
         if not event.get("quiet"):

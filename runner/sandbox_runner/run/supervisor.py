@@ -66,13 +66,13 @@ class Supervisor:
         self.run = rundir.RunDir()
         self._owned.callback(self.run.remove)
         if audit_log := options.audit_log:
-            from sandbox_runner.run.outputs import refuse_planted_links
+            from sandbox_runner.run.outputs import refuse_planted_links  # noqa: PLC0415
 
             refuse_planted_links(audit_log, policy)
         self.log = own(closing(RunLog(audit_log, self.run, policy.digest)))
         self._publisher = None
         if policy.network.publish:
-            from sandbox_runner.run import publish
+            from sandbox_runner.run import publish  # noqa: PLC0415
 
             self._publisher = own(closing(publish.Publisher(policy.network.publish)))
 
@@ -187,13 +187,13 @@ class Supervisor:
         """Give a copy's changes to whoever is to have them, and say what became of them."""
         options = self._options
         if options.patch:
-            from sandbox_runner.workspace.patch import write_patch
+            from sandbox_runner.workspace.patch import write_patch  # noqa: PLC0415
 
             yield from write_patch(tree, options.patch)
         if options.review:
             yield from options.review(tree)
         elif not options.patch and heal.copy_on_write(self.policy):
-            from sandbox_runner.workspace.apply import apply
+            from sandbox_runner.workspace.apply import apply  # noqa: PLC0415
 
             yield from apply(tree)
 
@@ -204,6 +204,6 @@ def _diagnosed() -> Iterator[None]:
     try:
         yield
     except SandboxError as error:
-        from sandbox_runner.run.diagnosis import diagnose
+        from sandbox_runner.run.diagnosis import diagnose  # noqa: PLC0415
 
         raise diagnose(error) from None

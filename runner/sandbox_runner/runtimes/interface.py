@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from sandbox_runner.runtimes.plan import Event as Event
+from sandbox_gateway.link.events import Event
 from sandbox_runner.runtimes.plan import Plan as Plan
 
 if TYPE_CHECKING:
@@ -63,15 +63,15 @@ class Boundary(Protocol):
 
 def open_boundary(runtime: str) -> Boundary:
     if runtime == "gvisor":
-        from sandbox_runner.runtimes.gvisor.boundary import GvisorBoundary
+        from sandbox_runner.runtimes.gvisor.boundary import GvisorBoundary  # noqa: PLC0415
 
         return GvisorBoundary()
     if runtime == "microvm":
-        from sandbox_runner.runtimes.microvm.boundary import MicrovmBoundary
+        from sandbox_runner.runtimes.microvm.boundary import MicrovmBoundary  # noqa: PLC0415
 
         return MicrovmBoundary()
     if runtime == "namespaces":
-        from sandbox_runner.runtimes.namespaces.boundary import NamespaceBoundary
+        from sandbox_runner.runtimes.namespaces.boundary import NamespaceBoundary  # noqa: PLC0415
 
         return NamespaceBoundary()
     raise ValueError(f"there is no runtime {runtime!r}")

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from sandbox_policy.sealed import Policy
     from sandbox_runner.host.rundir import RunDir
     from sandbox_runner.workspace.tree import Tree
-
-# An audit event, less the fields that the supervisor adds: v, time, sandbox, policy and probe.
-Event = dict[str, Any]
 
 
 class Plan(NamedTuple):

@@ -118,7 +118,7 @@ def _share(root: str) -> None:
 
 
 def _archive_kind(path: str) -> str:
-    import tarfile
+    import tarfile  # noqa: PLC0415
 
     try:
         with tarfile.open(path) as archive:

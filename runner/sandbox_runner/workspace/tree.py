@@ -29,7 +29,7 @@ def prepare(
 ) -> Tree:
     """Plan the root for `policy`. The sandbox never sees the files in `protect`."""
     if os.path.exists(os.path.join(rundir.state_directory(), store.LAYERS)):
-        from sandbox_runner.workspace.leases import sweep
+        from sandbox_runner.workspace.leases import sweep  # noqa: PLC0415
 
         sweep()
     try:
@@ -58,13 +58,13 @@ class Tree(Files):
 
     def changes(self) -> Changes:
         """What the run did to its copy of the grants. The sandbox must be frozen or gone."""
-        from sandbox_runner.workspace import changes
+        from sandbox_runner.workspace import changes  # noqa: PLC0415
 
         return changes.of(self)
 
     def snapshot(self) -> Snapshot:
         """Copy the private and copy-on-write places. The sandbox must be frozen."""
-        from sandbox_runner.workspace.snapshot import take
+        from sandbox_runner.workspace.snapshot import take  # noqa: PLC0415
 
         return take(self, self._layers().shared)
 
@@ -80,7 +80,7 @@ class Tree(Files):
             self._layers()  # It keeps the snapshot's files from being swept.
             self.started = start.started
         if wanted.image or wanted.rootfs:
-            from sandbox_runner.workspace.base import root
+            from sandbox_runner.workspace.base import root  # noqa: PLC0415
 
             self.root = root(self, self._layers(), start.above if start else ())
         self.guard(protect, [start.view("workspace"), start.view("scratch")] if start else [])
@@ -97,7 +97,7 @@ class Tree(Files):
             start.check(self)
 
     def _layers(self) -> Layers:
-        from sandbox_runner.workspace.layers import Layers
+        from sandbox_runner.workspace.layers import Layers  # noqa: PLC0415
 
         self._made = self._made or Layers(self.uppers, self._snapshot)
         return self._made

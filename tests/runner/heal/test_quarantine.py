@@ -199,11 +199,11 @@ def test_a_rewritten_manifest_is_found_by_the_hash_that_the_run_gave(saved, tmp_
         ("rebuild", "quarantine", (123, 1)),
     ],
 )
-def test_a_shared_gateways_stricter_response_applies(user, own, ceiling, ending):
-    with Gateway(user.base / "gateway", gateway_policy(on_violation=ceiling)) as gateway:
-        done = user.sh(
+def test_a_shared_gateways_stricter_response_applies(anyone, own, ceiling, ending):
+    with Gateway(anyone.base / "gateway", gateway_policy(on_violation=ceiling)) as gateway:
+        done = anyone.sh(
             "curl -s https://unlisted.example.com/; true",
             policy={"on-violation": own},
             flags=["--gateway", gateway.address],
         )
-    assert (done.returncode, len(folders(user))) == ending, done.stderr
+    assert (done.returncode, len(folders(anyone))) == ending, done.stderr

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sandbox_gateway.link.audit.writer import Event
+from sandbox_gateway.link.events import Event
 from sandbox_policy.addresses import destination, non_public_kind
 from sandbox_policy.canonical import is_address, parse_url
 from sandbox_policy.decider import Decider

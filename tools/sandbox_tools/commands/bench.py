@@ -29,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sandbox_policy import load_policy
-    from sandbox_tools.bench import proxies, report, rules, sandboxes
-    from sandbox_tools.bench.figures import BenchError, Figures
+    from sandbox_policy import load_policy  # noqa: PLC0415
+    from sandbox_tools.bench import proxies, report, rules, sandboxes  # noqa: PLC0415
+    from sandbox_tools.bench.figures import BenchError, Figures  # noqa: PLC0415
 
     if not (args.rounds > 0 and 0 < args.seconds <= 600 and args.sandboxes >= 0):
         raise BenchError("give at least 1 round, up to 600 seconds, and 0 or more sandboxes")
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         Path(args.json).write_text(json.dumps(report.as_json(figures), indent=1) + "\n")
     if args.plot:
-        from sandbox_tools.bench.plot import save_plot
+        from sandbox_tools.bench.plot import save_plot  # noqa: PLC0415
 
         save_plot(figures, args.plot)
     return 0

@@ -39,13 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import yaml
+    import yaml  # noqa: PLC0415
 
-    from sandbox_policy.load.document import Document, decode
-    from sandbox_policy.load.loader import parse_policy
-    from sandbox_tools.kube import enforceable, services
-    from sandbox_tools.kube.manifests import manifests
-    from sandbox_tools.kube.run import HOME, Run
+    from sandbox_policy.load.document import Document, decode  # noqa: PLC0415
+    from sandbox_policy.load.loader import parse_policy  # noqa: PLC0415
+    from sandbox_tools.kube import enforceable, services  # noqa: PLC0415
+    from sandbox_tools.kube.manifests import manifests  # noqa: PLC0415
+    from sandbox_tools.kube.run import HOME, Run  # noqa: PLC0415
 
     if args.replicas < 1 or not os.path.isabs(args.workdir):
         raise PolicyError("an option is out of range", "give --replicas 1 or more, --workdir /DIR")

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sandbox_gateway.serve.shared import serve  # --help and completion need none of it.
+    from sandbox_gateway.serve.shared import serve  # --help and completion need none of it.  # noqa: PLC0415
 
     return serve(args)
 

@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from urllib.parse import urlsplit
 
 from sandbox_gateway.link.audit.reader import parse_event
-from sandbox_gateway.link.audit.writer import Event
+from sandbox_gateway.link.events import Event
 from sandbox_policy.errors import printable
 from sandbox_runner.cli.refused.summary import subject
 from sandbox_runner.plan.heal import is_refusal

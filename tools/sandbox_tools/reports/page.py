@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from sandbox_gateway.link.audit.writer import Event
+from sandbox_gateway.link.events import Event
 from sandbox_policy.errors import printable
 from sandbox_runner.cli.refused.summary import remedy, subject
 from sandbox_runner.plan.heal import is_refusal

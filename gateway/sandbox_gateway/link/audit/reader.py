@@ -5,8 +5,10 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from typing import cast
 
-from sandbox_gateway.link.audit.writer import VERSION, Event
+from sandbox_gateway.link.audit.writer import VERSION
+from sandbox_gateway.link.events import Event
 from sandbox_policy.errors import PolicyError
 
 _HASH_AT_END = re.compile(rb',"hash":"[0-9a-f]{64}"}')
@@ -29,7 +31,7 @@ def parse_event(line: bytes | str, file: str | None = None, number: int | None =
             raise PolicyError(f"this event has no `{field}`", fix, file, number)
     if event["decision"] not in ("allow", "deny"):
         raise PolicyError("this event's `decision` is neither allow nor deny", fix, file, number)
-    return event
+    return cast(Event, event)
 
 
 def is_unfinished(line: bytes) -> bool:

@@ -8,13 +8,13 @@ import stat
 import time
 from collections.abc import Callable
 from hashlib import sha256
-from typing import Any
+
+from sandbox_gateway.link.events import Event
 
 VERSION = 1
 BATCH = 256  # Records that may wait in memory before a write is forced.
 _STANDARD = {"/dev/stdout": 1, "/dev/stderr": 2}
 
-Event = dict[str, Any]
 
 # ASCII only, so that no text from a sandbox can end a line or steer a terminal.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=str).encode
@@ -95,12 +95,12 @@ class AuditWriter:
         self.error = None
         return True
 
-    def close(self, *chains: str, **fields: object) -> str:
+    def close(self, *chains: str) -> str:
         """End the chain and return its last hash. `chains` are closing hashes that it vouches for.
 
         Raises OSError if the log is left incomplete.
         """
-        event: Event = {"domain": "audit", "decision": "allow", "reason": "log closed", **fields}
+        event: Event = {"domain": "audit", "decision": "allow", "reason": "log closed"}
         event["kind"] = "close"
         if any(chains):
             event["chains"] = [chain for chain in chains if chain]

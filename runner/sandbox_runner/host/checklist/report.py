@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from sandbox_gateway.link.events import Event
 from sandbox_policy.errors import printable
 from sandbox_runner.errors import SandboxError
 
@@ -60,7 +61,7 @@ def require(results: Sequence[Result]) -> None:
         )
 
 
-def event(results: Sequence[Result]) -> dict[str, Any]:
+def event(results: Sequence[Result]) -> Event:
     failed = [result.probe for result in results if not result.passed]
     return {
         "domain": "process",

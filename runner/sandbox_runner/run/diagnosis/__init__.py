@@ -9,7 +9,7 @@ from sandbox_runner.errors import SandboxError
 
 def diagnose(error: SandboxError) -> SandboxError:
     """`error`, with the cause and the fix added if it is the host that stops every sandbox."""
-    from sandbox_runner.run.diagnosis import advice
+    from sandbox_runner.run.diagnosis import advice  # noqa: PLC0415
 
     failures = advice.try_host()
     step = advice.first_failure(failures)

@@ -31,8 +31,8 @@ def _namespaces() -> None:
 
 
 def _veth() -> None:
-    from sandbox_runner.errors import SandboxError
-    from sandbox_runner.runtimes.namespaces.network import connect
+    from sandbox_runner.errors import SandboxError  # noqa: PLC0415
+    from sandbox_runner.runtimes.namespaces.network import connect  # noqa: PLC0415
 
     edge = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
     linux.unshare(linux.CLONE_NEWNET)
@@ -60,7 +60,7 @@ def _pivot_root() -> None:
 
 
 def _seccomp() -> None:
-    from sandbox_runner.inside.seccomp import install
+    from sandbox_runner.inside.seccomp import install  # noqa: PLC0415
 
     linux.prctl(38, 1)  # PR_SET_NO_NEW_PRIVS
     install(bytes.fromhex("06000000 0000ff7f"))  # One instruction: allow.

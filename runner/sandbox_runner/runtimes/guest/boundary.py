@@ -29,7 +29,8 @@ from sandbox_runner.runtimes.namespaces.handle import module_directories
 
 if TYPE_CHECKING:
     from sandbox_gateway.link.client import Listener
-    from sandbox_runner.runtimes.plan import Event, Plan
+    from sandbox_gateway.link.events import Event
+    from sandbox_runner.runtimes.plan import Plan
 
 _BOOT_SECONDS = 1800  # A block image of a large tree takes minutes.
 _PACK = (

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 from sandbox_gateway.link import wire
+from sandbox_gateway.link.events import Event
 from sandbox_policy import syscalls
 from sandbox_policy.sealed import MIB, Limits
 from sandbox_runner.errors import SandboxError
@@ -18,7 +19,7 @@ from sandbox_runner.host.syscall_names import libseccomp, name_of
 from sandbox_runner.host.verdicts import Verdict, judge
 from sandbox_runner.plan.filter import CHMODS
 from sandbox_runner.runtimes.guest.boundary import GuestBoundary, find_program, memory_file
-from sandbox_runner.runtimes.plan import Event, Plan
+from sandbox_runner.runtimes.plan import Plan
 
 _OWN_MEMORY = 128 * MIB  # For runsc's kernel and file server, and our own processes.
 _OWN_TASKS, _TASKS_EACH = 1024, 16  # On the host, a guest's thread can take many.

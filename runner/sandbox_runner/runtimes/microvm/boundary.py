@@ -10,6 +10,7 @@ from contextlib import ExitStack
 
 from sandbox_gateway.link import wire
 from sandbox_gateway.link.client import EDGE_ADDRESS, SANDBOX_ADDRESS
+from sandbox_gateway.link.events import Event
 from sandbox_policy.sealed import MIB, Limits, Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host.rundir import state_directory
@@ -25,7 +26,7 @@ from sandbox_runner.runtimes.guest.boundary import (
 )
 from sandbox_runner.runtimes.microvm import kernel
 from sandbox_runner.runtimes.microvm.initramfs import write_initramfs
-from sandbox_runner.runtimes.plan import Event, Plan
+from sandbox_runner.runtimes.plan import Plan
 
 _VMM, _ACCEL = "SANDBOX_MICROVM_VMM", "SANDBOX_MICROVM_ACCEL"
 _PROGRAMS = {"firecracker": "firecracker", "qemu": "qemu-system-x86_64"}

@@ -15,11 +15,12 @@ from sandbox_runner.runtimes.namespaces.handle import Namespaces
 
 if TYPE_CHECKING:
     from sandbox_gateway.link.client import Listener
+    from sandbox_gateway.link.events import Event
     from sandbox_gateway.link.wire import Message
     from sandbox_policy.sealed import Limits
     from sandbox_runner.host import limits, refusals
     from sandbox_runner.inside.confine import Controls
-    from sandbox_runner.runtimes.plan import Event, Plan
+    from sandbox_runner.runtimes.plan import Plan
 
 HOSTNAME = "sandbox"
 
@@ -37,8 +38,8 @@ class NamespaceBoundary:
         return self.namespaces.listen(listeners)
 
     def boot(self, plan: Plan) -> socket.socket:
-        from sandbox_runner.host import refusals
-        from sandbox_runner.host.filter import compile_filter
+        from sandbox_runner.host import refusals  # noqa: PLC0415
+        from sandbox_runner.host.filter import compile_filter  # noqa: PLC0415
 
         namespaces, process = self.namespaces, plan.policy.process
         program = compile_filter(process)
@@ -57,7 +58,7 @@ class NamespaceBoundary:
         self, plan: Plan, most: Limits, given: ExitStack
     ) -> tuple[limits.Caps, Message, list[int]]:
         """Start pid 1 under its caps. Return those, its tree, and what `given` will close."""
-        from sandbox_runner.host import limits
+        from sandbox_runner.host import limits  # noqa: PLC0415
 
         pid = self.namespaces.fork()
         self._caps = caps = limits.Caps(most, plan.run.id, plan.run.path)

@@ -62,7 +62,7 @@ class Namespaces:
             )
 
     def listen(self, listeners: Sequence[Listener]) -> list[socket.socket]:
-        from sandbox_runner.runtimes.namespaces import network
+        from sandbox_runner.runtimes.namespaces import network  # noqa: PLC0415
 
         self.user_fd, self.network_fd, *netlinks = self.expect("unshared")[1]
         with socket.socket(fileno=netlinks[0]) as edge, socket.socket(fileno=netlinks[1]) as inner:

@@ -7,8 +7,8 @@ import signal
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
+from sandbox_gateway.link.events import Event
 from sandbox_runner.inside import processes
 
 _MAX_ENTRIES = 1000
@@ -16,7 +16,7 @@ _MAX_HASHED = 16 << 20
 _FREEZE_ROUNDS = 50
 
 
-def quarantine(cause: dict[str, Any], writable: Sequence[str], since: float) -> dict[str, Any]:
+def quarantine(cause: Event, writable: Sequence[str], since: float) -> Event:
     """Stop every other process of this container, and describe them and what they wrote."""
     for _ in range(_FREEZE_ROUNDS):
         tasks = [task for task in processes.all_tasks() if task.pid != os.getpid()]
@@ -30,7 +30,7 @@ def quarantine(cause: dict[str, Any], writable: Sequence[str], since: float) -> 
         "decision": "deny",
         "kind": "quarantine",
         "reason": f"quarantined: {cause['reason']}",
-        "url": cause.get("url"),
+        "url": cause.get("url", ""),
         "processes": [[task.pid, task.parent, task.name] for task in tasks[:_MAX_ENTRIES]],
         "changed": files[:_MAX_ENTRIES],
         "truncated": max(len(files), len(tasks)) > _MAX_ENTRIES,
