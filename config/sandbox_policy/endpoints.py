@@ -31,10 +31,8 @@ ROUTES: dict[Api, tuple[tuple[str, str, str], ...]] = {
     ),
 }
 
-_EVERY_API = frozenset(
-    {"web-search", "mcp", "url-sources", "code-execution", "stored-data", "other-tools"}
-)
-FEATURES: dict[Api, frozenset[str]] = {
+_EVERY_API = {"web-search", "mcp", "url-sources", "code-execution", "stored-data", "other-tools"}
+FEATURES: dict[Api, set[str]] = {
     "anthropic": _EVERY_API | {"web-fetch", "tool-search", "advisor", "fallbacks", "region"},
     "openai": _EVERY_API | {"file-search", "tool-search", "image-generation", "background"},
     "gemini": _EVERY_API | {"web-fetch", "file-search"},
@@ -42,36 +40,34 @@ FEATURES: dict[Api, frozenset[str]] = {
 
 # Hosts that serve models to anyone who brings a key. No list of them can be whole: this one stops
 # a broad rule from opening the best known by accident.
-_MODEL_HOSTS = frozenset(
-    {
-        "ai-gateway.vercel.sh",
-        "aiplatform.googleapis.com",
-        "api-inference.huggingface.co",
-        "api.anthropic.com",
-        "api.cerebras.ai",
-        "api.cohere.ai",
-        "api.cohere.com",
-        "api.deepinfra.com",
-        "api.deepseek.com",
-        "api.fireworks.ai",
-        "api.groq.com",
-        "api.mistral.ai",
-        "api.moonshot.ai",
-        "api.openai.com",
-        "api.perplexity.ai",
-        "api.replicate.com",
-        "api.together.ai",
-        "api.together.xyz",
-        "api.x.ai",
-        "cloudcode-pa.googleapis.com",
-        "gateway.ai.cloudflare.com",
-        "generativelanguage.googleapis.com",
-        "generativelanguage.mtls.googleapis.com",
-        "models.github.ai",
-        "openrouter.ai",
-        "router.huggingface.co",
-    }
-)
+_MODEL_HOSTS = {
+    "ai-gateway.vercel.sh",
+    "aiplatform.googleapis.com",
+    "api-inference.huggingface.co",
+    "api.anthropic.com",
+    "api.cerebras.ai",
+    "api.cohere.ai",
+    "api.cohere.com",
+    "api.deepinfra.com",
+    "api.deepseek.com",
+    "api.fireworks.ai",
+    "api.groq.com",
+    "api.mistral.ai",
+    "api.moonshot.ai",
+    "api.openai.com",
+    "api.perplexity.ai",
+    "api.replicate.com",
+    "api.together.ai",
+    "api.together.xyz",
+    "api.x.ai",
+    "cloudcode-pa.googleapis.com",
+    "gateway.ai.cloudflare.com",
+    "generativelanguage.googleapis.com",
+    "generativelanguage.mtls.googleapis.com",
+    "models.github.ai",
+    "openrouter.ai",
+    "router.huggingface.co",
+}
 _MODEL_SUFFIXES = (
     ".api.openai.com",
     ".openai.azure.com",

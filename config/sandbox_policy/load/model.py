@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
+from sandbox_policy import sealed
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.units import parse_duration, parse_size
 
@@ -63,7 +64,7 @@ Duration = Annotated[float, BeforeValidator(parse_duration), Field(gt=0), _TEXT_
 Count = Annotated[int, Field(gt=0, lt=1 << 53)]
 Texts = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
 AlwaysTrue = Annotated[Literal[True], BeforeValidator(_always_true)]
-Response = Annotated[Literal["log", "quarantine", "rebuild"], BeforeValidator(_lower)]
+Response = Annotated[sealed.Response, BeforeValidator(_lower)]
 
 
 class Section(BaseModel):
@@ -188,7 +189,7 @@ class Process(Section):
 class Backend(Section):
     """An approved model endpoint."""
 
-    api: Annotated[Literal["anthropic", "openai", "gemini"], BeforeValidator(_lower)]
+    api: Annotated[sealed.Api, BeforeValidator(_lower)]
     url: Text | None = Field(None, description="The base URL. By default, the provider's own.")
     key: Key | None = None
     models: list[Text] = Field(min_length=1, description="Names, in which `*` is any text.")
@@ -222,9 +223,7 @@ class PolicyFile(Section):
 
     version: Annotated[Literal[1], BeforeValidator(_version)] = 1
     lock_at_creation: AlwaysTrue = True
-    runtime: Annotated[Literal["namespaces", "gvisor", "microvm"], BeforeValidator(_lower)] = (
-        "namespaces"
-    )
+    runtime: Annotated[sealed.Runtime, BeforeValidator(_lower)] = "namespaces"
     filesystem: Filesystem
     network: Network
     process: Process

@@ -64,18 +64,12 @@ def _at(place: Place, read: Callable[..., T], *values: Any) -> T:
         return read(*values)
     except PolicyError as error:
         raise PlacedError(place, error.cause, error.fix) from None
+    except PlacedError as error:
+        raise PlacedError((*place, *error.place), error.cause, error.fix) from None
 
 
 def _each(place: Place, read: Callable[..., T], items: list[Any], *more: Any) -> tuple[T, ...]:
-    found: list[T] = []
-    try:
-        for item in items:
-            found.append(read(item, *more))
-    except PolicyError as error:
-        raise PlacedError((*place, len(found)), error.cause, error.fix) from None
-    except PlacedError as error:
-        raise PlacedError((*place, len(found), *error.place), error.cause, error.fix) from None
-    return tuple(found)
+    return tuple(_at((*place, index), read, item, *more) for index, item in enumerate(items))
 
 
 def _set(items: Iterable[Any]) -> tuple[Any, ...]:

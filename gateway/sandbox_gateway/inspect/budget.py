@@ -86,11 +86,7 @@ async def reserve(ledger: Ledger, budget: Budget, least: int, most: int, patienc
                 await ledger.changed()
     if answer.verdict == "granted":
         return answer
-    if answer.verdict == "requests":
-        reason = f"this sandbox's budget of {budget.requests} requests is spent"
-    else:
-        reason = (
-            f"this sandbox's budget of {budget.tokens} tokens is spent: {max(answer.tokens, 0)}"
-            f" are left, and this call needs about {least}"
-        )
+    reason = f"this sandbox's budget of {getattr(budget, answer.verdict)} {answer.verdict} is spent"
+    if answer.verdict == "tokens":
+        reason += f": {max(answer.tokens, 0)} are left, and this call needs about {least}"
     raise Refusal(reason, violation=False, event={"rule": f"inference.budget.{answer.verdict}"})

@@ -58,20 +58,17 @@ class Cost:
         text, blobs = _BLOB.subn(b"", data)
         self.likely_input = _tokens(len(text), blobs)
         self.unseen_input = _tokens(len(data) - sum(images), len(images))
+        self.output = self._copies * self._limit
         self.most = len(data) + self.output
         # Anthropic refuses a limit that leaves no room after the thinking.
         self.least = self.likely_input + self._copies * min(floor + SHORTEST_REPLY, self._limit)
-
-    @property
-    def output(self) -> int:
-        return self._copies * self._limit
 
     def fit(self, granted: int) -> bool:
         """Lower the limit on the reply to what is left. If it changed, `write` must follow."""
         room = (granted - self.likely_input) // self._copies
         if room >= self._limit or not self._stated and (room > _SAFE_LIMIT or not self._names):
             return False
-        self._limit = room
+        self._limit, self.output = room, room * self._copies
         return True
 
     def write(self, document: dict[str, Any]) -> None:

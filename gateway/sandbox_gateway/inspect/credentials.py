@@ -5,32 +5,22 @@ import re
 from collections.abc import Iterable
 from urllib.parse import unquote_plus
 
-from sandbox_gateway.http.messages import Refusal, Request
+from sandbox_gateway.http.messages import Request
 from sandbox_gateway.inspect.environment import placeholder
-from sandbox_policy.canonical import is_loopback
 from sandbox_policy.sealed import Credential
 
-_HEADERS = frozenset(
-    {b"authorization", b"cookie", b"x-api-key", b"api-key", b"apikey", b"x-goog-api-key"}
-    | {b"private-token", b"job-token", b"deploy-token", b"x-auth-token", b"x-access-token"}
-)
-_PARAMETERS = frozenset(
-    {"access_token", "oauth_token", "private_token", "job_token", "api_key", "apikey"}
-)
+_HEADERS = {b"authorization", b"cookie", b"x-api-key", b"api-key", b"apikey", b"x-goog-api-key"}
+_HEADERS |= {b"private-token", b"job-token", b"deploy-token", b"x-auth-token", b"x-access-token"}
+_PARAMETERS = {"access_token", "oauth_token", "private_token", "job_token", "api_key", "apikey"}
 # What the real key is sent beside, where the placeholder came as the user's name.
 _NO_PASSWORD = (b"", b"x-oauth-basic", b"X")
-
-
-def require_private_channel(request: Request) -> None:
-    if request.scheme != "https" and not is_loopback(request.host):
-        raise Refusal("a key is sent only over TLS or to loopback; use https", violation=False)
 
 
 def drop_own(request: Request, credentials: Iterable[Credential]) -> None:
     """Otherwise the command could send data to an account of its own on the same service."""
     names = _HEADERS | {credential.header.lower().encode() for credential in credentials}
     # Servers that pass headers as variables read `_` as `-`.
-    names = frozenset(name.replace(b"_", b"-") for name in names)
+    names = {name.replace(b"_", b"-") for name in names}
     request.headers[:] = [f for f in request.headers if f[0].replace(b"_", b"-") not in names]
     request.query = "&".join(
         pair

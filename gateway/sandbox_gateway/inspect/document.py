@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from sandbox_gateway.http.messages import Refusal, Request
-from sandbox_gateway.inspect.coding import CodingError, take_decoder
+from sandbox_gateway.inspect.coding import take_decoder
 from sandbox_gateway.inspect.threads import in_thread
 from sandbox_gateway.proxy.inspection import Body
 
@@ -19,14 +19,15 @@ _MAX_VALUES = 500_000  # Three bytes of JSON can take a hundred once parsed.
 async def read_plain(request: Request, body: Body, limit: int) -> bytes:
     """The whole body, decoded. It goes upstream decoded too, so both sides read the same bytes."""
     data = await body.whole()
-    try:
-        if decoder := take_decoder(request.headers, limit):
-            data = await in_thread(decoder.feed, data)
-            decoder.end()
-            body.replace(data)
-    except CodingError as error:
-        raise Refusal(f"the body {error}, so it cannot be checked") from None
+    if decoder := take_decoder(request.headers, limit, _undecodable):
+        data = await in_thread(decoder.feed, data)
+        decoder.end()
+        body.replace(data)
     return data
+
+
+def _undecodable(fault: str) -> Refusal:
+    return Refusal(f"the body {fault}, so it cannot be checked")
 
 
 def require_json_type(request: Request) -> None:
@@ -37,10 +38,7 @@ def require_json_type(request: Request) -> None:
 
 def parse(data: bytes) -> Any:
     """RFC 8259 and nothing more: UTF-8, no NaN, and no key twice."""
-    if (
-        _values(data) > _MAX_VALUES
-        and _values(_STRING.sub(b"", data, 2 * _MAX_VALUES)) > _MAX_VALUES
-    ):
+    if _has_too_many(data) and _has_too_many(_STRING.sub(b"", data, 2 * _MAX_VALUES)):
         reason = f"the body's JSON has over {_MAX_VALUES} values, too many to be checked"
         raise Refusal(reason, 413, violation=False)
     try:
@@ -71,8 +69,8 @@ def quote(text: object) -> str:
     return ascii(text[:80]) if isinstance(text, str) else f"a JSON {type(text).__name__}"
 
 
-def _values(data: bytes) -> int:
-    return sum(map(data.count, (b",", b"[", b"{")))
+def _has_too_many(data: bytes) -> bool:
+    return sum(map(data.count, (b",", b"[", b"{"))) > _MAX_VALUES
 
 
 @lru_cache(4096)

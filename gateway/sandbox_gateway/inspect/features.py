@@ -13,19 +13,19 @@ from sandbox_gateway.http.messages import Refusal
 from sandbox_gateway.inspect.document import fields, quote
 from sandbox_policy.sealed import Api
 
-_CALLERS_DATA: dict[Api, frozenset[str]] = {
-    "anthropic": frozenset(
-        {"inputschema", "outputschema", "inputexamples", "schema", "metadata", "citations"}
-    ),
-    "openai": frozenset(
-        {"parameters", "inputschema", "outputschema", "schema", "jsonschema", "guidedjson"}
-        | {"structuredoutputs", "arguments", "metadata", "clientmetadata", "logitbias"}
-        | {"annotations"}
-    ),
-    "gemini": frozenset(
-        {"parameters", "parametersjsonschema", "responseschema", "responsejsonschema", "schema"}
-        | {"args", "response", "labels", "partmetadata"}
-    ),
+_CALLERS_DATA: dict[Api, set[str]] = {
+    "anthropic": {
+        "inputschema",
+        "outputschema",
+        "inputexamples",
+        "schema",
+        "metadata",
+        "citations",
+    },
+    "openai": {"parameters", "inputschema", "outputschema", "schema", "jsonschema", "guidedjson"}
+    | {"structuredoutputs", "arguments", "metadata", "clientmetadata", "logitbias", "annotations"},
+    "gemini": {"parameters", "parametersjsonschema", "responseschema", "responsejsonschema"}
+    | {"schema", "args", "response", "labels", "partmetadata"},
 }
 
 # By an object's type: keys that record what already happened, which the provider does not act on.
@@ -81,24 +81,21 @@ _GEMINI_TOOLS = {
 }
 
 # Keys that ask for a feature wherever they are set.
+_COMMON = {"mcpservers": "mcp", "websearchoptions": "web-search", "plugins": "other-tools"}
 _KEYS: dict[Api, dict[str, str]] = {
     "anthropic": {
-        "mcpservers": "mcp",
-        "websearchoptions": "web-search",
+        **_COMMON,
         "container": "code-execution",
         "skills": "code-execution",
         "fileid": "stored-data",
         "thread": "stored-data",
         "inferencegeo": "region",
-        "plugins": "other-tools",
     },
     "openai": {
-        "mcpservers": "mcp",
-        "websearchoptions": "web-search",
+        **_COMMON,
         "searchparameters": "web-search",
         "enablesearch": "web-search",
         "datasources": "other-tools",
-        "plugins": "other-tools",
         "multiagent": "other-tools",
         "backgroundoptions": "background",
         "conversation": "stored-data",
@@ -240,7 +237,7 @@ class Findings:
         hosted = [key for key in tool if _GEMINI_TOOLS.get(key)]
         if hosted or (kind is None and not {"name", "function"} & tool.keys()):
             self._need("other-tools", f"tool {quote(next(iter(hosted or tool), ''))}")
-        if kind is None or self._runs_at_client(kind, tool):
+        if kind is None or self._api == "openai" and _runs_at_client(kind, tool):
             return
         feature = "other-tools"
         for pattern, name in _TOOL_TYPES[self._api].items():
@@ -251,13 +248,12 @@ class Findings:
             for key in ("serverurl", "headers"):  # The feature itself, not a URL source.
                 tool.pop(key, None)
 
-    def _runs_at_client(self, kind: object, tool: dict[str, Any]) -> bool:
-        if self._api != "openai":
-            return False
-        if kind == "shell":
-            place = tool.get("environment")
-            return place is None or isinstance(place, dict) and fields(place).get("type") == "local"
-        return kind in ("tool_search", "video_read") and tool.get("execution") == "client"
+
+def _runs_at_client(kind: object, tool: dict[str, Any]) -> bool:
+    if kind == "shell":
+        place = tool.get("environment")
+        return place is None or isinstance(place, dict) and fields(place).get("type") == "local"
+    return kind in ("tool_search", "video_read") and tool.get("execution") == "client"
 
 
 def _items(value: Any) -> list[Any]:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.inspect.budget import Answer, Ledger, reserve
@@ -36,17 +36,19 @@ _OTHER_PARAMETERS = re.compile(
 # A glob must not match a name that a router reads as a list or a path.
 _PLAIN_MODEL = re.compile(r"(?!.*\.\.)[\w.:/@+\[\]-]{1,256}", re.ASCII)
 _GEMINI_MODEL = re.compile(r"/(models|tunedModels)/([^/:]+):\w+$")
+# Some servers read JSON whatever type it claims; a form starts with its boundary.
+_JSON_START = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[{\[]")
 _OAUTH_TOKEN, _OAUTH_BETA = b"sk-ant-oat", b"oauth-2025-04-20"
-_FREE = ("models", "count")
 _REMEMBERED_IDS = 20_000
 
 
-class Account:
+class Account(NamedTuple):
     """What one sandbox's calls share."""
 
-    def __init__(self, ledger: Ledger, budget: Budget, patience: float) -> None:
-        self.ledger, self.budget, self.patience = ledger, budget, patience
-        self.stored_ids: dict[str, None] = {}  # Oldest first.
+    ledger: Ledger
+    budget: Budget
+    patience: float
+    stored_ids: dict[str, None]  # Oldest first.
 
 
 class Call:
@@ -62,7 +64,6 @@ class Call:
         self._model: str | None = None
         self._bearer = self._hides_usage = self._runs_on = False
         self._status = 0
-        self._complete = False
         self._meter = Meter(self._api, limit)
 
     async def check(self, request: Request, body: Body) -> None:
@@ -70,9 +71,7 @@ class Call:
             raise Refusal("calls over a WebSocket cannot be budgeted; set the client to use HTTP")
         data = await read_plain(request, body, self._limit)
         kind = request.header(b"content-type") or b""
-        self._bearer = request.header(b"x-api-key") is None and bool(
-            request.header(b"authorization")
-        )
+        self._bearer = bool(request.header(b"authorization")) and not request.header(b"x-api-key")
         request.headers[:] = [field for field in request.headers if _HEADERS.fullmatch(field[0])]
         request.query = "&".join(
             pair
@@ -80,12 +79,12 @@ class Call:
             if _PARAMETERS.fullmatch(pair)
             or (not self._endpoint and _OTHER_PARAMETERS.fullmatch(pair))
         )
-        if self._endpoint == "models" and data:
-            raise Refusal("a request for the list of models takes no body")
         if self._endpoint == "models":
+            if data:
+                raise Refusal("a request for the list of models takes no body")
             return
         is_upload = kind.startswith(b"multipart/") or request.path.startswith("/upload/")
-        if self._endpoint is None and (not data or is_upload and _is_not_json(data)):
+        if self._endpoint is None and (not data or is_upload and not _JSON_START.match(data)):
             return  # Nothing to read on one of the backend's own `routes`.
         request.headers[:] = [field for field in request.headers if field[0] != b"content-type"]
         request.headers.append((b"content-type", b"application/json"))
@@ -114,7 +113,7 @@ class Call:
                         f" {self._whose(backend)} `allow`",
                         event={"rule": "inference.backends.allow", "hint": f"allow: [{feature}]"},
                     )
-        if main is not None and self._endpoint not in _FREE:
+        if main is not None and self._endpoint != "count":
             self._cost = Cost(self._endpoint, data, document, found.images)
         self._hides_usage = self._endpoint == "chat" and _ask_for_usage(document)
         self._runs_on = bool(fields(document).get("background"))
@@ -163,19 +162,18 @@ class Call:
             raise Refusal("the body has a number out of range") from None
 
     def add_key(self, request: Request, secret: bytes) -> None:
+        field = b"authorization", b"Bearer " + secret
         if self._api == "gemini":
-            request.headers.append((b"x-goog-api-key", secret))
+            field = b"x-goog-api-key", secret
         elif self._api == "anthropic" and secret.startswith(_OAUTH_TOKEN):
             # The client took its placeholder for an API key, so it left out this flag.
             flags = (request.header(b"anthropic-beta") or b"").replace(b" ", b"").split(b",")
             flags = list(dict.fromkeys(filter(None, [*flags, _OAUTH_BETA])))
             request.headers[:] = [f for f in request.headers if f[0] != b"anthropic-beta"]
             request.headers.append((b"anthropic-beta", b",".join(flags)))
-            request.headers.append((b"authorization", b"Bearer " + secret))
         elif self._api == "anthropic" and not self._bearer:
-            request.headers.append((b"x-api-key", secret))
-        else:
-            request.headers.append((b"authorization", b"Bearer " + secret))
+            field = b"x-api-key", secret
+        request.headers.append(field)
 
     def reply_head(self, status: int) -> None:
         self._status = status
@@ -184,6 +182,7 @@ class Call:
                 f"the backend answered with a redirect ({status}), which is never followed;"
                 " give its final `url` in the policy",
                 violation=False,
+                event={"domain": "inference"},
             )
 
     def reply_data(self, data: bytes) -> None:
@@ -193,7 +192,6 @@ class Call:
 
     def reply_end(self) -> None:
         self._meter.end()
-        self._complete = True
         self._remember_ids()
 
     def _remember_ids(self) -> None:
@@ -221,11 +219,11 @@ class Call:
         meter, cost = self._meter, self._cost
         if cost is None:
             return 0, True
-        if meter.tokens is not None and (meter.final or self._complete):
+        if meter.tokens is not None and (meter.final or meter.ended):
             return meter.tokens, True
         if self._status >= 300:
             return 0, True
-        if self._complete and not self._runs_on:
+        if meter.ended and not self._runs_on:
             return min(cost.unseen_input + min(meter.size // 4, cost.output), granted), False
         # Usage comes last, and the provider may have gone on to the end unseen.
         seen = meter.tokens or 0
@@ -243,8 +241,3 @@ def _ask_for_usage(document: dict[str, Any]) -> bool:
     kept = {key: value for key, value in options.items() if fold(key) != "includeusage"}
     document["stream_options"] = {**kept, "include_usage": True}
     return True
-
-
-def _is_not_json(data: bytes) -> bool:
-    """Some servers read JSON whatever type it claims; a form starts with its boundary."""
-    return not re.match(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[{\[]", data)

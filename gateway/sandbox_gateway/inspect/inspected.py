@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sandbox_gateway.http.messages import Headers, Refusal, Request
 from sandbox_gateway.inspect import credentials, threads
-from sandbox_gateway.inspect.coding import CodingError, Decoder, take_decoder
+from sandbox_gateway.inspect.coding import Decoder, take_decoder
 from sandbox_gateway.inspect.inference import Call
-from sandbox_gateway.inspect.scrub import Patterns, Scrubber, patterns_for
+from sandbox_gateway.inspect.scrub import Scrubber, patterns_for
 from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.inspection import Body, Inspection
+from sandbox_policy.canonical import is_loopback
 from sandbox_policy.errors import PolicyError
 
 if TYPE_CHECKING:
@@ -26,25 +28,21 @@ if TYPE_CHECKING:
 Ask = Callable[[Request, "Decision", bytes], Awaitable[None]]
 
 
+@dataclass(eq=False, repr=False)
 class Inspected(Inspection):
-    def __init__(
-        self,
-        decisions: list[Decision],
-        ask: Ask | None,
-        call: Call | None,
-        backend_key: Key | None,
-        in_scope: list[tuple[Credential, Credential, Key | None]],
-        echoes: list[Key],
-        limit: int,
-        thread: Executor,
-    ) -> None:
-        self._thread = thread
-        self._decisions, self._ask, self._call, self._limit = decisions, ask, call, limit
-        self._backend_key, self._in_scope, self._echoes = backend_key, in_scope, echoes
+    _decisions: list[Decision]
+    _ask: Ask | None
+    _call: Call | None
+    _backend_key: Key | None
+    _in_scope: list[tuple[Credential, Credential, Key | None]]
+    _echoes: list[Key]
+    _limit: int
+    _thread: Executor
+
+    def __post_init__(self) -> None:
         self._used: list[Key] = []
         self._sent = self._head_only = False
         self._decoder: Decoder | None = None
-        self._patterns: Patterns | None = None
         self._scrubber: Scrubber | None = None
 
     async def admit(self, request: Request, body: Body) -> None:
@@ -52,13 +50,14 @@ class Inspected(Inspection):
         try:
             await self._admit(request, body)
         except Refusal as refusal:
-            raise self._shaped(refusal) from None
+            if self._call:  # The domain gives it the body that the model SDKs read.
+                refusal.body, refusal.event["domain"] = None, "inference"
+            raise
 
     async def _admit(self, request: Request, body: Body) -> None:
-        for decision in self._decisions:
-            if decision.rule:
-                await self._check_option(decision.rule, request, body)
-        chosen = self._choose_credentials(request)
+        for rule in filter(None, (decision.rule for decision in self._decisions)):
+            await self._check_option(rule, request, body)
+        chosen = self._choose_credentials(request) if self._in_scope else []
         if self._call:
             await self._call.check(request, body)
         if asking := [decision for decision in self._decisions if decision.action == "ask"]:
@@ -96,8 +95,6 @@ class Inspected(Inspection):
 
     def _choose_credentials(self, request: Request) -> list[tuple[Credential, Key, bytes]]:
         """One for each header: that whose placeholder the client sent, or else the first."""
-        if not self._in_scope:
-            return []
         chosen: dict[str, tuple[Credential, Key, bytes]] = {}
         for wanted, credential, key in self._in_scope:
             sent = request.header(wanted.header.encode()) or b""
@@ -107,7 +104,8 @@ class Inspected(Inspection):
         return list(chosen.values())
 
     async def _secret(self, request: Request, key: Key) -> bytes:
-        credentials.require_private_channel(request)
+        if request.scheme != "https" and not is_loopback(request.host):
+            raise Refusal("a key is sent only over TLS or to loopback; use https", violation=False)
         try:
             secret = await key.value()
         except PolicyError as error:
@@ -129,44 +127,32 @@ class Inspected(Inspection):
             for key in self._used:
                 key.rejected()
         if secrets := tuple(value for key in self._echoes for value in key.values):
-            self._patterns = patterns_for(secrets)
-            self._patterns.mask_headers(headers)
             kind = dict(headers).get(b"content-type", b"")
-            self._scrubber = Scrubber(self._patterns, kind.startswith(b"application/grpc"))
-        try:
-            if self._call:
-                self._call.reply_head(status)
-            if (self._call or secrets) and not self._head_only and status not in (101, 204, 304):
-                self._decoder = take_decoder(headers, self._limit)
-        except CodingError as error:
-            raise self._unreadable(error) from None
-        except Refusal as refusal:
-            raise self._shaped(refusal) from None
+            self._scrubber = Scrubber(patterns_for(secrets), kind.startswith(b"application/grpc"))
+            self._scrubber.patterns.mask_headers(headers)
+        if self._call:
+            self._call.reply_head(status)
+        if (self._call or secrets) and not self._head_only and status not in (101, 204, 304):
+            self._decoder = take_decoder(headers, self._limit, self._unreadable)
         self.changes_length = self._decoder is not None
 
     def reply_data(self, data: bytes) -> bytes:
-        try:
-            data = self._decoder.feed(data) if self._decoder else data
-        except CodingError as error:
-            raise self._unreadable(error) from None
+        data = self._decoder.feed(data) if self._decoder else data
         if self._call:
             self._call.reply_data(data)
         return self._scrubber.feed(data) if self._scrubber else data
 
     def reply_end(self, trailers: Headers) -> bytes:
-        try:
-            if self._decoder:
-                self._decoder.end()
-        except CodingError as error:
-            raise self._unreadable(error) from None
+        if self._decoder:
+            self._decoder.end()
         if self._call:
             self._call.reply_end()
-        if self._patterns:
-            self._patterns.mask_headers(trailers)
+        if self._scrubber:
+            self._scrubber.patterns.mask_headers(trailers)
         return self._scrubber.end() if self._scrubber else b""
 
     def server_message(self, message: bytes) -> bytes:
-        return self._patterns.mask(message) if self._patterns else message
+        return self._scrubber.patterns.mask(message) if self._scrubber else message
 
     def close(self) -> Event:
         event = self._call.close(self._sent) if self._call else {}
@@ -174,11 +160,7 @@ class Inspected(Inspection):
             event["key_added"] = True
         return event
 
-    def _unreadable(self, error: CodingError) -> Refusal:
-        reason = f"the upstream's reply {error}, so it cannot be checked"
-        return self._shaped(Refusal(reason, 502, violation=False))
-
-    def _shaped(self, refusal: Refusal) -> Refusal:
-        if self._call:  # The domain gives it the body that the model SDKs read.
-            refusal.body, refusal.event["domain"] = None, "inference"
-        return refusal
+    def _unreadable(self, fault: str) -> Refusal:
+        reason = f"the upstream's reply {fault}, so it cannot be checked"
+        event: Event = {"domain": "inference"} if self._call else {}
+        return Refusal(reason, 502, violation=False, event=event)

@@ -41,9 +41,7 @@ class Patterns:
             headers[:] = [(self.mask(name), self.mask(value)) for name, value in headers]
 
 
-@lru_cache(64)
-def patterns_for(secrets: tuple[bytes, ...]) -> Patterns:
-    return Patterns(secrets)
+patterns_for = lru_cache(64)(Patterns)
 
 
 class Scrubber:
@@ -55,21 +53,20 @@ class Scrubber:
     """
 
     def __init__(self, patterns: Patterns, framed: bool = False) -> None:
-        self._patterns, self._framed = patterns, framed
+        self.patterns, self._framed = patterns, framed
         self._kept = b""
         self._frame_head, self._frame_left = b"", 0
 
     def feed(self, data: bytes) -> bytes:
         at_boundary = self._framed and self._ends_a_frame(data)
-        data = self._patterns.mask(self._kept + data)
-        tail = b"" if at_boundary else data[-self._patterns.longest :]
-        cut = len(data) - len(tail) + len(tail.rstrip(self._patterns.alphabet))
+        data = self.patterns.mask(self._kept + data)
+        tail = b"" if at_boundary else data[-self.patterns.longest :]
+        cut = len(data) - len(tail) + len(tail.rstrip(self.patterns.alphabet))
         self._kept = data[cut:]
         return data[:cut]
 
     def end(self) -> bytes:
-        kept, self._kept = self._kept, b""
-        return kept
+        return self._kept
 
     def _ends_a_frame(self, data: bytes) -> bool:
         at = self._frame_left
@@ -95,17 +92,13 @@ def _find(form: bytes, data: bytes) -> Iterator[tuple[int, int]]:
 def _encodings(secret: bytes) -> Iterator[bytes]:
     yield secret.hex().encode()
     yield secret.hex().upper().encode()
-    for form in _base64(secret):
+    # At each alignment, the characters that depend on the secret alone, as in basic auth.
+    for shift, skipped in enumerate((0, 2, 3)):
+        form = base64.b64encode(bytes(shift) + secret)[skipped : (shift + len(secret)) * 4 // 3]
         yield form
         yield form.replace(b"+", b"-").replace(b"/", b"_")
         yield form.replace(b"/", b"\\/")
         yield form.replace(b"+", b"%2B").replace(b"/", b"%2F")
-
-
-def _base64(secret: bytes) -> Iterator[bytes]:
-    """At each alignment, the characters that depend on the secret alone, as in basic auth."""
-    for shift, skipped in enumerate((0, 2, 3)):
-        yield base64.b64encode(bytes(shift) + secret)[skipped : (shift + len(secret)) * 4 // 3]
 
 
 def _escaped(secret: bytes) -> bytes:

@@ -40,8 +40,7 @@ class Inspector:
     ) -> None:
         self._policy = policy
         self._sandbox_id, self._ask, self._store = sandbox_id, ask, store
-        self._keys, self._masked = keys if keyed else None, keys
-        self._limit = policy.limits.body
+        self._keys = keys if keyed else None
         self._account: Account | None = None
         self._thread = ThreadPoolExecutor(1)  # It starts when first needed, and ends with us.
         self._scopes = [
@@ -49,14 +48,15 @@ class Inspector:
             for each in policy.policies
         ]
         owner = policy.policies[-1]
-        self._key_hosts = {(b.host, b.key) for b in owner.inference.backends if b.key}
-        self._key_hosts |= {(s.host, c.key) for c in owner.network.credentials for s in c.scopes}
+        hosts = {(b.host, b.key) for b in owner.inference.backends if b.key}
+        hosts |= {(s.host, c.key) for c in owner.network.credentials for s in c.scopes}
+        self._key_hosts = [(host, keys[source]) for host, source in hosts] if keys else []
 
     def claim(self, request: Request, decisions: list[Decision]) -> Inspection | None:
         is_call = any(each.backend for each in decisions)
         credentials = [] if is_call else self._credentials(request)
         # A host may echo a key outside the scope that it was sent in.
-        echoes = self._echoes(request.host)
+        echoes = [key for host, key in self._key_hosts if covers_host(host, request.host)]
         guarded = any(each.rule and each.rule.guarded for each in decisions)
         if not (is_call or credentials or echoes or guarded):
             return None
@@ -65,14 +65,8 @@ class Inspector:
         call = self._call(decisions) if is_call else None
         backend = decisions[-1].backend
         key = self._keys[backend.key] if self._keys and backend and backend.key else None
-        return Inspected(
-            decisions, self._ask, call, key, credentials, echoes, self._limit, self._thread
-        )
-
-    def _echoes(self, host: str) -> list[Key]:
-        if (keys := self._masked) is None:
-            return []
-        return [keys[key] for pattern, key in self._key_hosts if covers_host(pattern, host)]
+        limit = self._policy.limits.body
+        return Inspected(decisions, self._ask, call, key, credentials, echoes, limit, self._thread)
 
     def _credentials(self, request: Request) -> list[tuple[Credential, Credential, Key | None]]:
         """Each credential in scope as the sandbox names it, as the keys' owner does, its key."""
@@ -105,7 +99,7 @@ class Inspector:
             raise Refusal(reason, violation=False, event={"domain": "inference"})
         if self._account is None:
             ledger = self._store(self._sandbox_id) if self._store else MemoryLedger()
-            self._account = Account(ledger, self._policy.budget, self._policy.limits.reply)
+            self._account = Account(ledger, self._policy.budget, self._policy.limits.reply, {})
         # If the two policies differ on the route, its stricter reading is the built-in one.
         endpoint = decisions[-1].endpoint or decisions[0].endpoint
-        return Call(backends, endpoint, self._account, self._limit)
+        return Call(backends, endpoint, self._account, self._policy.limits.body)

@@ -17,7 +17,7 @@ class Meter:
 
     def __init__(self, api: Api, limit: int) -> None:
         self.tokens: int | None = None
-        self.final = False
+        self.final = self.ended = False
         self.size = 0
         self.ids: list[str] = []
         self._api, self._limit = api, limit
@@ -42,7 +42,7 @@ class Meter:
             self._line(self._pending)
         else:
             self._read(self._pending)
-        self._pending.clear()
+        self.ended = True
 
     def _line(self, line: bytearray) -> None:
         if line.startswith(b"data:") and b'"usage' in line:
