@@ -38,11 +38,9 @@ def parse_duration(value: object) -> float:
     """Seconds, from `90`, `45s` or `1h30m`."""
     text = str(value).strip().lower()
     parts = _TIME.findall(text)
-    if not parts or _TIME.sub("", text):
-        parts = [("", "?")]
-    elif len(parts) == 1 and not parts[0][1]:
+    if re.fullmatch(_NUMBER, text):
         return float(text)
-    if any(unit not in _SECONDS for _, unit in parts):
+    if not parts or _TIME.sub("", text) or any(unit not in _SECONDS for _, unit in parts):
         raise PolicyError(f"{value!r} is not a length of time", "write it like 45s, 10m or 1h30m")
     return float(sum(float(number) * _SECONDS[unit] for number, unit in parts))
 

@@ -42,8 +42,8 @@ class Document:
         is_json = self._text.lstrip().startswith("{")
         try:
             source = _SURROGATE_PAIR.sub(_one_character, self._text) if is_json else self._text
-            self._root: Node | None = yaml.compose(source, yaml.CBaseLoader)
-            self.data = self._plain(self._root) if self._root else {}
+            self.root: Node | None = yaml.compose(source, yaml.CBaseLoader)
+            self.data = self._plain(self.root) if self.root else {}
         except yaml.MarkedYAMLError as error:
             problem = " ".join(filter(None, (error.context, error.problem)))
             fixes = [fix for mark, fix in _PASTED.items() if mark in text]
@@ -71,25 +71,21 @@ class Document:
         if type(node) is SequenceNode:
             return [self._plain(item) for item in node.value]
         found: dict[str, Any] = {}
-        lines: dict[str, int] = {}
         for key, value in node.value:
             line = key.start_mark.line + 1
             if type(key) is not ScalarNode:
                 raise self._error(line, "this key is not a word", "check the brackets")
-            if key.value in lines:
-                raise self._error(
-                    line,
-                    f"`{key.value}` is given twice, here and on line {lines[key.value]}",
-                    "merge the two into one",
-                )
-            lines[key.value] = line
+            if key.value in found:
+                first = next(k for k, _ in node.value if k.value == key.value).start_mark.line + 1
+                cause = f"`{key.value}` is given twice, here and on line {first}"
+                raise self._error(line, cause, "merge the two into one")
             empty = type(value) is ScalarNode and not value.style and value.value in _NULLS
             found[key.value] = None if empty else self._plain(value)
         return found
 
     def error_at(self, place: tuple[str | int, ...], cause: str, fix: str) -> PolicyError:
         """An error on the line of the deepest part of `place` that the file holds."""
-        node = self._root
+        node = self.root
         line = node.start_mark.line if node else 0
         for step in place:
             if isinstance(node, SequenceNode) and isinstance(step, int) and step < len(node.value):

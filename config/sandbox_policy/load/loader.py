@@ -16,7 +16,7 @@ from sandbox_policy.load.resolve import Place, PlacedError, did_you_mean, resolv
 from sandbox_policy.sealed import Policy
 
 StrPath = str | os.PathLike[str]
-_DOMAINS = ("filesystem", "network", "process", "inference")
+DOMAINS = ("filesystem", "network", "process", "inference")
 _SHAPES = {
     "list_type": ("must be a list", "put the items in [brackets], or one on a line after `- `"),
     "model_type": ("must be a mapping", "write `key: value` pairs under it, or {} for none"),
@@ -63,8 +63,8 @@ def policy_from_dict(data: Mapping[str, Any], *, workdir: StrPath | None = None)
 
 def _seal(data: Any, workdir: StrPath | None) -> Policy:
     if not isinstance(data, dict):
-        raise PlacedError((), "this is not a policy", f"give it the keys {', '.join(_DOMAINS)}")
-    data = {key: {} if key in _DOMAINS and value is None else value for key, value in data.items()}
+        raise PlacedError((), "this is not a policy", f"give it the keys {', '.join(DOMAINS)}")
+    data = {key: {} if key in DOMAINS and value is None else value for key, value in data.items()}
     try:
         file = model.PolicyFile.model_validate(data)
     except ValidationError as error:

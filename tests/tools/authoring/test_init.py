@@ -67,9 +67,12 @@ def test_pips_settings_rank_as_pip_ranks_them(project, monkeypatch):
 
 
 def test_with_no_settings_pip_names_its_own_index_and_file_host(project):
+    """Both come from pip's internals. This fails when pip moves them or changes their meaning."""
     index, files = parse_policy(starter(project, ["python"]).text).network.rules
     assert (index.segments, files.segments) == (("simple",), ("packages",))
     assert index.host != files.host
+    asked = [sys.executable, "-m", "pip", "install", "--help"]
+    assert f"https://{index.host}/simple" in subprocess.check_output(asked, text=True)
 
 
 def test_nothing_that_a_run_could_write_is_run_or_believed(project, monkeypatch):

@@ -17,7 +17,7 @@ from urllib.parse import SplitResult, urlsplit
 from sandbox_policy.builtin import SYSTEM_PATHS
 from sandbox_tools.authoring.document import Document, Noted, merge
 
-# No command of pip's names the host of its default index's files, so this alone is not public.
+# Our one use of pip's internals: offline, no command or setting names its default file host.
 _ASK_DEFAULTS = """
 from pip._internal.models.index import PyPI
 print(PyPI.simple_url, PyPI.file_storage_domain)
@@ -117,11 +117,9 @@ class Host:
         if not link.is_relative_to(paths[0]):
             environment = link.parent.parent
             paths.append(environment if (environment / "pyvenv.cfg").exists() else link)
-        if name == "python3" and (
-            base := self._ask(name, "-c", "import sys;print(sys.base_prefix)")
-        ):
-            if not any(Path(base).is_relative_to(path) for path in paths):
-                paths.append(Path(base))
+        base = name == "python3" and self._ask(name, "-c", "import sys;print(sys.base_prefix)")
+        if base and not any(Path(base).is_relative_to(path) for path in paths):
+            paths.append(Path(base))
         grants = [
             Noted(_tilde(path), f"where {name} is installed")
             for path in paths
@@ -140,19 +138,18 @@ class Host:
         if not found or self._in_project(found):
             return ""
         try:
-            done = subprocess.run(
+            return subprocess.check_output(
                 [found, *arguments],
                 cwd="/",
                 env={**os.environ, "PATH": self._path, "PIP_QUIET": "0"},
                 stdin=subprocess.DEVNULL,
-                capture_output=True,
+                stderr=subprocess.DEVNULL,
                 text=True,
                 errors="replace",
                 timeout=60,
-            )
-        except (OSError, subprocess.TimeoutExpired):
+            ).strip()
+        except (OSError, subprocess.SubprocessError):
             return ""
-        return "" if done.returncode else done.stdout.strip()
 
     def _url(self, text: str, what: str) -> SplitResult | None:
         """A URL without its login, if a rule can name it."""

@@ -8,12 +8,14 @@ import contextlib
 import json
 import math
 from collections.abc import Iterator
+from textwrap import indent
 from typing import Any, Self
 
 import yaml
 
-from sandbox_policy.errors import PolicyError, printable
-from sandbox_policy.load import document as source
+from sandbox_policy.errors import printable
+from sandbox_policy.load.document import Document as Source
+from sandbox_policy.load.loader import DOMAINS
 
 Document = dict[str, Any]
 
@@ -47,7 +49,7 @@ def read(text: str) -> Document:
             notes.insert(0, lines[row].lstrip("# "))
         return Noted(node.value, " ".join(notes))
 
-    def convert(node: yaml.Node, value: Any) -> Any:
+    def convert(node: yaml.Node | None, value: Any) -> Any:
         if isinstance(node, yaml.MappingNode):
             return {noted(k, v): convert(v, value[k.value]) for k, v in node.value}
         if isinstance(node, yaml.SequenceNode):
@@ -57,13 +59,12 @@ def read(text: str) -> Document:
             ]
         return value
 
-    return dict(convert(_root(text), yaml.safe_load(text)))
+    return dict(convert(Source(text, "preset").root, yaml.safe_load(text)))
 
 
-def _root(text: str) -> yaml.Node:
-    root = yaml.compose(text, yaml.CBaseLoader)
-    assert root is not None
-    return root
+def blank(**domains: Document) -> Document:
+    """A policy that allows only what `domains` do."""
+    return {"version": 1} | {name: domains.get(name, {}) for name in DOMAINS}
 
 
 def merge(into: Document, other: Document) -> None:
@@ -80,40 +81,35 @@ def merge(into: Document, other: Document) -> None:
 
 def write(document: Document, header: str = "") -> str:
     """The YAML text of a policy, under `header` as a comment."""
-    blocks = ["\n".join(comment(line) for line in header.split("\n"))] if header else []
-    blocks += ["\n".join(_mapping({key: value})) for key, value in document.items()]
+    blocks = ["\n".join(map(_comment, header.split("\n")))] if header else []
+    blocks += ["\n".join(_lines({key: value})) for key, value in document.items()]
     return "\n\n".join(blocks) + "\n"
 
 
-def comment(text: str) -> str:
+def _comment(text: str) -> str:
     return f"# {printable(text)}".rstrip()
 
 
-def items(values: list[Any]) -> Iterator[str]:
-    """The lines of a block list."""
-    for value in values:
-        if isinstance(value, dict) and value:
-            first, *rest = _mapping({str(k): v for k, v in value.items()})
-            yield f"- {first}"
-            yield from (f"  {line}" for line in rest)
-        else:
-            yield from _commented("- " + _scalar(value), value)
-
-
-def _mapping(mapping: Document) -> Iterator[str]:
-    for key, value in mapping.items():
-        if not isinstance(value, dict | list):
-            yield from _commented(f"{key}: {_scalar(value)}", key)
-        elif not value or (key != "rules" and _is_short(value)):
-            yield from _commented(f"{key}: {_flow(value)}", key)
-        else:
+def _lines(block: Document | list[Any]) -> Iterator[str]:
+    if isinstance(block, list):
+        for value in block:
+            if isinstance(value, dict) and value:
+                first, *rest = _lines({str(k): v for k, v in value.items()})
+                yield f"- {first}"
+                yield from (f"  {line}" for line in rest)
+            else:
+                yield from _commented(f"- {_dump(value)}", value)
+        return
+    for key, value in block.items():
+        if value and isinstance(value, dict | list) and (key == "rules" or not _is_short(value)):
             yield from _commented(f"{key}:", key)
-            body = _mapping(value) if isinstance(value, dict) else items(value)
-            yield from (f"  {line}" for line in body)
+            yield from (f"  {line}" for line in _lines(value))
+        else:
+            yield from _commented(f"{key}: {_dump(value)}", key)
 
 
 def _commented(line: str, owner: object) -> Iterator[str]:
-    note = comment(owner.note) if isinstance(owner, Noted) and owner.note else ""
+    note = _comment(owner.note) if isinstance(owner, Noted) and owner.note else ""
     if note and len(line) + len(note) > _WIDTH - 6:
         yield from (note, line)
     else:
@@ -123,74 +119,51 @@ def _commented(line: str, owner: object) -> Iterator[str]:
 def _is_short(value: Document | list[Any]) -> bool:
     parts = [*value, *value.values()] if isinstance(value, dict) else value
     plain = not any(isinstance(p, dict | list) or getattr(p, "note", "") for p in parts)
-    return plain and len(_flow(value)) < _WIDTH - 20
+    return plain and len(_dump(value)) < _WIDTH - 20
 
 
-def _flow(value: Any) -> str:
-    return _dump(value, flow=True)
-
-
-def _scalar(value: Any) -> str:
+def _dump(value: Any) -> str:
+    """A value on one line."""
     if isinstance(value, str) and not value.isprintable():
         return json.dumps(value)
-    return _dump([value], flow=False).removeprefix("- ")
-
-
-def _dump(value: Any, *, flow: bool) -> str:
     plain = json.loads(json.dumps(value))  # The safe emitter does not know `Noted`.
+    flow = isinstance(value, dict | list)
     text: str = yaml.safe_dump(plain, default_flow_style=flow, width=math.inf, sort_keys=False)
-    return text.strip()
+    return text.partition("\n")[0]
 
 
-def append(text: str, domain: str, key: str, values: list[Any]) -> str:
-    """A policy's text with `values` added to the list `domain.key`, and all else as written."""
-    expected = _data(text)
-    expected[domain] = dict(expected[domain] or {})
-    expected[domain][key] = [*(expected[domain].get(key) or []), *values]
-    try:
-        edited = _splice(text, domain, key, values)
-        if _data(edited) == expected:
+def add_rules(text: str, rules: list[Noted]) -> str:
+    """A policy's text with `rules` after its own, and all else as written."""
+    source = Source(text, "policy")
+    network = source.data["network"] or {}
+    network = network | {"rules": [*(network.get("rules") or []), *rules]}
+    expected = source.data | {"network": network}
+    with contextlib.suppress(LookupError, ValueError):
+        edited = _splice(text.rstrip("\n") + "\n", {"network": {"rules": rules}}, expected)
+        if Source(edited, "policy").data == expected:
             return edited
-    except (LookupError, ValueError, yaml.YAMLError, PolicyError):
-        pass
     # JSON, or YAML laid out in a way that has no place for new lines.
     with contextlib.suppress(ValueError):
-        expected = json.loads(text) | {domain: expected[domain]}  # Keeps its numbers unquoted.
+        expected = json.loads(text) | {"network": network}  # Keeps its numbers unquoted.
     return write(expected)
 
 
-def _data(text: str) -> Any:
-    """As the loader reads it, with every scalar as text."""
-    return source.Document(text, "policy").data
-
-
-def _splice(text: str, domain: str, key: str, values: list[Any]) -> str:
-    def child(node: yaml.Node, name: str) -> tuple[yaml.Node, yaml.Node]:
-        return {k.value: (k, v) for k, v in node.value}[name]
-
-    def block(lines: Iterator[str], column: int) -> str:
-        return "".join(f"\n{' ' * column}{line}" for line in lines)
-
-    def after(node: yaml.Node) -> int:
-        while isinstance(node, yaml.CollectionNode) and not node.flow_style:
-            node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
-        return text.index("\n", node.end_mark.index)
-
-    def replaced(name: yaml.Node, node: yaml.Node, lines: Iterator[str]) -> str:
+def _splice(text: str, added: Any, whole: Any) -> str:
+    """Goes down the keys of `added`. A block grows by that, and any other value becomes `whole`."""
+    node: Any = Source(text, "policy").root
+    column = 0
+    while isinstance(node, yaml.MappingNode) and (not node.flow_style or not column):
+        (key,) = added
+        if not (pairs := [pair for pair in node.value if pair[0].value == key]):
+            break
+        (name, node), added, whole = pairs[0], added[key], whole[key]
+        column = name.start_mark.column + 2
+    if isinstance(node, yaml.ScalarNode) or node.flow_style:
         head, tail = text[: node.start_mark.index].rstrip(" "), text[node.end_mark.index :]
-        return head + block(lines, name.start_mark.column + 2) + tail
-
-    text = text.rstrip("\n") + "\n"
-    name, section = child(_root(text), domain)
-    if not isinstance(section, yaml.MappingNode) or section.flow_style:
-        old = _data(text)[domain] or {}
-        return replaced(name, section, _mapping({**old, key: [*(old.get(key) or []), *values]}))
-    if key not in [k.value for k, _ in section.value]:
-        at = after(section)
-        return text[:at] + block(_mapping({key: values}), section.start_mark.column) + text[at:]
-    name, listed = child(section, key)
-    if not isinstance(listed, yaml.SequenceNode) or listed.flow_style:
-        return replaced(name, listed, items([*(_data(text)[domain][key] or []), *values]))
-    at = after(listed)
-    column = text.splitlines()[listed.value[0].start_mark.line].index("-")
-    return text[:at] + block(items(values), column) + text[at:]
+        return head + indent("\n".join(["", *_lines(whole)]), " " * column) + tail
+    first = node.value[0][0] if isinstance(node, yaml.MappingNode) else node.value[0]
+    line = text.splitlines()[first.start_mark.line]
+    while isinstance(node, yaml.CollectionNode) and not node.flow_style:
+        node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
+    at, margin = text.index("\n", node.end_mark.index), line.removesuffix(line.lstrip())
+    return text[:at] + indent("\n".join(["", *_lines(added)]), margin) + text[at:]

@@ -4,56 +4,51 @@ import re
 import string
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 _TOKEN = re.compile(r"\[!?\]?[^\]]*\]|.", re.DOTALL)
 _ALPHABET = "x" + string.ascii_letters + string.digits + string.punctuation + " \u00e9"
+_Owner = TypeVar("_Owner")
 
-_State = frozenset[tuple[int, int]]  # A glob, and how many of its tokens are matched.
+
+def skip_stars(
+    pending: Iterable[tuple[_Owner, tuple[str, ...]]], star: str
+) -> frozenset[tuple[_Owner, tuple[str, ...]]]:
+    """Patterns with what each has yet to match, and again past each `star` that matches nothing."""
+    found = set()
+    for owner, rest in pending:
+        found.add((owner, rest))
+        while rest[:1] == (star,):
+            rest = rest[1:]
+            found.add((owner, rest))
+    return frozenset(found)
 
 
 def classes(globs: Sequence[str], without: str = "") -> dict[frozenset[str], str]:
     """For each set of `globs` that some name matches while matching no other, a shortest name."""
-    tokens = [_TOKEN.findall(glob) for glob in globs]
+    tokens = [tuple(_TOKEN.findall(glob)) for glob in globs]
     tests = {token for row in tokens for token in row} - {"*"}
     letters: dict[frozenset[str], str] = {}  # Letters that pass the same tests are alike.
     for letter in dict.fromkeys(_ALPHABET + "".join(globs)):
         if letter not in without:
             letters.setdefault(frozenset(t for t in tests if fnmatchcase(letter, t)), letter)
 
-    def closed(positions: Iterable[tuple[int, int]]) -> _State:
-        found = set()
-        for n, at in positions:
-            found.add((n, at))
-            while tokens[n][at : at + 1] == ["*"]:
-                at += 1
-                found.add((n, at))
-        return frozenset(found)
-
     result: dict[frozenset[str], str] = {}
-    seen: set[_State] = set()
-    queue = [("", closed((n, 0) for n in range(len(globs))))]
+    seen = set()
+    queue = [("", skip_stars(zip(globs, tokens, strict=True), "*"))]
     for name, state in queue:
         for passed, letter in letters.items():
-            after = closed(
-                (n, at + (token != "*"))
-                for n, at in state
-                for token in tokens[n][at : at + 1]
-                if token == "*" or token in passed
-            )
-            if after not in seen:
+            stayed = [(glob, rest) for glob, rest in state if rest[:1] == ("*",)]
+            moved = [(glob, rest[1:]) for glob, rest in state if rest and rest[0] in passed]
+            if (after := skip_stars(stayed + moved, "*")) not in seen:
                 seen.add(after)
                 queue.append((name + letter, after))
-                matched = frozenset(globs[n] for n, at in after if at == len(tokens[n]))
+                matched = frozenset(glob for glob, rest in after if not rest)
                 result.setdefault(matched, name + letter)
     return result
 
 
 def uncovered(old: Sequence[str], new: Sequence[str]) -> list[str]:
     """For each glob in `new` that matches a name that none in `old` does, one such name."""
-    found = []
-    for glob in new:
-        if glob not in old:
-            names = classes([glob, *old])
-            if name := names.get(frozenset({glob})):
-                found.append(name)
-    return found
+    names = (classes([glob, *old]).get(frozenset({glob})) for glob in new if glob not in old)
+    return list(filter(None, names))

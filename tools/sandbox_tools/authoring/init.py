@@ -50,7 +50,16 @@ def starter(project: Path, names: Sequence[str], repo: str | None = None) -> Sta
         raise PolicyError(
             f"{host.project} holds your whole home folder", "run init in a project's own folder"
         )
-    policy = _base()
+    filesystem: Document = {
+        Noted("read", "system programs and libraries"): list(SYSTEM_PATHS),
+        Noted("write", "the folder that sandbox-run starts in"): ["."],
+        Noted("absent", "not found, even inside an allowed folder"): ["**/.env", "**/.env.local"],
+    }
+    policy = document.blank(
+        filesystem=filesystem,
+        network={Noted("rules", "the first match wins; no match is a deny"): []},
+        process={Noted("env", "NAME passes yours in, NAME=value sets it"): ["LANG", "TERM"]},
+    )
     chosen = [name for name in dict.fromkeys(names) if name != "git" or "github" not in names]
     commands = []
     for name in chosen:
@@ -73,23 +82,6 @@ def starter(project: Path, names: Sequence[str], repo: str | None = None) -> Sta
     )
     command = min(commands)[1] if commands else "bash"
     return Starter(document.write(policy, title), chosen, command, [*dict.fromkeys(host.notes)])
-
-
-def _base() -> Document:
-    return {
-        "version": 1,
-        "filesystem": {
-            Noted("read", "system programs and libraries"): list(SYSTEM_PATHS),
-            Noted("write", "the folder that sandbox-run starts in"): ["."],
-            Noted("absent", "not found, even inside an allowed folder"): [
-                "**/.env",
-                "**/.env.local",
-            ],
-        },
-        "network": {Noted("rules", "the first match wins; no match is a deny"): []},
-        "process": {Noted("env", "NAME passes yours in, NAME=value sets it"): ["LANG", "TERM"]},
-        "inference": {},
-    }
 
 
 def _repository(host: Host, given: str | None) -> str:

@@ -38,7 +38,7 @@ def _shadowed(policy: Policy) -> Iterator[Finding]:
         winners = {trie.decide(*sample).index for sample in samples}
         earlier = [rules[n] for n in sorted(winners) if 0 <= n < index]
         if earlier and index not in winners:
-            same = all(r[7:] == rule[7:] for r in earlier)
+            same = all(r.guard == rule.guard for r in earlier)
             fix = "remove it" if same else "move it above that rule: the first match wins"
             yield Finding(place, f"`{rule}` can never match: `{earlier[0]}` shadows it", fix)
         elif rule.action in REFUSING or rule.guarded:

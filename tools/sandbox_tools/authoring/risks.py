@@ -1,5 +1,6 @@
 """What a rule lets out, in words for the person who reviews it."""
 
+from sandbox_policy.addresses import destination, non_public_kind
 from sandbox_policy.rules import Rule
 from sandbox_runner.cli.refused.folding import READS
 
@@ -12,3 +13,11 @@ def way_out(rule: Rule) -> str:
     if rule.methods - READS and not fetch and rule.graphql != ("query",):
         return "sends a request body"
     return "reaches any subdomain, which others may own" if rule.host[0] == "*" else ""
+
+
+def nearness(host: str) -> str | None:
+    """Which kind of address off the public internet a host names, if any."""
+    try:
+        return non_public_kind(destination(host.strip("[]")))
+    except ValueError:
+        return "loopback" if host.lower().rstrip(".").rpartition(".")[2] == "localhost" else None

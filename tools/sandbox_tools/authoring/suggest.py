@@ -9,8 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from sandbox_gateway.link.events import Event
-from sandbox_policy.addresses import destination, non_public_kind
-from sandbox_policy.canonical import is_address, parse_url
+from sandbox_policy.canonical import parse_url
 from sandbox_policy.decider import Decider
 from sandbox_policy.errors import PolicyError, UrlError
 from sandbox_policy.matching import NO_RULE
@@ -21,7 +20,7 @@ from sandbox_runner.cli.refused.folding import generalise
 from sandbox_runner.cli.refused.summary import remedy, subject
 from sandbox_runner.plan.heal import is_refusal
 from sandbox_tools.authoring.document import Noted
-from sandbox_tools.authoring.risks import way_out
+from sandbox_tools.authoring.risks import nearness, way_out
 from sandbox_tools.authoring.samples import Sample
 
 
@@ -97,7 +96,6 @@ def _by_hand(event: Event) -> str:
 def _objection(event: Event, request: Sample, decider: Decider) -> str:
     """Why a request gets no rule, whatever the others in the log."""
     decision, network = decider.decide(*request), decider.policy.network
-    server = service(request.host, request.port)
     if event["decision"] == "deny" and event.get("rule") and not decider.policy.digest:
         return f"{event['reason']} ({event['rule']})"
     if event["decision"] == "allow" and (rule := _rule(event.get("rule"))) and rule.guarded:
@@ -110,11 +108,10 @@ def _objection(event: Event, request: Sample, decider: Decider) -> str:
         return "" if settled else _by_hand(event)
     if "inference" in (event["domain"], decision.domain):
         return "a model call, which belongs under inference.backends"
-    if _nearness(request.host) == "link-local":
+    if nearness(request.host) == "link-local":
         return "a link-local address, where clouds serve their credentials"
-    if server in [service(*t) for t in network.tunnels] + [
-        ("localhost", p) for p in network.publish
-    ]:
+    taken = [service(*t) for t in network.tunnels] + [("localhost", p) for p in network.publish]
+    if service(request.host, request.port) in taken:
         return "its port is a tunnel's, or is published"
     return "" if _exact(request) else "no rule can spell its path"
 
@@ -140,13 +137,6 @@ def _note(rule: Rule, count: int) -> str:
     notes = [f"{count} request{'s' * (count != 1)}" if count else "goes with the rules beside it"]
     if how := way_out(rule) or ("*" in rule.segments and "`*` is free text"):
         notes.append(f"{'CAN CARRY DATA OUT' if way_out(rule) else 'can carry data out'}: {how}")
-    if kind := _nearness(rule.host):
+    if kind := nearness(rule.host):
         notes.append("REACHES THIS MACHINE" if kind == "loopback" else "REACHES A PRIVATE NETWORK")
     return "; ".join(notes)
-
-
-def _nearness(host: str) -> str | None:
-    """Which kind of address off the public internet a canonical host names, if any."""
-    if host == "localhost":
-        return "loopback"
-    return non_public_kind(destination(host)) if is_address(host) else None

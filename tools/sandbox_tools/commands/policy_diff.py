@@ -28,8 +28,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps({"v": 1, "widenings": [w._asdict() for w in found]}, indent=2))
         return int(bool(found))
     lines = []
-    for widening in found:
-        key, example, before, after = widening
+    for key, example, before, after in found:
         lines += [f"+ {key}: {example}", f"    was: {before}", f"    now: {after}"]
     if found:
         ways = f"{len(found)} way{'s' * (len(found) != 1)}"

@@ -39,15 +39,10 @@ def run(args: argparse.Namespace) -> int:
     if args.policy:
         text = decode(Path(args.policy).read_bytes(), args.policy).replace("\r\n", "\n")
         if found.rules:
-            text = document.append(text, "network", "rules", found.rules)
+            text = document.add_rules(text, found.rules)
     else:
-        domains = {
-            "filesystem": {},
-            "network": {"rules": found.rules},
-            "process": {},
-            "inference": {},
-        }
-        text = document.write({"version": 1, **domains}, "Suggested rules, for review.")
+        alone = document.blank(network={"rules": found.rules})
+        text = document.write(alone, "Suggested rules, for review.")
     parse_policy(text, name="the suggested policy")
     output.save(text, args.output, force=args.force)
 

@@ -4,8 +4,6 @@ from sandbox_policy.sealed import Policy
 from sandbox_tools.authoring.diff import network, paths, settings
 from sandbox_tools.authoring.diff.widening import Widening
 
-__all__ = ["Widening", "widenings"]
-
 
 def widenings(old: Policy, new: Policy) -> list[Widening]:
     """All that `new` allows and `old` does not. Both must have the same working directory."""

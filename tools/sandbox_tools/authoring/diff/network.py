@@ -80,17 +80,16 @@ class _Comparison:
                 continue
             before = self.old.judge(*sample)
             key = "inference.backends" if after.backend else "network.rules"
+            why = _why(before), _why(after)
             if after.action == "drop":
                 response = getattr(self.old.policy.on_violation, before.domain)
                 if before.action == "deny" and response != "log":
-                    yield Widening(
-                        key, f"try {sample} with no {response}", _why(before), _why(after)
-                    )
+                    yield Widening(key, f"try {sample} with no {response}", *why)
             elif before.action in REFUSING:
-                yield Widening(key, str(sample), _why(before), _why(after))
+                yield Widening(key, str(sample), *why)
             else:
                 for detail in _unguarded(before, after):
-                    yield Widening(key, f"{sample}, {detail}", _why(before), _why(after))
+                    yield Widening(key, f"{sample}, {detail}", *why)
                 for detail, was, now in _backend_changes(before, after):
                     yield Widening(key, f"{sample}, {detail}", was, now)
 
@@ -124,19 +123,19 @@ class _Comparison:
     def addresses(self) -> Iterator[Widening]:
         """Addresses that an allowed name may now resolve to."""
         old, new = self.old.policy, self.new.policy
-        suspects = [ip for ip in _edges(old, new) if _is_guarded(old, new, ip)]
+        named = _addresses(old)
+        suspects = [ip for ip in _edges(old, new) if ip in named or _private_block(new, ip)]
         if not suspects:
             return
         names: dict[tuple[str, int], None] = dict.fromkeys(new.network.tunnels)
         for grant in self.grants:
-            for sample in self._allowed(self.sampler.within(grant)):
+            if sample := next(self._allowed(self.sampler.within(grant)), None):
                 names[sample.host, sample.port] = None
-                break
         for ip in suspects:
             for host, port, own in ((*name, own) for own in (False, True) for name in names):
                 refusal = self.old.address_refusal(host, port, ip, own)
                 if refusal and not self.new.address_refusal(host, port, ip, own):
-                    block = next((b for b in new.network.private if _contains(b, ip)), None)
+                    block = _private_block(new, ip)
                     yield Widening(
                         "network.private" if block else "network.rules",
                         f"reach {ip} as {join_authority(host, port)}",
@@ -223,13 +222,9 @@ def _edges(old: Policy, new: Policy) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _is_guarded(old: Policy, new: Policy, ip: str) -> bool:
-    return ip in _addresses(old) or any(_contains(block, ip) for block in new.network.private)
-
-
 def _addresses(policy: Policy) -> list[str]:
     return sorted(filter(is_address, {rule.host for rule in _all_rules(policy)}))
 
 
-def _contains(block: str, ip: str) -> bool:
-    return ip_address(ip) in ip_network(block)
+def _private_block(policy: Policy, ip: str) -> str | None:
+    return next((b for b in policy.network.private if ip_address(ip) in ip_network(b)), None)

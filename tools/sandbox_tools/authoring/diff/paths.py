@@ -5,14 +5,14 @@ it visits each combination of half-matched entries once. It reads names only: no
 """
 
 import glob
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from sandbox_policy.paths import Pattern
 from sandbox_policy.protected import is_protected
 from sandbox_policy.sealed import Filesystem
 from sandbox_tools.authoring.diff.widening import Widening
-from sandbox_tools.authoring.globs import classes
+from sandbox_tools.authoring.globs import classes, skip_stars
 
 _RIGHTS = {"": 0, "absent": 0, "read": 1, "write": 2}
 _PRECEDENCE = ("absent", "read", "write")  # Among entries that match the same path.
@@ -27,17 +27,14 @@ class _Entry(NamedTuple):
         return f"{self.key}: {self.path}" if self.key else "not granted"
 
 
-_Pending = frozenset[tuple[_Entry, tuple[str, ...]]]  # Each with its segments yet to match.
-
-
 def widenings(old: Filesystem, new: Filesystem, workdir: str) -> Iterator[Widening]:
-    start = _skip_stars(
+    entries = (
         (_Entry(is_new, key, path), _segments(path))
         for is_new, section in ((False, old), (True, new))
         for key in _PRECEDENCE
         for path in getattr(section, key)
     )
-    queue = [("", start, _Entry(False, "", ""), _Entry(True, "", ""))]
+    queue = [("", skip_stars(entries, "**"), _Entry(False, "", ""), _Entry(True, "", ""))]
     seen, reported = set(), set()
     for path, pending, before, after in queue:
         here = sorted(
@@ -58,12 +55,12 @@ def widenings(old: Filesystem, new: Filesystem, workdir: str) -> Iterator[Wideni
         pending = frozenset(item for item in pending if item[0] not in here)
         heads = sorted({rest[0] for _, rest in pending if rest})
         for matched, name in classes(heads, without="/").items():
-            below = _skip_stars(
+            below = (
                 (entry, rest if rest[0] == "**" else rest[1:])
                 for entry, rest in pending
                 if rest and rest[0] in matched
             )
-            queue.append((f"{path}/{name}", below, before, after))
+            queue.append((f"{path}/{name}", skip_stars(below, "**"), before, after))
 
 
 def _lifts(entry: _Entry, workdir: str) -> bool:
@@ -83,13 +80,3 @@ def _deepest(above: _Entry, here: list[_Entry]) -> _Entry:
     if above.key == "absent":  # No grant reopens what lies below an absent path.
         return above
     return next((entry for entry in here if entry.is_new == above.is_new), above)
-
-
-def _skip_stars(pending: Iterable[tuple[_Entry, tuple[str, ...]]]) -> _Pending:
-    found = set()
-    for entry, rest in pending:
-        found.add((entry, rest))
-        while rest[:1] == ("**",):
-            rest = rest[1:]
-            found.add((entry, rest))
-    return frozenset(found)

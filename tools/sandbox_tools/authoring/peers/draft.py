@@ -1,7 +1,6 @@
 """A policy being carried over, and the list of what did not make it."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -12,7 +11,7 @@ from sandbox_policy.errors import PolicyError
 from sandbox_policy.load.loader import policy_from_dict
 from sandbox_policy.rules import Rule, parse_rule
 from sandbox_tools.authoring import document
-from sandbox_tools.authoring.document import Document, Noted
+from sandbox_tools.authoring.document import Noted
 
 HOST = re.compile(r"(\*\.)?[\w.-]+|\[[0-9a-fA-F:.]+\]", re.ASCII)
 
@@ -28,20 +27,15 @@ class Section(BaseModel):
 
 class Draft:
     def __init__(self) -> None:
-        self.policy: Document = {
-            "version": 1,
-            "filesystem": {"read": list(SYSTEM_PATHS)},
-            "network": {},
-            "process": {"env": ["LANG", "TERM"]},
-            "inference": {},
-        }
-        self.left_out: list[str] = []
+        self.policy = document.blank(
+            filesystem={"read": list(SYSTEM_PATHS)}, process={"env": ["LANG", "TERM"]}
+        )
+        self.left_out: dict[str, None] = {}
         self.warnings: list[str] = []  # Limits of the source that no policy of ours can state.
         self.rules: list[tuple[Rule, str]] = []
 
     def leave(self, what: str, why: str) -> None:
-        if (line := f"{what}: {why}") not in self.left_out:
-            self.left_out.append(line)
+        self.left_out[f"{what}: {why}"] = None
 
     def leave_others(self, prefix: str, section: Section) -> None:
         for key in section.others():
@@ -49,9 +43,8 @@ class Draft:
 
     def add(self, domain: str, key: str, value: Any) -> None:
         """Add a list item, or leave it out if our policies cannot express it."""
-        empty = {"version": 1, "filesystem": {}, "network": {}, "process": {}, "inference": {}}
         try:
-            policy_from_dict({**empty, domain: {key: [value]}})
+            policy_from_dict(document.blank() | {domain: {key: [value]}})
         except PolicyError as error:
             if key == "absent":  # To leave out a restriction would widen.
                 raise
@@ -81,7 +74,7 @@ class Draft:
         header = [f"Imported from {source}.", *self.report()]
         return document.write(self.policy, "\n".join(line.replace("\n", " ") for line in header))
 
-    def report(self) -> Sequence[str]:
+    def report(self) -> list[str]:
         lines = [f"warning: {warning}" for warning in self.warnings]
         if self.left_out:
             lines += ["Not carried over:", *(f"  {line}" for line in self.left_out)]

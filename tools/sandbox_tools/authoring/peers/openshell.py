@@ -1,6 +1,5 @@
 """OpenShell's policies. There, paths are whole-path globs, order is free and any deny wins."""
 
-import ipaddress
 import itertools
 import re
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from pydantic import AfterValidator
 
 from sandbox_policy.builtin import SYSTEM_PATHS
 from sandbox_tools.authoring.peers.draft import Draft, Section
+from sandbox_tools.authoring.risks import nearness
 
 _ACCESS = {
     "read-only": "GET,HEAD,OPTIONS",
@@ -144,7 +144,7 @@ def _is_usable(draft: Draft, name: str, endpoint: _Endpoint) -> bool:
         why = "allowed_ips limits one endpoint, and network.private would open the range to all"
     elif re.search(r"[*?\[{]", endpoint.host.removeprefix("**.").strip("[]")):
         why = "our only host pattern is any depth of subdomain; name the hosts"
-    elif _is_local(endpoint.host):
+    elif nearness(endpoint.host) in ("loopback", "link-local"):
         why = "OpenShell never reaches loopback or link-local addresses"
     elif endpoint.protocol not in ("", "rest", "websocket", "graphql", "tcp"):
         why = f"{endpoint.protocol} rules have no counterpart (for MCP, see the tools= option)"
@@ -156,15 +156,6 @@ def _is_usable(draft: Draft, name: str, endpoint: _Endpoint) -> bool:
         if "credential" in key:
             draft.leave(f"{name} {key}", "declare the secret under network.credentials")
     return not why
-
-
-def _is_local(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        return host.lower().rstrip(".").rpartition(".")[2] == "localhost"
-    address = getattr(address, "ipv4_mapped", None) or address
-    return address.is_loopback or address.is_link_local or address.is_unspecified
 
 
 def _allows(draft: Draft, name: str, endpoint: _Endpoint, everything: list[_Endpoint]) -> None:
@@ -252,10 +243,8 @@ def _denies(draft: Draft, endpoint: _Endpoint) -> None:
         if endpoint.protocol not in ("", "rest", "websocket") or match.operation_type:
             _deny(draft, endpoint, "ANY", str(_broad_path(endpoint.path)))
             continue
-        method = match.method.upper()
-        methods = {"": "ANY", "*": "ANY", "GET": "GET,WS", "WEBSOCKET_TEXT": "WS"}.get(
-            method, method
-        )
+        method = match.method.upper() or "*"
+        methods = {"*": "ANY", "GET": "GET,WS", "WEBSOCKET_TEXT": "WS"}.get(method, method)
         queries = _queries(match.query)
         if queries is None or not _narrow_path(match.path):
             draft.leave(f"the pattern in the deny of {match.path}", "a broader deny stands for it")
