@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from io import FileIO
 from typing import Any, NamedTuple
 
 from sandbox_gateway.link.wire import Message
@@ -76,20 +77,22 @@ class _Pipes:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._readers: dict[int, Sink] = {}
-        self._writer: int | None = None
+        self._writer: FileIO | None = None
         self._unsent = memoryview(b"")
 
     def close(self) -> None:
-        self._end_input()
+        if self._writer:
+            self._writer.close()
         for fd in self._readers:  # A background job has it, and must not get SIGPIPE.
             self._supervisor.monitor.discard(fd)
 
     def open(self, data: bytes | None, sinks: tuple[Sink, Sink], theirs: ExitStack) -> list[Stream]:
         stdio: list[Stream] = ["null"]
         if data is not None:
-            reader, self._writer = pipe()
+            reader, writer = pipe()
+            self._writer = FileIO(writer, "w")
             theirs.callback(os.close, reader)
-            os.set_blocking(self._writer, False)
+            os.set_blocking(writer, False)
             stdio, self._unsent = [reader], memoryview(data)
         for sink in sinks:
             reader, writer = pipe()
@@ -105,12 +108,12 @@ class _Pipes:
         always = [command.fileno(), *([cancel.fileno()] if cancel else [])]
         while True:
             wanted = dict.fromkeys([*always, *self._readers], select.POLLIN)
-            if self._writer is not None:
-                wanted[self._writer] = select.POLLOUT
+            if self._writer and not self._writer.closed:
+                wanted[self._writer.fileno()] = select.POLLOUT
             left = None if deadline is None else deadline - time.monotonic()
             found = ready(wanted, left)
-            if self._writer in found:
-                self._feed()
+            if self._writer and select.POLLOUT in map(wanted.get, found):
+                self._feed(self._writer)
             for fd in found.keys() & self._readers.keys():
                 self._read(fd, _CHUNK)
             if command.fileno() in found and command.poll() == "done":
@@ -136,18 +139,10 @@ class _Pipes:
             os.close(fd)
         return bool(data)
 
-    def _feed(self) -> None:
-        assert self._writer is not None
+    def _feed(self, writer: FileIO) -> None:
         try:
-            self._unsent = self._unsent[os.write(self._writer, self._unsent[:_CHUNK]) :]
-        except BlockingIOError:
-            return
+            self._unsent = self._unsent[writer.write(self._unsent[:_CHUNK]) or 0 :]
         except BrokenPipeError:
             self._unsent = memoryview(b"")
         if not self._unsent:
-            self._end_input()
-
-    def _end_input(self) -> None:
-        if self._writer is not None:
-            os.close(self._writer)
-            self._writer = None
+            writer.close()

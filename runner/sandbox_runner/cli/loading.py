@@ -27,22 +27,17 @@ def start_loading(path: str) -> Callable[[], Policy]:
     except OSError:  # Out of processes. Building the sandbox will say so, with a result file.
         return lambda: _load(path)
     if pid == 0:
-        _send(path, reader, writer)
+        try:
+            from sandbox_policy.sealed import to_json  # noqa: PLC0415
+
+            os.close(reader)
+            with open(writer, "wb", closefd=False) as pipe:
+                pipe.write(to_json(_load(path)).encode())
+            os._exit(0)
+        finally:
+            os._exit(1)
     os.close(writer)
     return lambda: _receive(path, reader, pid)
-
-
-def _send(path: str, reader: int, writer: int) -> None:
-    code = 1
-    try:
-        from sandbox_policy.sealed import to_json  # noqa: PLC0415
-
-        os.close(reader)
-        with open(writer, "wb", closefd=False) as pipe:
-            pipe.write(to_json(_load(path)).encode())
-        code = 0
-    finally:
-        os._exit(code)
 
 
 def _receive(path: str, reader: int, pid: int) -> Policy:

@@ -1,6 +1,7 @@
 """What `sandbox-run` itself says. All of it goes to stderr, and all of it is made printable."""
 
 import os
+import queue
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,11 +27,10 @@ class Console:
 
     def __init__(self) -> None:
         self.is_raw: Callable[[], bool] = bool  # Whether the terminal needs a carriage return.
-        self._lock = threading.Lock()
-        self._queue: list[bytes] = []
-        self._writer: threading.Thread | None = None
+        self._queue: queue.Queue[bytes] = queue.Queue(_BACKLOG)
         self._said: dict[tuple[object, object], set[str]] = {}
         self._summary: Summary | None = None
+        threading.Thread(target=self._write, daemon=True).start()
 
     def listeners(self, policy_file: str | None) -> Listeners:
         return Listeners(self.note, self._refusal, partial(self._sum_up, policy_file))
@@ -45,18 +45,11 @@ class Console:
     def show(self, lines: list[str]) -> None:
         end = "\r\n" if self.is_raw() and os.isatty(2) else "\n"
         text = "".join(printable(line) + end for line in lines)
-        with self._lock:
-            if len(self._queue) < _BACKLOG:
-                self._queue.append(text.encode(errors="backslashreplace"))
-            if not self._writer:
-                self._writer = threading.Thread(target=self._write, daemon=True)
-                self._writer.start()
+        with suppress(queue.Full):
+            self._queue.put_nowait(text.encode(errors="backslashreplace"))
 
     def flush(self) -> None:
-        with self._lock:
-            writer = self._writer
-        if writer:
-            writer.join()
+        self._queue.join()
 
     def _refusal(self, event: Event) -> None:
         """Give the first few refusals of each kind a line at once. The summary has the rest."""
@@ -86,10 +79,6 @@ class Console:
 
     def _write(self) -> None:
         while True:
-            with self._lock:
-                data, self._queue = b"".join(self._queue), []
-                if not data:
-                    self._writer = None
-                    return
             with suppress(OSError):  # Nobody is listening.
-                write_all(2, data)
+                write_all(2, self._queue.get())
+            self._queue.task_done()

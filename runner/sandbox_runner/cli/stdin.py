@@ -7,9 +7,10 @@ import stat
 import sys
 import termios
 import threading
+from contextlib import suppress
 
 from sandbox_runner import linux
-from sandbox_runner.host.streams import pipe, ready, ready_before
+from sandbox_runner.host.streams import closed, pipe, ready, ready_before
 
 _CHUNK = 1 << 16
 _SPLICE_F_NONBLOCK = 2
@@ -46,7 +47,7 @@ class Input:
             os.lseek(self._source, -min(unread, self._sent) - self._in_hand, os.SEEK_CUR)
 
     def _copy(self) -> None:
-        try:
+        with closed(self._writer), suppress(EOFError, OSError):  # Either ends the command's input.
             os.set_blocking(self._writer, False)
             if stat.S_ISFIFO(os.fstat(self._source).st_mode):
                 self._lend()
@@ -62,10 +63,6 @@ class Input:
                     self._sent += written
                     data = data[written:]
                 self._in_hand = 0
-        except (EOFError, OSError):
-            pass  # The command reads the end of its input.
-        finally:
-            os.close(self._writer)
 
     def _lend(self) -> None:
         page = os.sysconf("SC_PAGE_SIZE")
@@ -75,10 +72,8 @@ class Input:
         self._await(self._writer, select.POLLOUT)
         os.read(self._source, self._lent)
         self._lent = 0
-        try:
+        with suppress(PermissionError):  # The user's pipe pages are used up: it is only slower.
             fcntl.fcntl(self._writer, fcntl.F_SETPIPE_SZ, _CHUNK)
-        except PermissionError:
-            pass  # The user has used up their pipe pages. A small pipe is only slower.
 
     def _await(self, fd: int, event: int) -> None:
         if not ready_before(self._stop, fd, event):

@@ -107,13 +107,11 @@ class Terminal:
                 return  # EIO: the other side is closed, and all its output has been read.
             if not data:
                 return
-            try:
+            with suppress(OSError):  # Hung up. Keep reading, or the command would block in a write.
                 write_all(self._screen, data)
-            except OSError:
-                pass  # Hung up. Keep reading, so that the command does not block in a write.
 
     def _type(self, master: int) -> None:
-        try:
+        with suppress(OSError, termios.error):
             while ready_before(self._stop, 0, select.POLLIN):
                 if not self._may_read():
                     ready({self._stop: select.POLLIN}, _LOOK_AGAIN)
@@ -128,8 +126,6 @@ class Terminal:
                     self._typed_at = time.monotonic()
                 while data and ready_before(self._stop, master, select.POLLOUT):
                     data = data[os.write(master, data) :]
-        except (OSError, termios.error):
-            pass
 
     def _may_read(self) -> bool:
         if not self._in_foreground():

@@ -7,9 +7,10 @@ import fcntl
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from sandbox_runner.errors import SandboxError
+from sandbox_runner.host.streams import closed
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -28,73 +29,75 @@ def runs_directory() -> str:
     return os.path.join(base, f"sandbox-gateway-runs-v1-{os.geteuid()}")
 
 
-class RunDir:
+class Lease:
+    """A share in a directory, made if need be. No sweep removes it while any share is held."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self._held = path, ExitStack()
+        with locked(os.path.dirname(path), fcntl.LOCK_SH):  # No sweep may see it unlocked.
+            os.makedirs(path, 0o700, exist_ok=True)
+            self._held.enter_context(locked(path, fcntl.LOCK_SH))
+
+    def release(self) -> None:
+        self._held.close()
+        sweep_in(os.path.dirname(self.path))
+
+
+class RunDir(Lease):
     def __init__(self) -> None:
         self.id = os.urandom(6).hex()
-        self.path = os.path.join(runs_directory(), self.id)
-        with _open_runs() as parent:
-            # No sweep may see the directory between its creation and its lock.
-            fcntl.flock(parent, fcntl.LOCK_SH)
-            os.mkdir(self.id, 0o700, dir_fd=parent)
-            self._lock = os.open(self.id, _DIRECTORY, dir_fd=parent)
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
+        super().__init__(os.path.join(_private_runs(), self.id))
 
     def remove(self) -> None:
-        try:
+        with self._held:
             remove_tree(self.path)
-        finally:
-            os.close(self._lock)
 
 
 def sweep(release: Callable[[str], None]) -> None:
-    """Remove the directories of dead runs, after `release(path)` frees what else each one owned.
+    """Remove the directories of dead runs, after `release(path)` frees what else each one owned."""
+    sweep_in(_private_runs(), release)
 
-    If `release` raises OSError, that directory stays for a later sweep.
-    """
-    dead: dict[str, int] = {}
-    with _open_runs() as parent:
-        fcntl.flock(parent, fcntl.LOCK_EX)
-        for name in os.listdir(parent):
-            try:
-                lock = os.open(name, _DIRECTORY, dir_fd=parent)
-            except OSError:
-                continue
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                dead[os.path.join(runs_directory(), name)] = lock
-            except BlockingIOError:
-                os.close(lock)
-    for path, lock in dead.items():
+
+def sweep_in(parent: str, release: Callable[[str], object] = bool) -> None:
+    """Remove what nothing has a share in. After an OSError, a directory stays for a later sweep."""
+    dead = []
+    with ExitStack() as held:
+        with suppress(OSError), locked(parent, fcntl.LOCK_EX):
+            for path in [os.path.join(parent, name) for name in os.listdir(parent)]:
+                with suppress(OSError):
+                    held.enter_context(locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                    dead.append(path)
+        for path in dead:
+            with suppress(OSError):
+                release(path)
+                remove_tree(path)
+
+
+@contextmanager
+def locked(path: str, how: int, flags: int = _DIRECTORY) -> Iterator[None]:
+    with closed(os.open(path, flags, 0o600)) as fd:
+        fcntl.flock(fd, how)
         try:
-            release(path)
-            remove_tree(path)
-        except OSError:
-            pass
+            yield
         finally:
-            os.close(lock)
+            fcntl.flock(fd, fcntl.LOCK_UN)  # Another thread's child may have a copy of `fd`.
 
 
 def remove_tree(path: str) -> None:
     """Remove a tree that a sandbox wrote: any modes, any depth, and no link followed."""
-    top = os.open(path, _DIRECTORY)
-    try:
+    with closed(os.open(path, _DIRECTORY)) as top:
         pending = os.listdir(top)
         while pending:
             name = pending.pop()
             if _unlink(name, top):
                 continue
-            directory = os.open(name, _DIRECTORY, dir_fd=top)
-            try:
+            with closed(os.open(name, _DIRECTORY, dir_fd=top)) as directory:
                 for child in os.listdir(directory):
                     if not _unlink(child, directory):
                         # Hoisting keeps the walk one level deep, however deep the tree is.
                         pending.append(os.urandom(12).hex())
                         os.rename(child, pending[-1], src_dir_fd=directory, dst_dir_fd=top)
-            finally:
-                os.close(directory)
             os.rmdir(name, dir_fd=top)
-    finally:
-        os.close(top)
     os.rmdir(path)
 
 
@@ -107,21 +110,16 @@ def _unlink(name: str, parent: int) -> bool:
     return True
 
 
-@contextmanager
-def _open_runs() -> Iterator[int]:
+def _private_runs() -> str:
     path = runs_directory()
     fix = "set TMPDIR to a directory that you can write"
     try:
         with suppress(FileExistsError):
             os.mkdir(path, 0o700)
-        fd = os.open(path, _DIRECTORY)
+        with closed(os.open(path, _DIRECTORY)) as fd:
+            status = os.fstat(fd)
     except OSError as error:
         raise SandboxError(f"cannot use {path}: {error.strerror}", fix) from None
-    try:
-        status = os.fstat(fd)
-        if status.st_uid != os.geteuid() or status.st_mode & 0o077:
-            raise SandboxError(f"{path} is not private to this user", f"remove it, or {fix}")
-        yield fd
-    finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)  # A fork may have a copy of the descriptor.
-        os.close(fd)
+    if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise SandboxError(f"{path} is not private to this user", f"remove it, or {fix}")
+    return path

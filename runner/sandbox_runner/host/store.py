@@ -26,6 +26,11 @@ def directory(*names: str) -> str:
     return path
 
 
+def new_layers() -> rundir.Lease:
+    """A directory for layers, which lasts for as long as something uses it."""
+    return rundir.Lease(os.path.join(directory(LAYERS), os.urandom(8).hex()))
+
+
 def persistent_home(name: str, workdir: str) -> str:
     """One for each project and name, so that no project's command reaches another's."""
     if not re.fullmatch(r"\w[\w.-]*", name):

@@ -8,8 +8,19 @@ write to a shell that reads its script from it.
 import os
 import select
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _CHUNK = 1 << 16
+
+
+@contextmanager
+def closed(fd: int) -> Iterator[int]:
+    """`contextlib.closing`, for a descriptor."""
+    try:
+        yield fd
+    finally:
+        os.close(fd)
 
 
 def pipe() -> tuple[int, int]:

@@ -5,6 +5,7 @@ import os
 import socket
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 from sandbox_gateway.link import wire
@@ -18,7 +19,7 @@ Stream = int | Literal["null", "pty"]  # A descriptor, or something for init to 
 Whom = Literal["process", "group", "tree"]
 
 
-class Request:
+class Request(AbstractContextManager["Request"]):
     """Something asked of init. As a file it is readable when there is news: call `poll` then."""
 
     def __init__(self, init: "Init", number: int) -> None:
@@ -46,17 +47,12 @@ class Request:
         message: Signal = {"id": self.number, "signal": number, "whom": whom}
         self.init.tell({"op": "signal", **message})
 
-    def __enter__(self) -> "Request":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self._news.close()
 
     def _announce(self, news: bytes) -> None:
-        try:
+        with suppress(OSError):  # The caller has stopped listening.
             self._teller.send(news, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-        except OSError:
-            pass  # The caller has stopped listening.
 
 
 class Init:
@@ -125,10 +121,8 @@ class Init:
 
     def close(self) -> None:
         """Wake every waiter."""
-        try:
+        with suppress(OSError):
             self._channel.shutdown(socket.SHUT_RDWR)  # A sender may be blocked, with the lock.
-        except OSError:
-            pass
         with self._sending:
             self._closed = True
             self._channel.close()

@@ -25,7 +25,7 @@ from sandbox_runner.run.log import RunLog
 from sandbox_runner.run.monitor import Listeners, Monitor
 from sandbox_runner.run.outcome import Outcome
 from sandbox_runner.runtimes.interface import Plan
-from sandbox_runner.workspace.tree import Tree, prepare
+from sandbox_runner.workspace.tree import Tree
 
 if TYPE_CHECKING:
     from sandbox_runner.workspace.snapshot import Snapshot
@@ -87,7 +87,7 @@ class Supervisor:
 
         private = link.private_paths()
         wants_copy = options.throwaway or options.patch or options.review
-        self.tree = prepare(
+        self.tree = Tree(
             policy,
             protect=[*filter(None, [audit_log]), *options.protect, *private],
             copy_on_write=bool(wants_copy) or heal.copy_on_write(policy),

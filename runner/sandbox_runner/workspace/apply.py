@@ -7,16 +7,18 @@ import stat
 
 from sandbox_policy.paths import ancestors, nearest
 from sandbox_runner.host import paths, reserved, store
+from sandbox_runner.host.streams import closed
 from sandbox_runner.inside.mounts import open_path
-from sandbox_runner.workspace.changes import Change, content
+from sandbox_runner.workspace.changes import Change, changes_of, content
 from sandbox_runner.workspace.tree import Tree
 
+NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _MOST_LINES = 20
 
 
 def apply(tree: Tree) -> list[str]:
     """Apply every change that can be. Return a sentence for each of the rest, which are kept."""
-    steps, skipped = tree.changes()
+    steps, skipped = changes_of(tree)
     # Judged before the first write, which moves the change times of other names for a file.
     refused = {s.path: "changed on the host during the run" for s in steps if _is_newer(s, tree)}
     refused |= {s.path: reserved.WHY for s in steps if nearest(s.path, tree.guards.reserved)}
@@ -93,28 +95,18 @@ def _is_newer(step: Change, tree: Tree) -> bool:
 
 def _play(step: Change) -> None:
     directory, name = os.path.split(step.path)
-    parent = open_path(directory, os.O_PATH | os.O_DIRECTORY)
-    try:
+    with closed(open_path(directory, os.O_PATH | os.O_DIRECTORY)) as parent:
         if step.action == "delete":
             (os.rmdir if stat.S_ISDIR(step.mode) else os.unlink)(name, dir_fd=parent)
         elif stat.S_ISDIR(step.mode):
             if step.action == "add":
                 os.mkdir(name, 0o700, dir_fd=parent)
                 _inherit_owner(name, os.fstat(parent), parent)
-            _share(name, step.mode, parent)
+            with closed(open_path(name, os.O_RDONLY | os.O_DIRECTORY, parent)) as fd:
+                # Only the rights of its group and of others are carried over.
+                os.fchmod(fd, os.fstat(fd).st_mode & 0o7700 | step.mode & 0o077)
         else:
             _replace(step, name, paths.status(step.path) or os.fstat(parent), parent)
-    finally:
-        os.close(parent)
-
-
-def _share(name: str, mode: int, parent: int) -> None:
-    """Give a directory's group and others the rights in `mode`."""
-    fd = open_path(name, os.O_RDONLY | os.O_DIRECTORY, parent)
-    try:
-        os.fchmod(fd, os.fstat(fd).st_mode & 0o7700 | mode & 0o077)
-    finally:
-        os.close(fd)
 
 
 def _replace(step: Change, name: str, like: os.stat_result, parent: int) -> None:
@@ -124,14 +116,11 @@ def _replace(step: Change, name: str, like: os.stat_result, parent: int) -> None
         if stat.S_ISLNK(step.mode):
             os.symlink(os.readlink(step.source), temporary, dir_fd=parent)
         else:
-            fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
-            try:
+            with closed(os.open(temporary, NEW_FILE, 0o600, dir_fd=parent)) as fd:
                 copy_content(step.source, fd)
                 os.fchmod(fd, step.mode & 0o777)
                 times = os.lstat(step.source)  # So that make sees the same order.
                 os.utime(fd, ns=(times.st_atime_ns, times.st_mtime_ns))
-            finally:
-                os.close(fd)
         _inherit_owner(temporary, like, parent)
         os.rename(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
     except BaseException:

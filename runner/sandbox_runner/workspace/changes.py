@@ -27,7 +27,8 @@ class Changes(NamedTuple):
     skipped: list[str]  # Sockets, pipes, and trees too deep to name.
 
 
-def of(tree: Files) -> Changes:
+def changes_of(tree: Files) -> Changes:
+    """What the run did to its copy of the grants. The sandbox must be frozen or gone."""
     found = Changes([], [])
     for top, upper in tree.uppers.items():
         if not tree.grants.covers(top) or tree.grants.writable(top):

@@ -38,22 +38,14 @@ def load(path: str, tag: str) -> Image:
         if not identity:
             raise SandboxError(f"{path} has no index.json; an unpacked image goes in rootfs", _FIX)
     else:
-        identity = b"%d %d %d %d" % (
-            status.st_dev,
-            status.st_ino,
-            status.st_size,
-            status.st_ctime_ns,
-        )
+        identity = f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}".encode()
     cache = store.directory(_IMAGES)
     place = os.path.join(cache, hashlib.sha256(identity + b"\0" + os.fsencode(tag)).hexdigest())
     if not os.path.isdir(place):
-        with open(f"{place}.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # Of many runs that start together, one unpacks.
-            try:
-                if not os.path.isdir(place):
-                    _unpack(path, tag, place)
-            finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)
+        # Of many runs that start together, one unpacks.
+        with rundir.locked(f"{place}.lock", fcntl.LOCK_EX, os.O_WRONLY | os.O_CREAT):
+            if not os.path.isdir(place):
+                _unpack(path, tag, place)
     settings = _json(f"{place}/config.json").get("config") or {}
     env = dict(entry.split("=", 1) for entry in settings.get("Env") or () if "=" in entry)
     workdir = os.path.normpath(os.path.join("/", settings.get("WorkingDir") or ""))
@@ -71,12 +63,8 @@ def _unpack(path: str, tag: str, place: str) -> None:
         kind = "oci" if paths.is_directory(path) else _archive_kind(path)
         source = f"{kind}:source:{tag}" if tag else f"{kind}:source"
         copy = ["skopeo", "--insecure-policy", "--tmpdir", partial, "copy", "--quiet"]
-        copy += [
-            "--dest-compress-format=gzip",
-            "--dest-compress-level=1",
-            source,
-            "oci:layout:image",
-        ]
+        copy += ["--dest-compress-format=gzip", "--dest-compress-level=1"]
+        copy += [source, "oci:layout:image"]
         tools.run(copy, f"read the image {path}", cwd=partial, env={"HOME": partial})
         # Rootless even for root: every file is then the user's, and none is a device.
         unpack = ["umoci", "raw", "unpack", "--rootless", "--image", "layout:image", "rootfs"]
@@ -107,9 +95,8 @@ def _share(root: str) -> None:
                     continue
                 with open(paths.open_file(path), "rb") as file:
                     digest = hashlib.file_digest(file, "sha256")
-                digest.update(
-                    os.fsencode(f"{path[len(root) :]}/{status.st_mode}/{status.st_mtime}")
-                )
+                identity = f"{path[len(root) :]}/{status.st_mode}/{status.st_mtime}"
+                digest.update(os.fsencode(identity))
                 try:
                     os.link(path, shared := f"{pool}/{digest.hexdigest()}")
                 except FileExistsError:

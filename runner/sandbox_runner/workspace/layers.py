@@ -5,9 +5,9 @@ import stat
 from collections.abc import Mapping
 
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import paths
+from sandbox_runner.host import paths, store
+from sandbox_runner.host.rundir import Lease
 from sandbox_runner.plan.mounts import Mount
-from sandbox_runner.workspace.leases import Lease
 from sandbox_runner.workspace.snapshot import Snapshot, copy
 
 
@@ -39,7 +39,7 @@ class Layers:
         return step._replace(layer=layer)
 
     def new(self) -> str:
-        self._lease = self._lease or Lease()
+        self._lease = self._lease or store.new_layers()
         self._count += 1
         layer = f"{self._lease.path}/{self._count}"
         os.makedirs(f"{layer}/work", 0o700)

@@ -6,10 +6,10 @@ from typing import BinaryIO
 
 from sandbox_policy.paths import nearest, within
 from sandbox_policy.protected import is_protected
-from sandbox_runner.host import paths, tools
-from sandbox_runner.workspace.apply import copy_content, first_few
-from sandbox_runner.workspace.changes import Change
-from sandbox_runner.workspace.leases import Lease
+from sandbox_runner.host import paths, store, tools
+from sandbox_runner.host.streams import closed
+from sandbox_runner.workspace.apply import NEW_FILE, copy_content, first_few
+from sandbox_runner.workspace.changes import Change, changes_of
 from sandbox_runner.workspace.tree import Tree
 
 LARGEST = 100 << 20
@@ -18,7 +18,7 @@ LARGEST = 100 << 20
 def write_patch(tree: Tree, out: BinaryIO) -> list[str]:
     """Write the changes under the working directory. Return a sentence for what is left out."""
     top = tree.grants.workdir
-    steps, skipped = tree.changes()
+    steps, skipped = changes_of(tree)
     left = dict.fromkeys(skipped, "it is no ordinary file")
     wanted = []
     for step in steps:
@@ -41,7 +41,7 @@ def difference(steps: list[Change], top: str, *, binary: bool) -> bytes:
     """git compares two folders of ours, so it reads no setting that the sandbox has written."""
     if not steps:
         return b""
-    lease = Lease()
+    lease = store.new_layers()
     try:
         for side in "ab":
             os.mkdir(f"{lease.path}/{side}")
@@ -79,8 +79,5 @@ def _place(source: str, target: str) -> None:
     if found and stat.S_ISLNK(found.st_mode):
         os.symlink(os.readlink(source), target)
     elif found and stat.S_ISREG(found.st_mode):
-        fd = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 | found.st_mode & 0o100)
-        try:
+        with closed(os.open(target, NEW_FILE, 0o600 | found.st_mode & 0o100)) as fd:
             copy_content(source, fd)
-        finally:
-            os.close(fd)

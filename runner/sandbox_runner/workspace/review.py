@@ -13,7 +13,7 @@ from sandbox_policy.protected import DEPENDENCIES, is_protected
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.workspace import patch
 from sandbox_runner.workspace.apply import apply, keep
-from sandbox_runner.workspace.changes import Change
+from sandbox_runner.workspace.changes import Change, changes_of
 from sandbox_runner.workspace.tree import Tree
 
 _ANSWERS = dict.fromkeys(("a", "apply", "y", "yes"), True)
@@ -24,7 +24,7 @@ _COLOURS = {"+": 32, "-": 31, "@": 36, "d": 1}
 
 def review(tree: Tree) -> list[str]:
     """Ask on the terminal, or else on stdin. Return sentences that say what became of it all."""
-    steps = [step for step in tree.changes().steps if tree.grants.covers(step.path)]
+    steps = [step for step in changes_of(tree).steps if tree.grants.covers(step.path)]
     if not steps:
         return ["the command changed nothing", *apply(tree)]
     colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")

@@ -1,15 +1,16 @@
 """A copy of what one sandbox has written, for other sandboxes to start from."""
 
 import os
+from contextlib import AbstractContextManager
 
 from sandbox_policy.paths import within
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import tools
+from sandbox_runner.host import store, tools
 from sandbox_runner.host.files import Files
-from sandbox_runner.workspace.leases import Lease
+from sandbox_runner.host.rundir import Lease
 
 
-class Snapshot:
+class Snapshot(AbstractContextManager["Snapshot"]):
     """What a sandbox had written in its private places. Other sandboxes can start from it."""
 
     def __init__(self, base: str, started: int) -> None:
@@ -18,7 +19,7 @@ class Snapshot:
         self.above: tuple[str, ...] = ()  # The image's layers, oldest first.
         self.workspace: dict[str, str] = {}  # Grant: its changes.
         self.scratch: dict[str, str] = {}  # The home is `~`, as its path depends on the policy.
-        self.leases = [Lease()]
+        self.leases = [store.new_layers()]
 
     def view(self, part: str) -> str:
         """The folder that holds the copies of one `part`, each at the path that it has inside."""
@@ -47,9 +48,6 @@ class Snapshot:
         """Free its disk space, once the sandboxes that started from it have ended too."""
         while self.leases:
             self.leases.pop().release()
-
-    def __enter__(self) -> "Snapshot":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

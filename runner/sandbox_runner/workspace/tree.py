@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from sandbox_policy.sealed import Policy
@@ -14,53 +15,32 @@ from sandbox_runner.plan import layout
 from sandbox_runner.plan.mounts import Mount
 
 if TYPE_CHECKING:
-    from sandbox_runner.workspace.changes import Changes
     from sandbox_runner.workspace.layers import Layers
     from sandbox_runner.workspace.snapshot import Snapshot
-
-
-def prepare(
-    policy: Policy,
-    *,
-    protect: Iterable[str] = (),
-    copy_on_write: bool = False,
-    run_dir: str,
-    snapshot: Snapshot | None = None,
-) -> Tree:
-    """Plan the root for `policy`. The sandbox never sees the files in `protect`."""
-    if os.path.exists(os.path.join(rundir.state_directory(), store.LAYERS)):
-        from sandbox_runner.workspace.leases import sweep  # noqa: PLC0415
-
-        sweep()
-    try:
-        return Tree(policy, protect, copy_on_write, run_dir, snapshot)
-    except OSError as error:
-        raise SandboxError(f"cannot plan the sandbox's files: {error}") from None
 
 
 class Tree(Files):
     def __init__(
         self,
         policy: Policy,
-        protect: Iterable[str],
-        copy_on_write: bool,
+        *,
+        protect: Iterable[str] = (),
+        copy_on_write: bool = False,
         run_dir: str,
-        snapshot: Snapshot | None,
+        snapshot: Snapshot | None = None,
     ) -> None:
-        super().__init__(policy, run_dir)
+        """Plan the root for `policy`. The sandbox never sees the files in `protect`."""
+        rundir.sweep_in(os.path.join(rundir.state_directory(), store.LAYERS))
         self._snapshot = snapshot
         self._made: Layers | None = None
-        try:
-            self._build(protect, copy_on_write, snapshot)
-        except BaseException:
-            self.close()
-            raise
-
-    def changes(self) -> Changes:
-        """What the run did to its copy of the grants. The sandbox must be frozen or gone."""
-        from sandbox_runner.workspace import changes  # noqa: PLC0415
-
-        return changes.of(self)
+        with ExitStack() as undo:
+            try:
+                super().__init__(policy, run_dir)
+                undo.callback(self.close)
+                self._build(protect, copy_on_write, snapshot)
+            except OSError as error:
+                raise SandboxError(f"cannot plan the sandbox's files: {error}") from None
+            undo.pop_all()
 
     def snapshot(self) -> Snapshot:
         """Copy the private and copy-on-write places. The sandbox must be frozen."""
