@@ -1,5 +1,6 @@
 """The gateway's certificate authority, and the leaves that it shows to clients."""
 
+import functools
 import ipaddress
 import os
 import ssl
@@ -34,7 +35,9 @@ class Authority:
         self.ca_pem = certificate.public_bytes(serialization.Encoding.PEM)
         self._key = key
         self._leaf_key = ec.generate_private_key(ec.SECP256R1())
-        self._contexts: dict[tuple[str, tuple[str, ...]], tuple[ssl.SSLContext, float]] = {}
+        self._cached = functools.lru_cache(_CACHED_LEAVES)(
+            lambda host, alpn, period: self.new_context([host], alpn)
+        )
 
     @classmethod
     def ephemeral(cls) -> Self:
@@ -69,14 +72,7 @@ class Authority:
 
     def context_for(self, host: str, alpn: tuple[str, ...] = ALPN) -> ssl.SSLContext:
         """A cached server context with a leaf for `host`, a canonical name or an IP address."""
-        now = time.time()
-        entry = self._contexts.pop((host, alpn), None)
-        if entry is None or entry[1] < now:
-            entry = self.new_context([host], alpn), now + _REISSUE_AFTER
-            if len(self._contexts) >= _CACHED_LEAVES:
-                del self._contexts[next(iter(self._contexts))]
-        self._contexts[host, alpn] = entry  # Last in the dict is the most recently used.
-        return entry[0]
+        return self._cached(host, alpn, time.time() // _REISSUE_AFTER)
 
     def new_context(
         self, hosts: list[str], alpn: tuple[str, ...] = ALPN, lasting: bool = False
@@ -104,11 +100,7 @@ class Authority:
         return self._sign(hosts, key, use, life), _key_pem(key)
 
     def _sign(
-        self,
-        hosts: list[str],
-        key: SigningKey,
-        use: x509.ObjectIdentifier,
-        life: timedelta = _LEAF_LIFE,
+        self, hosts: list[str], key: SigningKey, use: x509.ObjectIdentifier, life: timedelta
     ) -> bytes:
         try:
             own = self.certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier)

@@ -2,9 +2,8 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Coroutine
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from sandbox_gateway.link import wire
 from sandbox_gateway.link.wire import SAME_RELEASE, LinkError, Message
@@ -116,37 +115,3 @@ class UnixChannel(Channel):
             self._loop.add_writer(self._sock.fileno(), self._write)
         else:
             self._loop.remove_writer(self._sock.fileno())
-
-
-class Acceptor:
-    """Runs `serve` as a task for each connection to a listener, which processes may share."""
-
-    def __init__(
-        self, listener: socket.socket, serve: Callable[[socket.socket], Coroutine[Any, Any, None]]
-    ) -> None:
-        self.tasks: set[asyncio.Task[None]] = set()
-        self._listener, self._serve = listener, serve
-        self._loop = asyncio.get_running_loop()
-        listener.setblocking(False)
-        self._resume()
-
-    def stop(self) -> None:
-        self._loop.remove_reader(self._listener.fileno())
-        self._listener.close()
-
-    def _resume(self) -> None:
-        if self._listener.fileno() >= 0:
-            self._loop.add_reader(self._listener.fileno(), self._accept)
-
-    def _accept(self) -> None:
-        try:
-            sock, _ = self._listener.accept()
-        except (BlockingIOError, ConnectionAbortedError):
-            return
-        except OSError:  # Out of descriptors: the listener would stay readable, and we would spin.
-            self._loop.remove_reader(self._listener.fileno())
-            self._loop.call_later(0.5, self._resume)
-            return
-        task = self._loop.create_task(self._serve(sock))
-        self.tasks.add(task)
-        task.add_done_callback(self.tasks.discard)

@@ -103,6 +103,7 @@ class Link:
         self._refusals: list[Event] = []
         self._waiting: list[Event] = []
         self._replies: dict[str, Message] = {}
+        self._responses: dict[str, str] = {}
         self._error: LinkError | None = None
 
     def fileno(self) -> int:
@@ -137,7 +138,15 @@ class Link:
     def attached(self) -> Attached:
         reply = cast("Setup", self._reply("attached"))
         files = {path: bytes.fromhex(data) for path, data in reply["files"].items()}
+        self._responses = reply.get("responses", {})
         return Attached(reply["env"], files)
+
+    def under_ceiling(self, event: Event) -> Event:
+        """An event of the run's own, with the `response` that the gateway's ceiling demands."""
+        response = self._responses.get(event.get("domain", ""), "log")
+        if event.get("violation") and response != "log":
+            return event | {"response": response}
+        return event
 
     def hand_over(self) -> None:
         """End the probe phase. No probe's connection or packet counts against the command."""

@@ -4,7 +4,7 @@
 The gateway also sends `hello` (private), `refusal` and `waiting` (event), and `error` (cause, fix).
 """
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 
 class Attach(TypedDict):
@@ -28,3 +28,4 @@ class Setup(TypedDict):
 
     env: dict[str, str]
     files: dict[str, str]  # In hex, by path.
+    responses: NotRequired[dict[str, str]]  # A ceiling's `on-violation`, by domain.

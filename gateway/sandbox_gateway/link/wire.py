@@ -58,7 +58,7 @@ def receive(sock: socket.socket) -> tuple[Message, list[int]]:
     except (ConnectionError, EOFError, LinkError):
         inbox.close()
         raise EOFError from None
-    return message, inbox.take_fds()
+    return message, inbox.fds
 
 
 def _frame(message: Mapping[str, object]) -> bytes:
@@ -79,7 +79,7 @@ class Inbox:
     def __init__(self, limit: int = MAX_MESSAGE) -> None:
         self._limit = limit
         self._buffer = bytearray()
-        self._fds: list[int] = []
+        self.fds: list[int] = []
 
     def receive(self, sock: socket.socket, size: int = 1 << 16) -> bool:
         """Read once. False at the end of the stream."""
@@ -87,7 +87,7 @@ class Inbox:
         data, extras, _, _ = sock.recvmsg(size, space, socket.MSG_CMSG_CLOEXEC)
         for level, kind, packed in extras:
             if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
-                self._fds += memoryview(packed).cast("i")
+                self.fds += memoryview(packed).cast("i")
         self.feed(data)
         return bool(data)
 
@@ -125,10 +125,6 @@ class Inbox:
             raise LinkError(cause, SAME_RELEASE)
         return message
 
-    def take_fds(self) -> list[int]:
-        fds, self._fds = self._fds, []
-        return fds
-
     def close(self) -> None:
-        for fd in self.take_fds():
-            os.close(fd)
+        while self.fds:
+            os.close(self.fds.pop())

@@ -4,8 +4,6 @@ The socket has an abstract name. Such names belong to a network namespace, so no
 reach it, whatever paths its policy grants, and nothing is left on disk when a gateway is killed.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os
@@ -16,10 +14,11 @@ from typing import NamedTuple
 
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.link import wire
-from sandbox_gateway.link.channel import Acceptor, UnixChannel
+from sandbox_gateway.link.channel import UnixChannel
 from sandbox_gateway.link.client import peer_of
 from sandbox_gateway.link.events import Event
 from sandbox_gateway.link.wire import LinkError, Message
+from sandbox_gateway.sandbox.acceptor import Acceptor
 from sandbox_policy.matching import Decision
 
 _PREFIX = "sandbox-gateway/approvals/"
@@ -49,7 +48,7 @@ class Approvals:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(f"\0{_PREFIX}{os.geteuid()}/{os.urandom(8).hex()}")
         listener.listen()
-        self._acceptor = Acceptor(listener, self._serve)
+        Acceptor(listener, self._serve)
 
     async def ask(self, asker: Asker, request: Request, decision: Decision, body: bytes) -> None:
         """Return if a person approves this one request. Anything else raises Refusal."""

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from sandbox_gateway.http.messages import Request, over
 from sandbox_gateway.link.audit.writer import label
 from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.inspection import Claims
-from sandbox_gateway.proxy.intake import Signer
 from sandbox_gateway.proxy.session import Session
 from sandbox_gateway.sandbox.allowance import Allowance
 from sandbox_gateway.sandbox.datagrams import Datagrams
+from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.log import BatchedLog, note
 from sandbox_gateway.sandbox.resolver import Resolver
 from sandbox_gateway.sandbox.stray import StrayWatcher
@@ -23,27 +23,8 @@ from sandbox_policy.sealed import OnViolation, Policy
 
 if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
-    from sandbox_gateway.inspect.keys import Keys
-    from sandbox_gateway.proxy.dialer import Dialer
-    from sandbox_gateway.sandbox.approvals import Approvals
 
-
-class Shared(Protocol):
-    """What the sandboxes of one process share. `decider` is their ceiling."""
-
-    attachments: set[Attachment]
-    decider: Decider | None
-    keys: Keys | None
-    store: Store | None
-    log: BatchedLog | None
-    count: Callable[[Event], None] | None
-
-    @property
-    def authority(self) -> Signer: ...
-
-    def dialer(self) -> Dialer: ...
-
-    def approvals(self) -> Approvals: ...
+ATTACHED: set[Attachment] = set()  # All that this process serves.
 
 
 class Attachment:
@@ -51,7 +32,7 @@ class Attachment:
 
     def __init__(
         self,
-        gateway: Shared,
+        gateway: Gateway,
         sandbox: str,
         policy: Policy,
         decider: Decider,
@@ -62,7 +43,7 @@ class Attachment:
     ) -> None:
         """Without `tell` there is no run behind it: no probe phase, and no key is ever added."""
         self.id, self.policy = sandbox, policy
-        self._bounded = bounded = Bounded(decider, gateway.decider)
+        self.bounded = bounded = Bounded(decider, gateway.decider)
         self.tell = tell
         self._gateway = gateway
         self._label = label(sandbox, policy.digest)
@@ -75,30 +56,21 @@ class Attachment:
         else:  # --listen clients cannot be told apart, so to slow or cut off one would hit all.
             bounded.on_violation = OnViolation()
         self._watchers: list[Datagrams] = []
-        self._cut_before_close: bool | None = None
+        self.was_cut = False  # Once closed: by a violation or by its run, and not by closing.
         self.session = Session(
             bounded,
             authority=gateway.authority,
-            dialer=gateway.dialer() if decider.ports else None,
+            dialer=gateway.dialer if decider.ports else None,
             record=self.record,
             inspector=self._inspector(store or gateway.store),
             probing=tell is not None,
             audit_error=self._logs[0].fault if len(self._logs) == 1 else self.fault,
         )
-        gateway.attachments.add(self)
+        ATTACHED.add(self)
         if tell:
             ceiling: Event = {"ceiling": gateway.decider.policy.digest} if gateway.decider else {}
             self.record(note("attach", "the gateway serves this sandbox") | ceiling)
             self.flush()
-
-    @property
-    def was_cut(self) -> bool:
-        """By a violation or by its run, and not merely by closing."""
-        return (
-            self.session.verdicts.is_cut
-            if self._cut_before_close is None
-            else self._cut_before_close
-        )
 
     def listen(self, listeners: list[tuple[str, socket.socket]]) -> None:
         ports = [sock.getsockname()[1] for kind, sock in listeners if kind in ("proxy", "direct")]
@@ -141,31 +113,31 @@ class Attachment:
 
     def close(self) -> str:
         """The closing hash of the chain in the run's log. Raises OSError if that is incomplete."""
-        if self not in self._gateway.attachments:
+        if self not in ATTACHED:
             return ""
-        self._gateway.attachments.remove(self)
+        ATTACHED.remove(self)
         for watcher in self._watchers:
             watcher.close()
-        self._cut_before_close = self.session.verdicts.is_cut
+        self.was_cut = self.session.verdicts.is_cut
         self.session.close()
         return self._own.close() if self._own else ""
 
     def _rest(self, seconds: float, news: bool) -> None:
-        if self not in self._gateway.attachments:
+        if self not in ATTACHED:
             return
         self.session.rest(seconds)
         if news:
-            spent = over(self._bounded.limits, "log", "what this sandbox logs in an hour", 429)
+            spent = over(self.bounded.limits, "log", "what this sandbox logs in an hour", 429)
             reason = f"{spent.reason}, so its requests are slowed"
             self.session.verdicts.refuse("limit", reason, {}, violation=False)
 
     def _inspector(self, store: Store | None) -> Claims | None:
-        if not self._bounded.needs_inspector():
+        if not self.bounded.needs_inspector():
             return None
         from sandbox_gateway.inspect.stage import Inspector  # noqa: PLC0415
 
         return Inspector(
-            self._bounded,
+            self.bounded,
             sandbox_id=self.id,
             keys=self._gateway.keys,
             keyed=self.tell is not None,
@@ -176,8 +148,8 @@ class Attachment:
     async def _ask(self, request: Request, decision: Decision, body: bytes) -> None:
         from sandbox_gateway.sandbox.approvals import Asker  # noqa: PLC0415
 
-        asker = Asker(self.id, self._bounded.limits.ask, self.tell, self.record)
-        await self._gateway.approvals().ask(asker, request, decision, body)
+        asker = Asker(self.id, self.bounded.limits.ask, self.tell, self.record)
+        await self._gateway.approvals.ask(asker, request, decision, body)
 
     def _catch_up(self) -> None:
         """The kernel answers a stray packet by itself, so its sender can be ahead of us."""

@@ -23,7 +23,7 @@ class BatchedLog:
 
     def record(self, event: Event, whose: str | None = None) -> None:
         writer = self._writer
-        if writer.error and writer.backlog > _MAX_BACKLOG:
+        if writer.error and len(writer.unwritten) > _MAX_BACKLOG:
             self._lost += 1
         else:
             writer.record(event, whose)

@@ -60,10 +60,6 @@ end
 """
 
 
-class _Unreachable(Exception):
-    pass
-
-
 class ValkeyStore:
     """One per process. Called with a sandbox's id, it gives that sandbox's ledger."""
 
@@ -103,7 +99,9 @@ class ValkeyStore:
             async with asyncio.timeout(_TIMEOUT):
                 return await self._client.eval(script, 1, key, *arguments)
         except self._errors as error:
-            raise _Unreachable(type(error).__name__) from None
+            cause = type(error).__name__
+            reason = f"the budget store is out of reach ({cause}), so the call cannot be counted"
+            raise Refusal(reason, 503, violation=False) from None
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
@@ -123,14 +121,7 @@ class ValkeyLedger:
     async def take(self, budget: Budget, least: int, most: int) -> Answer:
         lease = f"lease:{os.urandom(12).hex()}"
         arguments = (budget.tokens, budget.requests, least, most, lease, int(self._known))
-        try:
-            verdict, tokens = await self._store.run(_TAKE, self._key, *arguments)
-        except _Unreachable as error:
-            raise Refusal(
-                f"the budget store is out of reach ({error}), so the call cannot be counted",
-                503,
-                violation=False,
-            ) from None
+        verdict, tokens = await self._store.run(_TAKE, self._key, *arguments)
         if verdict == b"lost":
             raise Refusal("the budget store has lost this sandbox's counts", violation=False)
         if verdict == b"granted":
@@ -149,12 +140,12 @@ class ValkeyLedger:
     async def _renew(self, lease: str) -> None:
         while True:
             await asyncio.sleep(_LEASE_SECONDS / 3)
-            with contextlib.suppress(_Unreachable):
+            with contextlib.suppress(Refusal):
                 await self._store.run(_RENEW, self._key, lease)
 
     async def _settle(self, lease: str, tokens: int, requests: int) -> None:
         for pause in (0, 1, 2, 4, 8, 15, 30, 60):  # After that the call stays charged in full.
             await asyncio.sleep(pause)
-            with contextlib.suppress(_Unreachable):
+            with contextlib.suppress(Refusal):
                 await self._store.run(_SETTLE, self._key, lease, tokens, requests)
                 return

@@ -15,7 +15,7 @@ from sandbox_gateway.link.client import EDGE_ADDRESS, PROXY_PORT
 from sandbox_gateway.link.events import Event
 from sandbox_gateway.link.wire import LinkError
 from sandbox_gateway.sandbox.attachment import Attachment
-from sandbox_gateway.serve.gateway import Gateway
+from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_policy.sealed import Policy
 
 if TYPE_CHECKING:
@@ -32,8 +32,7 @@ async def serve_run(gateway: Gateway, sock: socket.socket) -> None:
     with channel, contextlib.ExitStack() as owned:
         channel.send("hello", private=gateway.private_paths)
         message = cast("Attach", await channel.expect("attach"))
-        fds = channel.inbox.take_fds()
-        owned.callback(_close_all, fds)
+        fds = channel.inbox.fds  # What is left there closes with the channel.
         kinds = message["listeners"]
         if len(fds) != len(kinds) + bool(message["audit"]) or not _LISTENER_KINDS.issuperset(kinds):
             raise LinkError(
@@ -69,6 +68,8 @@ async def converse(
     policy = attachment.policy
     files = files_for(gateway.authority, etc, bool(policy.network.tunnels))
     setup: Setup = {"env": _environment(policy, proxy, etc, resolves), "files": files}
+    if gateway.policy:
+        setup["responses"] = gateway.policy.on_violation._asdict()
     channel.send("attached", **setup)
     actions = {
         "hand_over": attachment.hand_over,
@@ -113,11 +114,6 @@ def abandon(attachment: Attachment) -> None:
 def _can_block(fd: int) -> bool:
     mode = os.fstat(fd).st_mode
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or os.isatty(fd)
-
-
-def _close_all(fds: list[int]) -> None:
-    for fd in fds:
-        os.close(fd)
 
 
 def _environment(policy: Policy, proxy: str, etc: str, resolves: bool) -> dict[str, str]:

@@ -12,11 +12,9 @@ def main() -> None:
     import uvloop  # noqa: PLC0415
 
     from sandbox_certs.authority import Authority  # noqa: PLC0415
-    from sandbox_gateway.link.channel import UnixChannel  # noqa: PLC0415
     from sandbox_gateway.link.client import EMBEDDED_FD  # noqa: PLC0415
+    from sandbox_gateway.sandbox.gateway import Gateway  # noqa: PLC0415
     from sandbox_gateway.serve.control import files_for, serve_run  # noqa: PLC0415
-    from sandbox_gateway.serve.gateway import Gateway  # noqa: PLC0415
-    from sandbox_policy.errors import PolicyError  # noqa: PLC0415
 
     gc.freeze()
     gc.enable()
@@ -27,17 +25,9 @@ def main() -> None:
     sock = socket.socket(fileno=EMBEDDED_FD)
     sock.set_inheritable(False)
 
-    async def serve() -> None:
-        try:
-            gateway = Gateway(Authority.ephemeral())
-        except PolicyError:
-            with UnixChannel(sock):  # This tells the run.
-                raise
-        else:
-            files_for(gateway.authority, "/etc", False)  # While the run loads its policy.
-            await serve_run(gateway, sock)
-
-    uvloop.new_event_loop().run_until_complete(serve())
+    gateway = Gateway(Authority.ephemeral())
+    files_for(gateway.authority, "/etc", False)  # While the run loads its policy.
+    uvloop.new_event_loop().run_until_complete(serve_run(gateway, sock))
     os._exit(0)
 
 

@@ -4,6 +4,7 @@ Their parent runs no event loop and no thread, so that it can fork safely at any
 """
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
@@ -113,7 +114,5 @@ class Processes:
 
 def say(text: str) -> None:
     """Tell the operator, if one is still listening."""
-    try:
+    with contextlib.suppress(OSError):
         print(f"sandbox-gateway: {text}\n", end="", file=sys.stderr, flush=True)
-    except OSError:
-        pass

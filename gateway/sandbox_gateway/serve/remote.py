@@ -21,8 +21,8 @@ from sandbox_gateway.link.messages import RemoteAttach
 from sandbox_gateway.link.wire import LinkError
 from sandbox_gateway.proxy.resets import Resets
 from sandbox_gateway.sandbox.attachment import Attachment
+from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.serve.control import abandon, converse, teller
-from sandbox_gateway.serve.gateway import Gateway
 from sandbox_policy.errors import PolicyError
 
 _HANDSHAKE = 10.0
@@ -115,9 +115,9 @@ class Remotes:
     def _unlink(self, attachment: Attachment) -> None:
         if self._linked.get(attachment.id, (None,))[0] is attachment:
             del self._linked[attachment.id]
+            abandon(attachment)
             if attachment.was_cut:
                 self._cut.add(attachment.id)
-            abandon(attachment)
 
 
 def _keep_alive(sock: socket.socket) -> None:

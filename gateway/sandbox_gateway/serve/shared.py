@@ -19,12 +19,12 @@ import tempfile
 from pathlib import Path
 
 from sandbox_certs.authority import CERT_FILE, KEY_FILE, Authority
-from sandbox_gateway.inspect.budget import Store
 from sandbox_gateway.link.audit.writer import AuditWriter, open_log
+from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.log import note
+from sandbox_gateway.sandbox.shared_budget import WorkersLedger
 from sandbox_gateway.serve.control import LOG_FIX
 from sandbox_gateway.serve.counters import Row
-from sandbox_gateway.serve.gateway import Gateway
 from sandbox_gateway.serve.listeners import show, tcp_listeners, unix_listener
 from sandbox_gateway.serve.processes import Job, Processes, say
 from sandbox_gateway.serve.worker import OWN_ID, Post, work
@@ -122,25 +122,15 @@ def _posts(
         context = remote_context(gateway.authority, args.client_ca)
         remote = tcp_listeners("--remote", args.remote)[0], context
     for sock in [*listen, *admin, *(remote[:1] if remote else ())]:
-        gateway.dialer().own_ports.add(sock.getsockname()[1])
+        gateway.dialer.own_ports.add(sock.getsockname()[1])
     audit_fd = open_log(args.audit_log) if args.audit_log else None
-    store = _listen_store(gateway) if listen else None
+    ledger = WorkersLedger()
     each: list[socket.socket | None] = [*listen] or [None] * args.workers
     posts = [
-        Post(Row(), control, sock, remote, audit_fd, store, args.drain, bool(admin))
+        Post(Row(), control, sock, remote, audit_fd, ledger, args.drain, bool(admin))
         for sock in each
     ]
     return posts, admin[0] if admin else None
-
-
-def _listen_store(gateway: Gateway) -> Store | None:
-    """Every worker's --listen clients draw on one budget, which outlives a worker."""
-    if gateway.store or not (gateway.policy and gateway.policy.inference.backends):
-        return None
-    from sandbox_gateway.sandbox.shared_budget import WorkersLedger  # noqa: PLC0415
-
-    ledger = WorkersLedger()
-    return lambda sandbox: ledger
 
 
 def _sockets(posts: list[Post]) -> set[socket.socket]:

@@ -1,26 +1,23 @@
 """One of `serve`'s workers: accept, serve, and drain when told to stop."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os
 import socket
 import ssl
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from sandbox_gateway.link.channel import Acceptor, UnixChannel
+from sandbox_gateway.inspect.budget import Ledger
+from sandbox_gateway.link.channel import UnixChannel
 from sandbox_gateway.link.client import peer_of
 from sandbox_gateway.link.wire import LinkError
-from sandbox_gateway.sandbox.attachment import Attachment
+from sandbox_gateway.sandbox.acceptor import Acceptor
+from sandbox_gateway.sandbox.attachment import ATTACHED, Attachment
+from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.log import BatchedLog
 from sandbox_gateway.serve.control import serve_run
 from sandbox_gateway.serve.counters import Row
-from sandbox_gateway.serve.gateway import Gateway
-
-if TYPE_CHECKING:
-    from sandbox_gateway.inspect.budget import Store
 
 LISTEN_ID = "listen"
 OWN_ID = "gateway"
@@ -35,7 +32,7 @@ class Post(NamedTuple):
     listen: socket.socket | None
     remote: tuple[socket.socket, ssl.SSLContext] | None
     audit_fd: int | None
-    listen_store: Store | None
+    listen_ledger: Ledger  # Every worker's --listen clients draw on this one budget.
     drain: float
     counted: bool
 
@@ -52,9 +49,8 @@ async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio
 
         acceptors.append(Acceptor(post.remote[0], Remotes(gateway, post.remote[1]).serve))
     if post.listen:
-        clients = Attachment(
-            gateway, LISTEN_ID, gateway.policy, gateway.decider, store=post.listen_store
-        )
+        store = gateway.store or (lambda sandbox: post.listen_ledger)
+        clients = Attachment(gateway, LISTEN_ID, gateway.policy, gateway.decider, store=store)
         clients.listen([("proxy", post.listen)])
 
     while not stop.is_set():
@@ -64,15 +60,15 @@ async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio
     post.row["heartbeat"] = 0
 
     for acceptor in acceptors:
-        acceptor.stop()
-    drained = asyncio.gather(*(each.session.drain() for each in gateway.attachments))
+        acceptor.close()
+    drained = asyncio.gather(*(each.session.drain() for each in ATTACHED))
     waits: list[asyncio.Future[Any]] = [drained, asyncio.ensure_future(hurry.wait())]
     await asyncio.wait(waits, timeout=post.drain, return_when=asyncio.FIRST_COMPLETED)
     links = [task for acceptor in acceptors for task in acceptor.tasks]
     for task in links:
         task.cancel()
     await asyncio.gather(*links, return_exceptions=True)
-    for attachment in list(gateway.attachments):
+    for attachment in list(ATTACHED):
         attachment.close()
     if close_store := getattr(gateway.store, "close", None):
         await close_store()  # The last refunds must reach Valkey.
@@ -81,8 +77,8 @@ async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio
 
 
 def _report(gateway: Gateway, row: Row) -> None:
-    row["sandboxes"] = sum(each.tell is not None for each in gateway.attachments)
-    row["connections"] = sum(len(each.session.table.connections) for each in gateway.attachments)
+    row["sandboxes"] = sum(each.tell is not None for each in ATTACHED)
+    row["connections"] = sum(len(each.session.table.connections) for each in ATTACHED)
     row["audit faults"] = bool(gateway.log and gateway.log.fault())
     row.beat()
 

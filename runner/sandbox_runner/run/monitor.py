@@ -195,7 +195,7 @@ class Monitor:
     def _serve(self, source: _Source) -> bool:
         """Record and answer the events of one source. False if it has no more to give."""
         try:
-            for event in source():
+            for event in map(self._link.under_ceiling, source()):
                 self._log.record(event)
                 self._respond(event)
         except EOFError:

@@ -35,7 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     try:
         if args.action in ("show", "approve", "deny"):
-            return _act(args)
+            if args.id:
+                return _do(args.action, args.id, args.json)
+            raise PolicyError(
+                f"`{args.action}` needs a request's id", "`approvals list` shows them"
+            )
         if args.action is None and sys.stdin.isatty() and not args.json:
             return _watch(args.sandbox)
         requests = _waiting(args.sandbox)
@@ -48,24 +52,16 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _act(args: argparse.Namespace) -> int:
-    if not args.id:
-        raise PolicyError(f"`{args.action}` needs a request's id", "`approvals list` shows them")
-    if args.action != "show":
-        return 0 if _answer(args.id, args.action == "approve") else 1
-    for request in query("list", approval=args.id):
-        print(json.dumps(request) if args.json else _describe(request, whole=True))
+def _do(action: str, key: str, as_json: bool = False) -> int:
+    approve = action == "approve"
+    for request in query("list" if action == "show" else "answer", approval=key, approve=approve):
+        if action == "show":
+            print(json.dumps(request) if as_json else _describe(request, whole=True))
+        else:
+            print("approved" if approve else "refused", _headline(request))
         return 0
-    print(printable(f"no request {args.id} waits"), file=sys.stderr)
-    return 1
-
-
-def _answer(key: str, approve: bool) -> bool:
-    for request in query("answer", approval=key, approve=approve):
-        print("approved" if approve else "refused", _headline(request))
-        return True
     print(printable(f"no request {key} waits"), file=sys.stderr)
-    return False
+    return 1
 
 
 def _watch(sandbox: str | None) -> int:
@@ -88,7 +84,7 @@ def _prompt(request: Message) -> None:
     if not select.select([sys.stdin], [], [], max(0.0, request["expires"] - time.time()))[0]:
         print("\nno answer in time: refused")
         return
-    _answer(key, input().strip().lower() in ("y", "yes"))
+    _do("approve" if input().strip().lower() in ("y", "yes") else "deny", key)
 
 
 def _waiting(sandbox: str | None) -> list[Message]:

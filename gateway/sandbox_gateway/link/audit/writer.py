@@ -58,7 +58,7 @@ class AuditWriter:
         self._schedule = schedule
         self._seq = 0
         self._waiting: list[tuple[float, str, Event]] = []
-        self._unwritten = b""
+        self.unwritten = b""  # What failed writes have left.
 
     def record(self, event: Event, whose: str | None = None) -> None:
         """Add `event`, which has `domain`, `decision` and `reason`, and must not change later.
@@ -72,23 +72,18 @@ class AuditWriter:
         elif len(waiting) == 1:
             self._schedule()
 
-    @property
-    def backlog(self) -> int:
-        """Bytes that failed writes have left in memory."""
-        return len(self._unwritten)
-
     def flush(self) -> bool:
         """Write all that waits, in one append, and say whether that worked."""
         try:
             status = os.fstat(self.fd)
             if self._waiting:
-                self._unwritten += self._chain(status.st_size + len(self._unwritten))
+                self.unwritten += self._chain(status.st_size + len(self.unwritten))
             if self.must_stay and not status.st_nlink:
                 raise OSError(errno.ENOENT, "it was deleted")
-            while data := self._unwritten:
+            while data := self.unwritten:
                 if not stat.S_ISREG(status.st_mode):  # A longer write can mix with another's.
                     data = data[: data.rfind(b"\n", 0, select.PIPE_BUF) + 1 or data.find(b"\n") + 1]
-                self._unwritten = self._unwritten[os.write(self.fd, data) :]
+                self.unwritten = self.unwritten[os.write(self.fd, data) :]
         except OSError as error:
             self.error = error
             return False

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from sandbox_gateway.inspect.keys import Keys
     from sandbox_gateway.proxy.dialer import Dialer
     from sandbox_gateway.sandbox.approvals import Approvals
-    from sandbox_gateway.sandbox.attachment import Attachment
 
 
 class Gateway:
@@ -26,7 +25,6 @@ class Gateway:
 
     def __init__(self, authority: Authority) -> None:
         self.authority = authority
-        self.attachments: set[Attachment] = set()
         self.policy: Policy | None = None
         self.decider: Decider | None = None
         self.keys: Keys | None = None
@@ -34,8 +32,6 @@ class Gateway:
         self.log: BatchedLog | None = None
         self.count: Callable[[Event], None] | None = None
         self.private_paths: list[str] = []
-        self._dialer: Dialer | None = None
-        self._approvals: Approvals | None = None
 
     async def admit(self, sealed: str) -> tuple[Policy, Decider]:
         """Compile a run's policy. Raises PolicyError if it cannot be served."""
@@ -53,19 +49,17 @@ class Gateway:
             self.keys = Keys(policy)
             await self.keys.load()
 
+    @functools.cached_property
     def dialer(self) -> Dialer:
-        if self._dialer is None:
-            from sandbox_gateway.proxy.dialer import Dialer  # noqa: PLC0415
+        from sandbox_gateway.proxy.dialer import Dialer  # noqa: PLC0415
 
-            self._dialer = Dialer(os.environ)
-        return self._dialer
+        return Dialer(os.environ)
 
+    @functools.cached_property
     def approvals(self) -> Approvals:
-        if self._approvals is None:
-            from sandbox_gateway.sandbox.approvals import Approvals  # noqa: PLC0415
+        from sandbox_gateway.sandbox.approvals import Approvals  # noqa: PLC0415
 
-            self._approvals = Approvals()
-        return self._approvals
+        return Approvals()
 
 
 @functools.lru_cache(maxsize=8)
