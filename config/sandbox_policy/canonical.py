@@ -14,7 +14,7 @@ _is_name = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*(?![0-9]+$|0x[0-9a-f]*$)[a-z0-9_-
 _is_ipv4 = re.compile(
     r"(?:(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])(?:\.(?!$)|$)){4}"
 ).fullmatch
-_needs_work: Final = re.compile(r"[^!\"$&->@-~]|/\.").search
+_needs_work: Final = re.compile(r"[^!\"$&->@-~]").search
 _ESCAPE: Final = re.compile(r"%[0-9A-Fa-f]{2}|[^!\"$&->@-~]")
 _URL: Final = re.compile(r"([A-Za-z]+)://([^/?#]*)([^?#]*)(?:\?([^#]*))?(?:#.*)?", re.DOTALL)
 
@@ -91,9 +91,7 @@ def canonical_path(path: str) -> str:
     """
     if path[:1] != "/":
         raise UrlError("the path does not start with /")
-    if not _needs_work(path):
-        return path
-    return resolve_dots(_ESCAPE.sub(_canonical_escape, path))
+    return resolve_dots(_ESCAPE.sub(_canonical_escape, path) if _needs_work(path) else path)
 
 
 def _canonical_escape(match: re.Match[str]) -> str:

@@ -3,7 +3,7 @@
 import json
 from urllib.parse import quote
 
-from sandbox_gateway.http.framing import Reply, is_git, standard
+from sandbox_gateway.http.framing import Reply, is_git
 from sandbox_gateway.http.messages import Failure, Headers, Refusal
 from sandbox_gateway.link.events import Event
 
@@ -52,14 +52,12 @@ def answer(refusal: Refusal, event: Event, asked: Headers) -> tuple[Reply, bytes
     headers += [field for field in usual if field[0] not in given]
     headers.append((b"content-length", b"%d" % len(body)))
     reply = Reply(refusal.status, headers, len(body))
-    reply.phrase = b"%b (sandbox-gateway: %b)" % (standard(refusal.status), short)
+    reply.note = b" (sandbox-gateway: %b)" % short
     return reply, body
 
 
 def _body(refusal: Refusal, event: Event, message: str, retry: bool) -> bytes:
-    body: dict[str, object] = {
-        "error": message
-    }  # Package managers print this key if it is a string.
+    body: dict[str, object] = {"error": message}  # Package managers print it if it is a string.
     if event["domain"] == "inference":  # The model SDKs all read this shape.
         kind = "api_error" if retry else "permission_error"
         status = _MODEL_STATUS.get(refusal.status, "UNAVAILABLE" if retry else "INVALID_ARGUMENT")

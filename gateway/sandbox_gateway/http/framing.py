@@ -31,8 +31,9 @@ URL_OVERRIDES: Final = frozenset(
     b"x-http-destinationurl x-http-host-override x-middleware-subrequest x-original-host "
     b"x-original-method x-original-uri x-original-url x-override-url x-rewrite-url".split()
 )
+_LOWER: Final = bytes(range(256)).lower()
 # Behind CGI and PHP, these spellings of a name are all one.
-_AS_CGI: Final = bytes(range(256)).lower().replace(b"_", b"-").replace(b".", b"-")
+_AS_CGI: Final = _LOWER.replace(b"_", b"-").replace(b".", b"-")
 _OURS: Final = HOP_BY_HOP | {b"host", b"content-length", b"expect"}
 _SPECIAL: Final = _OURS | METHOD_OVERRIDES | URL_OVERRIDES
 _NOT_TRAILERS: Final = _SPECIAL | {
@@ -45,17 +46,33 @@ _NOT_TRAILERS: Final = _SPECIAL | {
 NOT_REPLIED: Final = HOP_BY_HOP | {b"alt-svc", b"sandbox-gateway"}
 
 _REPLY_SPECIAL: Final = NOT_REPLIED | {b"content-length"}
-_STATUS_LINE: Final = re.compile(rb"HTTP/1\.[01] [1-9]\d\d(?: [\t -~\x80-\xff]*)?\r\n").match
+_STATUS_LINE: Final = re.compile(rb"HTTP/1\.[01] [1-9]\d\d(?: [\t -~\x80-\xff]*)?").fullmatch
 _TOKEN: Final = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
 _CONTROL: Final = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]").search
+_STANDARD: Final = {status.value: status.phrase.encode() for status in HTTPStatus}
+_STANDARD_LINES: Final = {b"HTTP/1.1 %d %b" % pair: pair[0] for pair in _STANDARD.items()}
+# For each first letter, the lengths of the special names, shortest first.
+_SIZES: Final = [
+    sorted({len(name) for name in _SPECIAL | _REPLY_SPECIAL if name[0] % 32 == letter})
+    for letter in range(32)
+]
 
 
-def _outline(name: bytes) -> int:
-    """A name's length and first letter, which tell most fields from the special ones cheaply."""
-    return len(name) * 32 + name[0] % 32
+def _special_name(line: bytes) -> bytes:
+    """The field's name if it may be a special one. Most are passed over with nothing made."""
+    for size in _SIZES[line[0] % 32]:
+        if size < len(line) and line[size] == 58:
+            return line[:size]
+    return b""
 
 
-_OUTLINES: Final = frozenset(map(_outline, _SPECIAL | _REPLY_SPECIAL))
+def _pairs(fields: list[bytes]) -> Headers:
+    parts = [line.partition(b":") for line in fields]
+    return [(name, value.strip(b" \t")) for name, _, value in parts]
+
+
+def _without(fields: list[bytes], names: set[bytes]) -> list[bytes]:
+    return [line for line in fields if line.partition(b":")[0].lower() not in names]
 
 
 def malformed(what: object) -> Refusal:
@@ -69,22 +86,20 @@ class Heads:
 
     def __init__(self, kind: type[HttpRequestParser] | type[HttpResponseParser]) -> None:
         self._kind, self._parser = kind, kind(self)
-        self._fields: Headers = []
         self._ready = True
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._fields.append((name, value.rstrip(b" \t") if value and value[-1] < 33 else value))
 
     def on_message_complete(self) -> None:
         self._ready = self._parser.should_keep_alive()
 
-    def read(self, head: bytes) -> Headers:
-        """The fields of one whole head. Raises ValueError if it is malformed."""
+    def read(self, head: bytes) -> list[bytes]:
+        """The lines of one whole head. Raises ValueError if it is malformed.
+
+        llhttp has then seen that each but the first is one field. A call back for each would
+        cost more than all the parsing.
+        """
         if not self._ready:
             self._parser = self._kind(self)
         self._ready = False
-        fields: Headers = []
-        self._fields = fields
         try:
             self._parser.feed_data(head)
         except HttpParserUpgrade:
@@ -92,7 +107,7 @@ class Heads:
         except HttpParserError as error:
             self._ready = False
             raise ValueError(error) from None
-        return fields
+        return head[:-4].split(b"\r\n")
 
     def skip(self, body: bytes) -> None:
         """Take the whole body whose length the last head gave, to be ready for the next."""
@@ -103,94 +118,64 @@ class Heads:
 class Fields:
     """What a request's header fields say.
 
-    `kept` has the end-to-end fields in the client's letter case, on which some servers depend.
-    Iterating gives the same fields with lower-case names.
+    `kept` has the end-to-end fields' lines as the client wrote them: some servers depend on their
+    letter case. Iterating gives the same fields with lower-case names.
     """
 
-    __slots__ = (
-        "closes",
-        "declared",
-        "expects",
-        "host",
-        "kept",
-        "length",
-        "overrides",
-        "websocket",
-    )
-
-    def __init__(self, host: bytes | None, kept: Headers, length: bytes | None) -> None:
-        self.host, self.kept = host, kept
-        self.declared = length is not None
-        self.length: int | None = int(length) if length else 0
-        self.closes = self.expects = self.websocket = False
+    def __init__(self) -> None:
+        self.host: bytes | None = None
+        self.kept: list[bytes] = []
+        self.length: int | None = 0
+        self.declared = self.closes = self.expects = self.websocket = False
         self.overrides: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[tuple[bytes, bytes]]:
-        return iter([(name.lower(), value) for name, value in self.kept])
+        return iter([(name.lower(), value) for name, value in _pairs(self.kept)])
 
 
-def sort_fields(received: Headers) -> Fields:
+def sort_fields(received: list[bytes]) -> Fields:
     """Act on the fields that are meant for the gateway, and keep the rest. All are well formed."""
-    kept: Headers = []
-    single: dict[bytes, bytes] = {}
+    fields = Fields()
+    kept = fields.kept
     overrides: list[str] = []
     dropped: list[bytes] = []
-    expects = websocket = False
-    for spelling, value in received:
-        usual = spelling.translate(_AS_CGI) if _outline(spelling) in _OUTLINES else b""
-        if usual not in _SPECIAL:
-            kept.append((spelling, value))
+    for line in received:
+        spelling = _special_name(line)
+        if not spelling or (usual := spelling.translate(_AS_CGI)) not in _SPECIAL:
+            kept.append(line)
             continue
-        name = spelling.lower()
-        if name == b"host" and name not in single:
-            single[name] = value
+        name, value = spelling.translate(_LOWER), line[len(spelling) + 1 :].strip(b" \t")
+        if name == b"host" and fields.host is None:
+            fields.host = value
         elif usual in METHOD_OVERRIDES:
             overrides.append(value.decode("latin-1"))
-            kept.append((spelling, value))
+            kept.append(line)
         elif name == b"connection":
             if value != b"keep-alive":
                 dropped += _tokens(value)
         elif name == b"upgrade":
-            websocket |= b"websocket" in _tokens(value)
+            fields.websocket |= b"websocket" in _tokens(value)
         elif name == b"te":
             if b"trailers" in _tokens(value):  # gRPC servers insist on it.
-                kept.append((spelling, b"trailers"))
+                kept.append(spelling + b": trailers")
         elif name == b"expect":
             if value.lower() != b"100-continue":
                 raise Refusal("only Expect: 100-continue is supported", 417, violation=False)
-            expects = True
+            fields.expects = True
         elif name in (b"host", b"content-length", b"transfer-encoding"):
-            if name in single or len(single) > (b"host" in single):
+            if name == b"host" or fields.declared or fields.length is None:
                 raise malformed(f"{name.decode()} repeats or contradicts another field")
             if name == b"transfer-encoding" and value.lower() != b"chunked":
                 raise malformed("the only transfer coding allowed is chunked")
-            if name == b"content-length" and not (value.isdigit() and len(value) < 19):
+            fields.declared = name == b"content-length"
+            if fields.declared and not (value.isdigit() and len(value) < 19):
                 raise malformed("content-length is not a number")
-            single[name] = value
+            fields.length = int(value) if fields.declared else None
     if dropped:
-        named = set(dropped) - {b"te"}
-        kept = [field for field in kept if field[0].lower() not in named]
-    fields = Fields(single.get(b"host"), kept, single.get(b"content-length"))
-    if b"transfer-encoding" in single:
-        fields.length = None
-    fields.closes, fields.expects, fields.websocket = b"close" in dropped, expects, websocket
+        fields.kept, fields.closes = _without(kept, set(dropped) - {b"te"}), b"close" in dropped
     if overrides:
         fields.overrides = tuple(overrides)
     return fields
-
-
-def rest_of_head(
-    host: bytes, fields: bytes, length: int | None, declared: bool, expects: bool, websocket: bool
-) -> bytes:
-    if length is None:
-        fields += b"Transfer-Encoding: chunked\r\n"
-    elif length or declared:
-        fields += b"Content-Length: %d\r\n" % length
-    if expects:
-        fields += b"Expect: 100-continue\r\n"
-    if websocket:
-        fields += b"Upgrade: websocket\r\nConnection: Upgrade\r\n"
-    return b" HTTP/1.1\r\nHost: %b\r\n%b\r\n" % (host, fields)
 
 
 def _tokens(value: bytes) -> list[bytes]:
@@ -200,13 +185,13 @@ def _tokens(value: bytes) -> list[bytes]:
 def read_fields(heads: Heads, block: bytes) -> Fields:
     """Parse an HTTP/1 request's head from the end of its first line to its blank line."""
     try:
-        return sort_fields(heads.read(b"POST / HTTP/1.1" + block))
+        return sort_fields(heads.read(b"POST / HTTP/1.1" + block)[1:])
     except ValueError as error:
         raise malformed(error) from None
 
 
 def is_git(headers: Iterable[tuple[bytes, bytes]]) -> bool:
-    return any(name.lower() == b"user-agent" and v.startswith(b"git/") for name, v in headers)
+    return any(name == b"user-agent" and v.startswith(b"git/") for name, v in headers)
 
 
 def well_formed(headers: Headers) -> bool:
@@ -222,62 +207,63 @@ def safe_trailers(trailers: Headers, of_request: bool) -> Headers:
     ]
 
 
+def as_lines(headers: Headers) -> list[bytes]:
+    return [b"%b: %b" % (name, value) for name, value in headers]
+
+
 def lines(headers: Headers) -> bytes:
-    return b"\r\n".join(map(b": ".join, headers)) + b"\r\n" if headers else b""
+    return b"".join([b"%b: %b\r\n" % (name, value) for name, value in headers])
 
 
 class Reply:
     """A reply's head. `length` is that of the body that follows, or None if it is not known.
 
-    `headers` are its end-to-end fields, Content-Length among them.
-    `head` is the HTTP/1 text that it came from, and `verbatim` says that it may go on as it is.
+    `headers` are its end-to-end fields, Content-Length among them. If it came as HTTP/1, `kept`
+    has their lines, `head` has its text, and `verbatim` says that this may go on as it is.
     """
 
-    __slots__ = ("chunked", "closes", "head", "headers", "length", "phrase", "status", "verbatim")
-
-    def __init__(
-        self, status: int, headers: Headers, length: int | None, head: bytes = b""
-    ) -> None:
-        self.status, self.headers = status, headers
-        self.length, self.head = length, head
+    def __init__(self, status: int, headers: Headers | None, length: int | None) -> None:
+        self.status, self._headers, self.length = status, headers, length
         self.chunked = self.closes = self.verbatim = False
-        self.phrase = b""
+        self.head = self.note = b""  # The note follows the reason phrase.
+        self.kept: list[bytes] = []
 
-    def status_line(self) -> bytes:
-        phrase = self.phrase or self.head[13 : self.head.find(b"\r")] or standard(self.status)
-        return b"HTTP/1.1 %d %b\r\n" % (self.status, phrase)
+    @property
+    def headers(self) -> Headers:
+        return _pairs(self.kept) if self._headers is None else self._headers
 
-
-def standard(status: int) -> bytes:
-    try:
-        return HTTPStatus(status).phrase.encode()
-    except ValueError:
-        return b"Unknown"
+    def written(self, own: bytes = b"") -> bytes:
+        """The head as HTTP/1.1, with the gateway's `own` lines."""
+        phrase = self.head[13 : self.head.find(b"\r")] or _STANDARD.get(self.status, b"Unknown")
+        fields = lines(self.headers)
+        return b"HTTP/1.1 %d %b%b\r\n%b%b\r\n" % (self.status, phrase, self.note, fields, own)
 
 
 def read_reply(heads: Heads, head: bytes, to_head: bool) -> Reply:
     """Parse an HTTP/1 reply's head, blank line included. `to_head`: it answers a HEAD."""
-    if _STATUS_LINE(head) is None:
-        raise Failure("the upstream's reply is not valid HTTP/1")
     try:
         fields = heads.read(head)
     except ValueError as error:
         raise Failure(f"the upstream's reply is malformed: {error}") from None
-    status = int(head[9:12])
-    reply = Reply(status, [], None, head)
-    reply.verbatim = head[7] == ord("1")
+    first = fields.pop(0)
+    status = _STANDARD_LINES.get(first) or (int(first[9:12]) if _STATUS_LINE(first) else 0)
+    if not status:
+        raise Failure("the upstream's reply is not valid HTTP/1")
+    reply = Reply(status, None, None)
+    reply.head, reply.verbatim = head, head[7] == ord("1")
     reply.closes = not reply.verbatim
     named: list[bytes] = []
-    for field in fields:
-        name, value = field
-        name = name.lower() if _outline(name) in _OUTLINES else b""
-        if name not in _REPLY_SPECIAL:
-            reply.headers.append(field)
-        elif name == b"content-length":
+    for line in fields:
+        name = _special_name(line)
+        if not name or (name := name.translate(_LOWER)) not in _REPLY_SPECIAL:
+            reply.kept.append(line)
+            continue
+        value = line[len(name) + 1 :].strip(b" \t")
+        if name == b"content-length":
             if not value.isdigit() or len(value) > 20:
                 raise Failure("the upstream's reply has a malformed length")
             reply.length = int(value)
-            reply.headers.append(field)
+            reply.kept.append(line)
         elif name == b"transfer-encoding":
             if reply.chunked or value.lower() != b"chunked":
                 raise Failure("the upstream used a transfer coding other than chunked")
@@ -290,7 +276,7 @@ def read_reply(heads: Heads, head: bytes, to_head: bool) -> Reply:
     if named:
         dropped = set(named) - {b"content-length"}
         reply.closes |= b"close" in dropped
-        reply.headers = [field for field in reply.headers if field[0].lower() not in dropped]
+        reply.kept = _without(reply.kept, dropped)
     if to_head or status < 200 or status == 204 or status == 304:
         reply.length, reply.chunked = 0, False
     elif reply.length is None and not reply.chunked:

@@ -21,18 +21,6 @@ class Request:
     body, None if it is not known in advance.
     """
 
-    __slots__ = (
-        "_given",
-        "_headers",
-        "host",
-        "length",
-        "method",
-        "path",
-        "port",
-        "query",
-        "scheme",
-    )
-
     def __init__(
         self,
         method: str,
@@ -74,8 +62,6 @@ class Target:
     `host` is empty on a plain connection to the proxy, where each request has a whole URL.
     `fault` is the answer to every request, kept until the client can read it.
     """
-
-    __slots__ = ("agreed", "fault", "host", "loopback", "port", "scheme")
 
     def __init__(self, host: str = "", port: int = 0, loopback: bool = False) -> None:
         self.scheme, self.host, self.port, self.loopback = "http", host, port, loopback

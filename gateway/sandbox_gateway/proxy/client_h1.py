@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Final, cast
 
 from sandbox_gateway.http.answers import answer
-from sandbox_gateway.http.framing import END, Chunked, Reply, chunk, lines, malformed, read_fields
+from sandbox_gateway.http.framing import END, Chunked, Reply, chunk, malformed, read_fields
 from sandbox_gateway.http.messages import Headers, Refusal, Target, over
 from sandbox_gateway.http.screen import METHOD, URL
 from sandbox_gateway.proxy.pipeline import Exchange, Pipeline
@@ -25,27 +25,6 @@ Connect = Callable[[asyncio.Transport, bytes, bytes, bytes], None]
 
 
 class ClientH1(asyncio.Protocol):
-    __slots__ = (
-        "_buffer",
-        "_chunking",
-        "_closing",
-        "_connect",
-        "_decoder",
-        "_eof",
-        "_last",
-        "_left",
-        "_old",
-        "_paused",
-        "_quiet",
-        "_scheduled",
-        "_stopped",
-        "blocked",
-        "exchange",
-        "pipeline",
-        "target",
-        "transport",
-    )
-
     transport: asyncio.Transport
 
     def __init__(self, pipeline: Pipeline, target: Target, connect: Connect) -> None:
@@ -92,16 +71,16 @@ class ClientH1(asyncio.Protocol):
         if line is None and data.startswith(b"\r\n"):  # RFC 9112 section 2.2.
             data = data[2:]
             line = _REQUEST_LINE(data)
-        end = data.find(END) + 4
-        if line is None or end == 3:
+        head, blank, rest = data.partition(END)
+        if line is None or not blank:
             self._check_unfinished(data, line.end() if line else 0)
             return data
-        block = data[line.end() : end]
+        method, url, minor = line.groups()
+        block = data[line.end() : len(head) + 4]
         if len(block) > pipeline.limits.header_size:
             raise over(pipeline.limits, "header-size", "the head", 431)
         fields = read_fields(pipeline.heads, block)
-        method, url, minor = line.groups()
-        data, length = data[end:], fields.length
+        data, length = rest, fields.length
         if method == b"CONNECT" and not self.target.host:
             self._closing = True
             pipeline.table.closed(self)
@@ -216,7 +195,7 @@ class ClientH1(asyncio.Protocol):
 
     def send_interim(self, reply: Reply) -> None:
         if not self._old:
-            self._write(b"%b%b\r\n" % (reply.status_line(), lines(reply.headers)))
+            self._write(reply.written())
 
     def send_reply(self, reply: Reply, data: bytes, end: bool, trailers: Headers | None) -> None:
         if reply.status == 101:
@@ -228,14 +207,9 @@ class ClientH1(asyncio.Protocol):
         if reply.verbatim and not self._last:
             head = reply.head
         else:
-            head = b"%b%b%b%b\r\n" % (
-                reply.status_line(),
-                lines(reply.headers),
-                b"Transfer-Encoding: chunked\r\n" if chunking else b"",
-                b"Connection: close\r\n" if self._last else b"",
-            )
-        if not self.transport.is_closing():
-            self.transport.write(head + (chunk(data, end, trailers) if chunking else data))
+            own = b"Transfer-Encoding: chunked\r\n" if chunking else b""
+            head = reply.written(own + b"Connection: close\r\n" if self._last else own)
+        self._write(head + (chunk(data, end, trailers) if chunking else data))
         if end:
             self._replied()
 
@@ -256,8 +230,7 @@ class ClientH1(asyncio.Protocol):
             self._close()
 
     def _upgrade(self, reply: Reply, data: bytes) -> None:
-        upgrade = b"Upgrade: websocket\r\nConnection: Upgrade\r\n\r\n"
-        self._write(reply.status_line() + lines(reply.headers) + upgrade + data)
+        self._write(reply.written(b"Upgrade: websocket\r\nConnection: Upgrade\r\n") + data)
         self._left, self._chunking, self._last = _RAW, False, True
         early, self._buffer = self._buffer, b""
         self._flow()

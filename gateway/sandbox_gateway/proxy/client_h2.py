@@ -11,7 +11,15 @@ from h2.errors import ErrorCodes
 from hyperframe.frame import GoAwayFrame
 
 from sandbox_gateway.http.answers import answer
-from sandbox_gateway.http.framing import Fields, Reply, is_git, malformed, sort_fields, well_formed
+from sandbox_gateway.http.framing import (
+    Fields,
+    Reply,
+    as_lines,
+    is_git,
+    malformed,
+    sort_fields,
+    well_formed,
+)
 from sandbox_gateway.http.messages import Headers, Refusal, Target, origin, over
 from sandbox_gateway.http.screen import METHOD, URL
 from sandbox_gateway.link.events import Event
@@ -62,7 +70,7 @@ class ClientStream(Stream):
             plain = [(b"host", authority), *(field for field in plain if field[0] != b"host")]
         if not well_formed(plain):
             raise malformed("a field has a character that HTTP/1 cannot carry")
-        fields = sort_fields(plain)
+        fields = sort_fields(as_lines(plain))
         if fields.length is None or fields.websocket or (self.received_end and fields.length):
             raise malformed("the fields contradict the stream's framing")
         known = fields.declared or self.received_end
@@ -70,7 +78,7 @@ class ClientStream(Stream):
 
     def _start(self, method: str, url: bytes, fields: Fields, length: int | None) -> None:
         connection = self.connection
-        self._git = length is None and is_git(fields.kept)
+        self._git = length is None and is_git(fields)
         self.exchange = exchange = Exchange(connection.pipeline, self, True)
         exchange.begin(connection.target, method, url, fields, length, b"", length == 0)
 

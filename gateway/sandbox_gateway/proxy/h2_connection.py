@@ -105,7 +105,8 @@ class Stream:
         if self._paused or self.received_end or self.closed or self._owed < self._window // 2:
             return
         memory, more = self.connection.memory, self._owed
-        if self._window < _LARGEST_WINDOW and memory.lent < _ALLOWANCE and self.grows:
+        distant = self.connection.machine.config.client_side  # No other peer needs a large window.
+        if distant and self._window < _LARGEST_WINDOW and memory.lent < _ALLOWANCE:
             memory.lent += self._window
             more += self._window
             self._window *= 2
@@ -113,11 +114,6 @@ class Stream:
         with suppress(ProtocolError, KeyError):
             self.connection.machine.increment_flow_control_window(more, self.id)
         self.connection.flush_soon()
-
-    @property
-    def grows(self) -> bool:
-        """Only a distant peer needs a large window."""
-        return self.connection.machine.config.client_side
 
     def pause(self, paused: bool) -> None:
         self._paused = paused

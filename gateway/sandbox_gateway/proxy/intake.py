@@ -20,7 +20,7 @@ from sandbox_gateway.http.screen import LOOPBACK_HOSTS
 from sandbox_gateway.proxy.client_h1 import ClientH1, not_http
 from sandbox_gateway.proxy.pipeline import Pipeline
 from sandbox_gateway.proxy.sides import say
-from sandbox_gateway.proxy.tls import alpn, ration_buffers, tls_options
+from sandbox_gateway.proxy.tls import alpn, is_failed_handshake, ration_buffers, tls_options
 from sandbox_policy.canonical import canonical_host, split_authority
 from sandbox_policy.errors import UrlError
 
@@ -92,7 +92,7 @@ class Intake:
         # then wait for ever (curl pull request 12363). So git gets HTTP/1.1.
         with suppress(Refusal):  # Nothing else in this head is used, and none of it is sent on.
             fields = read_fields(self.pipeline.heads, head[head.index(b"\r\n") :])
-            self._offers_h2 = not is_git(fields.kept)
+            self._offers_h2 = not is_git(fields)
         self.begin(connected=True)
 
     def _watch(self) -> None:
@@ -189,7 +189,7 @@ class Intake:
                 )
         except OSError as error:
             self.sock.close()
-            if isinstance(error, ssl.SSLError) and "EOF" not in str(error):
+            if is_failed_handshake(error):
                 reason = f"TLS with the client failed; it may not trust the gateway's CA: {error}"
                 pipeline.verdicts.refuse("tls", reason, self.target.place(), violation=False)
         finally:

@@ -18,7 +18,7 @@ from sandbox_gateway.proxy.inspection import Claims, Inspection
 from sandbox_gateway.proxy.memory import Memory
 from sandbox_gateway.proxy.sides import Client, Side
 from sandbox_gateway.proxy.verdicts import Verdicts
-from sandbox_policy.matching import Decision
+from sandbox_policy.matching import NO_RULE
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.backlog import Backlog
@@ -79,42 +79,15 @@ class Pipeline:
 class Exchange:
     """Joins a client side to an upstream side. Once `done`, it ignores both."""
 
-    __slots__ = (
-        "_age",
-        "_backlog",
-        "_admitting",
-        "_logged",
-        "_messages",
-        "_quiet",
-        "_replay",
-        "_retries",
-        "_status",
-        "_task",
-        "_trailers",
-        "_upgraded",
-        "bare_query",
-        "client",
-        "decision",
-        "done",
-        "ended",
-        "expects",
-        "fields",
-        "h2",
-        "inspection",
-        "request",
-        "pipeline",
-        "upstream",
-    )
-
     request: Request
     fields: Fields
-    decision: Decision
     ended: bool  # The whole request has arrived.
 
     def __init__(self, pipeline: Pipeline, client: Client, h2: bool) -> None:
         self.pipeline = pipeline
         self.client = client
         self.h2 = h2
+        self.decision = NO_RULE
         self.inspection: Inspection | None = None
         self.upstream: Upstream | None = None
         self.bare_query = False  # The URL ends in "?".
@@ -420,9 +393,8 @@ class Exchange:
         self.client.send_reply(reply, body, True, None)
 
     def _describe(self, learnt: Event) -> Event:
-        decision = getattr(self, "decision", None)
-        domain = decision.domain if decision else "network"
-        return {"domain": domain, "method": self.request.method, "url": self.request.url, **learnt}
+        request, domain = self.request, self.decision.domain
+        return {"domain": domain, "method": request.method, "url": request.url, **learnt}
 
     def _finish(self) -> Event:
         """Let go of everything. Returns what the inspection has to add to the log."""
@@ -453,7 +425,7 @@ class Exchange:
             "decision": "allow",
             "reason": decision.reason,
             "method": request.method,
-            "url": origin(request.scheme, request.host, request.port) + request.path,
+            "url": request.url,
         }
         if decision.rule is not None:
             texts, key = self.pipeline.rule_texts, id(decision.rule)  # The decider keeps it alive.

@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 from typing import Final, Protocol
 
-from sandbox_gateway.http.framing import Reply, lines
+from sandbox_gateway.http.framing import Reply
 from sandbox_gateway.http.messages import Headers
 
 Key = tuple[str, str, int]  # An upstream's scheme, host and port.
@@ -55,5 +55,4 @@ class Client(Side, Protocol):
 def say(sock: socket.socket, reply: Reply, body: bytes) -> None:
     """A last word on a socket that has no transport. Its buffer is empty, so the word fits."""
     with suppress(OSError):
-        head = b"%b%bConnection: close\r\n\r\n" % (reply.status_line(), lines(reply.headers))
-        sock.send(head + body)
+        sock.send(reply.written(b"Connection: close\r\n") + body)

@@ -46,6 +46,12 @@ def ration_buffers(context: ssl.SSLContext, sock: socket.socket) -> None:
     context._aiofastnet_force_socket_bio = crowded  # type: ignore[attr-defined]
 
 
+def is_failed_handshake(error: OSError) -> bool:
+    """As against a peer that merely left. aiofastnet gives OpenSSL's code for that, not a type."""
+    left = getattr(error, "reason", None) == "UNEXPECTED_EOF_WHILE_READING"
+    return isinstance(error, ssl.SSLError) and not (left or isinstance(error, ssl.SSLEOFError))
+
+
 def read_on(transport: asyncio.Transport) -> None:
     """Call after a full read: OpenSSL may keep the rest of a record, which wakes no one."""
     if transport.is_reading():

@@ -16,10 +16,9 @@ from sandbox_gateway.http.framing import (
     Chunked,
     Heads,
     Reply,
+    as_lines,
     chunk,
-    lines,
     read_reply,
-    rest_of_head,
 )
 from sandbox_gateway.http.messages import Failure, Headers
 from sandbox_gateway.proxy.pipeline import Exchange
@@ -32,28 +31,6 @@ _WEBSOCKET_GUID: Final = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
 class UpstreamH1(asyncio.Protocol):
-    __slots__ = (
-        "_buffer",
-        "_chunking",
-        "_closes",
-        "_decoder",
-        "_full",
-        "_heard",
-        "_left",
-        "_paused",
-        "_reused",
-        "_sent",
-        "_unsent",
-        "_upgraded",
-        "_via",
-        "blocked",
-        "exchange",
-        "idle",
-        "key",
-        "pool",
-        "transport",
-    )
-
     def __init__(self, pool: Idle, key: Key, transport: asyncio.Transport, via: bytes | None):
         """`via` has the fields for a parent proxy, if that is what `transport` leads to."""
         self.pool, self.key, self.transport, self._via = pool, key, transport, via
@@ -76,21 +53,22 @@ class UpstreamH1(asyncio.Protocol):
         self._chunking = request.length is None
         if self._chunking:
             data = chunk(data, end, trailers)
-        rest = rest_of_head(
-            exchange.authority,
-            lines(fields.kept if exchange.inspection is None else request.headers),
-            request.length,
-            fields.declared or request.method in HAS_BODY,
-            exchange.expects,
-            fields.websocket,
-        )
         method, target = "GET" if fields.websocket else request.method, request.path
         if request.query or exchange.bare_query:
             target = f"{target}?{request.query}"
         if self._via is not None:
             target = f"http://{exchange.authority.decode()}{target}"
-            rest = rest[:-2] + self._via + b"\r\n"
-        message = f"{method} {target}".encode() + rest + data
+        head = [f"{method} {target} HTTP/1.1\r\nHost: ".encode() + exchange.authority]
+        head += fields.kept if exchange.inspection is None else as_lines(request.headers)
+        if request.length is None:
+            head.append(b"Transfer-Encoding: chunked")
+        elif request.length or fields.declared or method in HAS_BODY:
+            head.append(b"Content-Length: %d" % request.length)
+        if exchange.expects:
+            head.append(b"Expect: 100-continue")
+        if fields.websocket:
+            head.append(b"Upgrade: websocket\r\nConnection: Upgrade")
+        message = b"%b\r\n%b\r\n%b" % (b"\r\n".join(head), self._via or b"", data)
         if len(message) > _PIECE:
             self._queue(message)
         else:
@@ -267,11 +245,7 @@ class Idle:
             upstream.abort()
             return
         self.count += 1
-        idle = self._by_key.get(upstream.key)
-        if idle is None:
-            self._by_key[upstream.key] = [upstream]
-        else:
-            idle.append(upstream)
+        self._by_key.setdefault(upstream.key, []).append(upstream)
 
     def forget(self, upstream: UpstreamH1) -> None:
         idle = self._by_key.get(upstream.key)

@@ -1,5 +1,7 @@
 """Heads, read from plain bytes."""
 
+import random
+
 import pytest
 from httptools import HttpRequestParser, HttpResponseParser
 
@@ -31,7 +33,7 @@ def test_a_request_with_two_readings_is_refused_and_spoils_no_later_one(fields):
     heads = Heads(HttpRequestParser)
     with pytest.raises(Refusal, match="malformed"):
         read_fields(heads, block(fields))
-    assert read_fields(heads, PLAIN).kept == [(b"User-Agent", b"a b")]
+    assert list(read_fields(heads, PLAIN)) == [(b"user-agent", b"a b")]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,7 @@ def test_nothing_of_one_request_reaches_the_next(fields):
     heads = Heads(HttpRequestParser)
     read_fields(heads, block(fields))
     after = read_fields(heads, PLAIN)
-    assert (after.host, after.kept, after.length) == (b"h", [(b"User-Agent", b"a b")], 0)
+    assert (after.host, list(after), after.length) == (b"h", [(b"user-agent", b"a b")], 0)
 
 
 def test_only_end_to_end_fields_are_kept():
@@ -89,3 +91,24 @@ def test_no_spelling_carries_a_field_that_must_be_removed(spell):
     for name in framing.NOT_REPLIED - {b"transfer-encoding"}:
         reply = read_reply(Heads(HttpResponseParser), OK.replace(b"ETag", spell(name)), False)
         assert not reply.verbatim and reply.headers == [(b"Content-Length", b"2")]
+
+
+@pytest.mark.parametrize("kind", [HttpRequestParser, HttpResponseParser])
+def test_each_line_of_a_head_that_llhttp_takes_is_one_well_formed_field(kind):
+    """Lines are passed on as they came, so this is all that makes them safe."""
+    names = b"A Host Connection Proxy-Connection Content-Length Transfer-Encoding Upgrade".split()
+    values = [b"", b"1", b"close", b"keep-alive, a", b"chunked", b"a:b"]
+    noise = [b""] * 40 + [b"\r\n", b"\r\n ", *(bytes([c]) for c in b" \t\r\n:\0\x0b\x7f")]
+    first = b"POST / HTTP/1.1" if kind is HttpRequestParser else b"HTTP/1.1 200 OK"
+    pick, heads, taken = random.Random(1).choice, Heads(kind), 0
+    for _ in range(20_000):
+        parts = [p for _ in "ab" for p in (b"\r\n", pick(names), b":", pick(values))]
+        head = first + b"".join(part + pick(noise) for part in parts) + b"\r\n\r\n"
+        head = head[: head.index(b"\r\n\r\n") + 4]
+        try:
+            found = [line.partition(b":") for line in heads.read(head)[1:]]
+        except ValueError:
+            continue
+        taken += 1
+        assert all(colon and framing.well_formed([(n, v)]) for n, colon, v in found), head
+    assert taken > 1000

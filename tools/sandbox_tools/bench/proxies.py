@@ -28,7 +28,7 @@ from sandbox_tools.bench.servers import BULK, FORBIDDEN, SMALL, Proxy, Servers
 
 GATEWAY, LARGE = "sandbox-gateway", f"sandbox-gateway, {SIZES[-1]:,} rules"
 _Load = Callable[[Tally], Awaitable[Tally]]
-# The gateway parses a repeated block of header fields once, so it is also given ones that differ.
+# Fields that differ each time show whether a proxy gains from seeing the same ones again.
 _KEPT_ALIVE = {
     False: ("kept alive, requests/s", "request"),
     True: ("varied headers, requests/s", "varied request"),
