@@ -147,10 +147,7 @@ def allowable(name: str) -> str:
 def deniable(name: str) -> str:
     """The same, for `process.syscalls.deny`."""
     if _known(name) in NEEDED:
-        raise PolicyError(
-            f"without {name}, no command can be started",
-            "remove it from the list",
-        )
+        raise PolicyError(f"without {name}, no command can be started", "remove it from the list")
     return name
 
 

@@ -5,6 +5,8 @@ A Python that was built for an old C library, such as conda's, also lacks pidfds
 
 import ctypes
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
@@ -40,10 +42,6 @@ def unshare(flags: int) -> None:
     call("unshare", flags)
 
 
-def setns(fd: int, kind: int) -> None:
-    call("setns", fd, kind)
-
-
 def prctl(option: int, value: int | str) -> int:
     return call("prctl", option, value, 0, 0, 0)
 
@@ -60,6 +58,32 @@ def pidfd_open(pid: int) -> int:
 
 def pidfd_send_signal(fd: int, number: int) -> None:
     syscall(424, fd, number, None, 0)
+
+
+@contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def read(path: str) -> str:
+    """One of the kernel's files, or nothing if it has no such file."""
+    try:
+        with open(path, errors="surrogateescape") as file:
+            return file.read().strip("\n\0")
+    except OSError:
+        return ""
+
+
+def write(path: str, value: object) -> None:
+    """Set one of the kernel's files, which wants a single write and may refuse that."""
+    with closing(os.open(path, os.O_WRONLY)) as fd:
+        try:
+            os.write(fd, str(value).encode())
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from None
 
 
 def _argument(value: object) -> object:

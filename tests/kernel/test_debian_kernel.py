@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_runner.host.paths import outermost
+from sandbox_policy.paths import outermost
 from sandbox_runner.runtimes.microvm.initramfs import write_initramfs
 from sandbox_runner.runtimes.microvm.kernel import Kernel, modules
 from support.kernel import debian_kernel

@@ -29,23 +29,23 @@ class Cgroup:
 
     def add(self, pid: int) -> None:
         for path in set(self.paths.values()):
-            _write(path, "cgroup.procs", pid)
+            linux.write(f"{path}/cgroup.procs", pid)
 
     def limit(self, limits: Limits) -> None:
         if path := self.paths.get("pids"):
-            _write(path, "pids.max", min(limits.pids, 1 << 22))
+            linux.write(f"{path}/pids.max", min(limits.pids, 1 << 22))
         if path := self.paths.get("memory"):
-            _write(path, "memory.limit_in_bytes" if self.v1 else "memory.max", limits.memory)
-            swap = ("memory.memsw.limit_in_bytes", limits.memory)
+            linux.write(f"{path}/memory.{'limit_in_bytes' if self.v1 else 'max'}", limits.memory)
+            file, most = ("memsw.limit_in_bytes", limits.memory) if self.v1 else ("swap.max", 0)
             try:
-                _write(path, *(swap if self.v1 else ("memory.swap.max", 0)))
+                linux.write(f"{path}/memory.{file}", most)
             except FileNotFoundError:  # This kernel does not account for swap.
                 if self.v1:
-                    _write(path, "memory.swappiness", 0)
+                    linux.write(f"{path}/memory.swappiness", 0)
         if path := self.paths.get("cpu"):
             quota = max(1000, round(limits.cpu * _PERIOD))
             try:
-                _write(path, "cpu.cfs_quota_us" if self.v1 else "cpu.max", quota)
+                linux.write(f"{path}/cpu.{'cfs_quota_us' if self.v1 else 'max'}", quota)
             except OSError as error:
                 # v1 refuses a quota above its parent's, which then is the tighter cap.
                 if error.errno != errno.EINVAL or not self.v1:
@@ -73,11 +73,11 @@ class Cgroup:
         def frozen() -> bool:
             if not self.v1:
                 return bool(_counter(path, "cgroup.events", "frozen"))
-            _write(path, "freezer.state", "FROZEN")  # v1 tries once for each write.
-            return _read(path, "freezer.state") == "FROZEN"
+            linux.write(f"{path}/freezer.state", "FROZEN")  # v1 tries once for each write.
+            return linux.read(f"{path}/freezer.state") == "FROZEN"
 
         if not self.v1:
-            _write(path, "cgroup.freeze", 1)
+            linux.write(f"{path}/cgroup.freeze", 1)
         if not wait_until(frozen):
             raise SandboxError("the sandbox's processes did not freeze")
 
@@ -96,14 +96,14 @@ def create(run_id: str, run_dir: str, pid: int, controllers: Iterable[str]) -> C
         return None
     home = own[_UNIFIED].removesuffix(f"/{_SUPERVISOR}")
     mine = os.access(f"{home}/cgroup.procs", os.W_OK) and os.access(home, os.W_OK)
-    if mine and "memory" in _read(home, "cgroup.subtree_control").split():
+    if mine and "memory" in linux.read(f"{home}/cgroup.subtree_control").split():
         # systemd turns a controller off again in a cgroup that it has not delegated.
         if home != own[_UNIFIED] or not _has_systemd():
             return _make_unified("cgroup v2", run_dir, home, name, controllers)
     if scope := _delegated_scope(name, pid):
         # Only a cgroup with no process of its own can hand controllers down.
         leaf = _make(run_dir, {"freezer": f"{scope}/{name}"})["freezer"]
-        _write(leaf, "cgroup.procs", pid)
+        linux.write(f"{leaf}/cgroup.procs", pid)
         _hand_down(scope)
         return _make_unified("cgroup v2, in a systemd scope", run_dir, scope, name, controllers)
     if mine and _vacate(home):
@@ -114,7 +114,7 @@ def create(run_id: str, run_dir: str, pid: int, controllers: Iterable[str]) -> C
 def release(run_dir: str) -> None:
     """Kill whatever is in the cgroups that a run recorded, and remove them."""
     try:
-        record = json.loads(_read(run_dir, _RECORD))
+        record = json.loads(linux.read(f"{run_dir}/{_RECORD}"))
     except ValueError:  # The run made none: the record is whole before the first one exists.
         return
     if record["v"] != _RECORD_VERSION:
@@ -147,13 +147,13 @@ def wait_until(done: Callable[[], object], seconds: float = 20) -> bool:
 def _locations(pid: int | str) -> dict[str, str]:
     """The directory of a process's cgroup in each mounted hierarchy, by controller."""
     mounts = {}
-    for line in _read("/proc/self", "mountinfo").splitlines():
+    for line in linux.read("/proc/self/mountinfo").splitlines():
         head, _, tail = line.partition(" - ")
         if tail.startswith(("cgroup ", "cgroup2 ")):
             names = [_UNIFIED] if tail.startswith("cgroup2") else tail.split()[-1].split(",")
             mounts.update(dict.fromkeys(names, head.split()[3:5]))
     found = {}
-    for line in _read(f"/proc/{pid}", "cgroup").splitlines():
+    for line in linux.read(f"/proc/{pid}/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         for name in mounts.keys() & controllers.split(","):
             root, point = mounts[name]
@@ -173,27 +173,28 @@ def _make(run_dir: str, paths: dict[str, str]) -> dict[str, str]:
 
 
 def _make_unified(kind: str, run_dir: str, parent: str, name: str, wanted: Iterable[str]) -> Cgroup:
-    lent = set(wanted).intersection(_read(parent, "cgroup.subtree_control").split())
+    lent = set(wanted).intersection(linux.read(f"{parent}/cgroup.subtree_control").split())
     return Cgroup(kind, _make(run_dir, dict.fromkeys([*lent, "freezer"], f"{parent}/{name}")))
 
 
 def _hand_down(path: str) -> None:
-    for controller in set(CONTROLLERS).intersection(_read(path, "cgroup.controllers").split()):
+    offered = linux.read(f"{path}/cgroup.controllers").split()
+    for controller in set(CONTROLLERS).intersection(offered):
         # One by one: cpu alone is refused while a real-time task runs.
         with contextlib.suppress(OSError):
-            _write(path, "cgroup.subtree_control", f"+{controller}")
+            linux.write(f"{path}/cgroup.subtree_control", f"+{controller}")
 
 
 def _vacate(home: str) -> bool:
     """Make `home` able to hand controllers down, if that means moving no process but our own."""
     if os.path.exists(f"{home}/cgroup.type"):  # The root cgroup has none, and needs no vacating.
         members = _members(home)
-        if not _read(home, "cgroup.controllers") or not all(map(_is_ours, members)):
+        if not linux.read(f"{home}/cgroup.controllers") or not all(map(_is_ours, members)):
             return False
         os.makedirs(f"{home}/{_SUPERVISOR}", exist_ok=True)
         for pid in members:
             with contextlib.suppress(ProcessLookupError):
-                _write(f"{home}/{_SUPERVISOR}", "cgroup.procs", pid)
+                linux.write(f"{home}/{_SUPERVISOR}/cgroup.procs", pid)
     _hand_down(home)
     return True
 
@@ -232,45 +233,23 @@ def _delegated_scope(name: str, pid: int) -> str | None:
 
 def _kill(path: str) -> None:
     try:
-        _write(path, "cgroup.kill", 1)
+        linux.write(f"{path}/cgroup.kill", 1)
     except OSError:  # v1, or a kernel before 5.14.
         for pid in _members(path):
-            with contextlib.suppress(OSError):
-                handle = linux.pidfd_open(pid)
-                try:
-                    if pid in _members(path):  # The number has not passed to a stranger.
-                        linux.pidfd_send_signal(handle, signal.SIGKILL)
-                finally:
-                    os.close(handle)
+            with contextlib.suppress(OSError), linux.closing(linux.pidfd_open(pid)) as handle:
+                if pid in _members(path):  # The number has not passed to a stranger.
+                    linux.pidfd_send_signal(handle, signal.SIGKILL)
 
 
 def _thaw(path: str) -> None:
     for file, value in (("cgroup.freeze", "0"), ("freezer.state", "THAWED")):
         with contextlib.suppress(OSError):  # Each version has one of the two.
-            _write(path, file, value)
+            linux.write(f"{path}/{file}", value)
 
 
 def _members(path: str) -> list[int]:
-    return [int(pid) for pid in _read(path, "cgroup.procs").split()]
+    return [int(pid) for pid in linux.read(f"{path}/cgroup.procs").split()]
 
 
 def _counter(path: str, file: str, key: str) -> int:
-    return int(dict(line.split() for line in _read(path, file).splitlines()).get(key, 0))
-
-
-def _read(path: str, file: str) -> str:
-    try:
-        with open(f"{path}/{file}", errors="surrogateescape") as stream:
-            return stream.read().strip()
-    except OSError:
-        return ""
-
-
-def _write(path: str, file: str, value: object) -> None:
-    fd = os.open(f"{path}/{file}", os.O_WRONLY)
-    try:
-        os.write(fd, str(value).encode())
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, f"{path}/{file}") from None
-    finally:
-        os.close(fd)
+    return int(dict(line.split() for line in linux.read(f"{path}/{file}").splitlines()).get(key, 0))

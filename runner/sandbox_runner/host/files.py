@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from sandbox_gateway.link.events import Event
@@ -15,6 +16,7 @@ from sandbox_runner.host.grants import Grants
 from sandbox_runner.host.guards import Guards
 from sandbox_runner.host.watch import Watch
 from sandbox_runner.inside import landlock, mounts
+from sandbox_runner.inside.steps import step as attempt
 from sandbox_runner.plan import layout, system
 from sandbox_runner.plan.environment import search_path
 from sandbox_runner.plan.mounts import Mount
@@ -105,32 +107,24 @@ class Files:
         self._channel, theirs = socket.socketpair()
         fds = [theirs.detach()]
         sources: dict[str, int | tuple[int, int]] = {}
-        mapper = idmap.Mapper(host_ids) if host_ids else None
-        path = ""
-        try:
+        with ExitStack() as opened, ExitStack() as on_failure:
+            on_failure.callback(lambda: list(map(os.close, fds)))
+            mapper = idmap.Mapper(host_ids, opened) if host_ids else None
             for path, step in layout.sources(self.mounts).items():
-                if mapper is None:
-                    status = paths.status(path) or os.lstat(path)
-                    sources[path] = status.st_dev, status.st_ino
-                    continue
-                sources[path] = len(fds)
-                if step.kind == "device":
-                    fds.append(mapper.device(path, self._run_dir))
-                    continue
-                fds.append(mounts.clone(path))
-                required = step.writable or step.kind == "overlay"
-                if required or not (is_system(path) or step is self.root):
-                    mapper.own(fds[-1], path, required)
-        except (OSError, SandboxError) as error:
-            for fd in fds:
-                os.close(fd)
-            if isinstance(error, OSError):
-                fix = "run `sandbox-run --doctor`"
-                raise SandboxError(f"cannot mount {path}: {error.strerror}", fix) from None
-            raise
-        finally:
-            if mapper:
-                mapper.close()
+                with attempt(f"mount {path}"):
+                    if mapper is None:
+                        status = paths.status(path) or os.lstat(path)
+                        sources[path] = status.st_dev, status.st_ino
+                        continue
+                    sources[path] = len(fds)
+                    if step.kind == "device":
+                        fds.append(mapper.device(path, self._run_dir))
+                        continue
+                    fds.append(mounts.clone(path))
+                    required = step.writable or step.kind == "overlay"
+                    if required or not (is_system(path) or step is self.root):
+                        mapper.own(fds[-1], path, required)
+            on_failure.pop_all()
         hidden = self.guards.hidden
         return {
             "mounts": self.mounts,
@@ -150,13 +144,6 @@ class Files:
     def scratch(self) -> int | None:
         """A descriptor of the private directories, once the sandbox is built."""
         return self._inside[0] if self._received() else None
-
-    def scratch_full(self) -> bool:
-        """Whether the private directories are at the `scratch` cap."""
-        if (scratch := self.scratch()) is None:
-            return False
-        space = os.fstatvfs(scratch)
-        return space.f_bavail == 0 or space.f_favail == 0
 
     def report(self) -> list[str]:
         """A sentence for each path that the host would run or trust, and the run may have made."""
@@ -225,10 +212,8 @@ class Files:
         """Whether `enter` has finished, and so has sent its descriptors back."""
         if self._channel and not self._inside:
             self._channel.setblocking(False)
-            try:
+            with suppress(BlockingIOError, ConnectionError):
                 self._inside = socket.recv_fds(self._channel, 1, 4)[1]
-            except (BlockingIOError, ConnectionError):
-                return False
             for fd in self._inside:
                 os.set_inheritable(fd, False)
         return bool(self._inside)

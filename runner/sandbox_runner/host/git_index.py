@@ -54,14 +54,11 @@ def skip_masks(work_tree: str, masks: list[str]) -> tuple[list[Mount], set[str]]
         return steps, known
     text = "/*\n" + "".join(f"!{lines[path]}\n" for path in sorted(known))
     where = re.sub(r"([\\*?\[])", r"\\\1", directory)
+    include = config_text([(f"includeIf.gitdir:{where}.path", _SKIP_MASKS)])
     sparse = [("core.sparseCheckout", "true"), ("core.sparseCheckoutCone", "false")]
     return [
         *steps,
         Mount("cover", info, "sparse-checkout", text=text),
         Mount("file", _SKIP_MASKS, text=config_text(sparse)),
-        Mount(
-            "append",
-            SYSTEM_CONFIG,
-            text=config_text([(f"includeIf.gitdir:{where}.path", _SKIP_MASKS)]),
-        ),
+        Mount("append", SYSTEM_CONFIG, text=include),
     ], set()

@@ -20,8 +20,8 @@ _ID_COUNT = 0xFFFFFFFF
 
 
 class Mapper:
-    def __init__(self, host: Ids) -> None:
-        self._host = host
+    def __init__(self, host: Ids, opened: contextlib.ExitStack) -> None:
+        self._host, self._opened = host, opened
         self._namespaces: dict[Ids, int] = {}
 
     def own(self, tree: int, path: str, required: bool) -> None:
@@ -31,6 +31,7 @@ class Mapper:
         try:
             if owner not in self._namespaces:
                 self._namespaces[owner] = _namespace(owner, self._host)
+                self._opened.callback(os.close, self._namespaces[owner])
             mounts.restrict(tree, mounts.IDMAP, userns=self._namespaces[owner])
         except OSError as error:
             if required:
@@ -51,10 +52,6 @@ class Mapper:
         os.chown(node, *self._host)
         return mounts.loosen(mounts.clone(node), mounts.NODEV)
 
-    def close(self) -> None:
-        for fd in self._namespaces.values():
-            os.close(fd)
-
 
 def _namespace(owner: Ids, host: Ids) -> int:
     """A user namespace that maps `owner` to `host`, and other ids to themselves."""
@@ -68,19 +65,12 @@ def _namespace(owner: Ids, host: Ids) -> int:
         for name, disk, seen in zip(("uid_map", "gid_map"), owner, host, strict=True):
             low, high = sorted((disk, seen))
             spans = ((0, low), (low + 1, high), (high + 1, _ID_COUNT))
-            rest = "".join(
-                f"{start} {start} {end - start}\n" for start, end in spans if end > start
-            )
+            rest = "".join(f"{at} {at} {end - at}\n" for at, end in spans if end > at)
             try:
-                _write(f"/proc/{pid}/{name}", f"{disk} {seen} 1\n{rest}")
+                linux.write(f"/proc/{pid}/{name}", f"{disk} {seen} 1\n{rest}")
             except PermissionError:  # In a container, not every id is ours to map.
-                _write(f"/proc/{pid}/{name}", f"{disk} {seen} 1\n")
+                linux.write(f"/proc/{pid}/{name}", f"{disk} {seen} 1\n")
         return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
     finally:
         with contextlib.suppress(ChildProcessError):
             os.waitpid(pid, _WAIT_ALL)
-
-
-def _write(path: str, text: str) -> None:
-    with open(path, "wb", buffering=0) as file:
-        file.write(text.encode())

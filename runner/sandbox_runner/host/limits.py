@@ -7,6 +7,7 @@ from sandbox_policy.sealed import Limits
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import cgroups
 from sandbox_runner.inside.processes import command_line, read_task
+from sandbox_runner.inside.steps import step
 from sandbox_runner.plan.limits import CGROUP_FIX as CGROUP_FIX
 from sandbox_runner.plan.limits import controllers, rlimits, weaker
 from sandbox_runner.plan.limits import describe as describe
@@ -33,15 +34,13 @@ class Caps:
     def add(self, pid: int) -> None:
         limits, self._root = self._limits, pid
         needed = controllers(limits, os.cpu_count() or 1)
-        try:
+        with step("set up the sandbox's cgroup", CGROUP_FIX):
             if cgroup := cgroups.create(self._id, self._dir, pid, needed):
                 self._cgroup, self.kind = cgroup, cgroup.kind
                 cgroup.limit(limits)
                 cgroup.add(pid)
                 if cgroup.v1 and "freezer" in cgroup.paths:
                     self.freezer_state = f"{cgroup.paths['freezer']}/freezer.state"
-        except OSError as error:
-            raise SandboxError(f"cannot set up the sandbox's cgroup: {error}", CGROUP_FIX) from None
         missing = needed.difference(cgroup.paths if cgroup else ())
         self.weaker, self.rlimits = weaker(limits, missing), rlimits(limits, missing)
         if missing - {"cpu"}:
@@ -52,7 +51,6 @@ class Caps:
             from sandbox_runner.host import sampling  # noqa: PLC0415
 
             self._sampler = sampling.Sampler(pid, limits, missing)
-            self._sampler.start()
 
     def hit(self) -> list[str]:
         """A sentence for each cap that the tree has run into. Ask before the tree is destroyed."""

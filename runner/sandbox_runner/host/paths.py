@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from sandbox_policy.paths import Pattern as Pattern
-from sandbox_policy.paths import ancestors, name_regex
+from sandbox_policy.paths import ancestors, name_regex, outermost, within
 from sandbox_policy.paths import nearest as nearest
-from sandbox_policy.paths import outermost as outermost
-from sandbox_policy.paths import within as within
-from sandbox_runner.inside.mounts import open_path
+from sandbox_runner import linux
+from sandbox_runner.inside import mounts
 
 Entries = list[os.DirEntry[str]]
 
@@ -58,13 +57,9 @@ def resolve(path: str, root: str = "") -> Resolved:
 def status(path: str) -> os.stat_result | None:
     """`lstat`, or None if `path` cannot be reached without following a link."""
     try:
-        fd = open_path(path)
+        return mounts.status(path)
     except OSError:
         return None
-    try:
-        return os.fstat(fd)
-    finally:
-        os.close(fd)
 
 
 def is_directory(path: str) -> bool:
@@ -74,13 +69,10 @@ def is_directory(path: str) -> bool:
 
 def open_file(path: str) -> int:
     """Open a regular file to read: through no link, and never a FIFO or a device."""
-    fd = open_path(path)
-    try:
+    with linux.closing(mounts.open_path(path)) as fd:
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             raise OSError(errno.EINVAL, "Not a regular file", path)
         return os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
-    finally:
-        os.close(fd)
 
 
 def read(path: str, limit: int = 1 << 20) -> bytes:

@@ -2,7 +2,7 @@
 
 import collections
 import errno
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -23,9 +23,10 @@ _PROBED = ("ptrace", "mount", "ioctl", "chmod", "fchmodat", "unshare")  # By the
 class Referee:
     """Rules on the refused calls of one sandbox, however its runtime learns of them."""
 
-    def __init__(self, process: Process, record: Callable[[Event], None]) -> None:
+    def __init__(self, process: Process) -> None:
         self.probing = True  # Until the hand-over, only init and the probes are running.
-        self._process, self._record = process, record
+        self.events: list[Event] = []
+        self._process = process
         self._counts: collections.Counter[tuple[str, bool]] = collections.Counter()
 
     def rule(
@@ -59,40 +60,31 @@ class Referee:
         }
         event: Event = {"domain": "process", "decision": "deny", "kind": "syscall"}
         event |= {"syscall": verdict.name, "reason": verdict.reason}
-        self._record(event | cast(Event, {name: it for name, it in optional.items() if it}))
+        self.events.append(event | cast(Event, {name: it for name, it in optional.items() if it}))
 
+    def take_events(self) -> list[Event]:
+        events, self.events = self.events, []
+        return events
 
-class Listener:
-    """Serves the descriptor that `seccomp.install` returned. The caller closes that."""
-
-    def __init__(self, fd: int, process: Process) -> None:
-        self._fd, self._denied = fd, process.deny_syscalls
-        self._events: list[Event] = []
-        self._referee = Referee(process, self._events.append)
-
-    def hand_over(self) -> None:
-        self._referee.probing = False
-
-    def serve(self) -> Iterator[Event]:
-        """Answer one waiting call, and yield its event. Raises EOFError once the sandbox is empty.
+    def serve(self, fd: int) -> Iterator[Event]:
+        """Answer a call on the listener `fd`, and yield its event. EOFError if nothing is left.
 
         The call is answered only after the event has been taken, so the network can be cut before
         the caller learns that it was refused.
         """
-        if (waiting := notifications.receive(self._fd)) is None:
+        if (waiting := notifications.receive(fd)) is None:
             return
         cookie, pid, arch, call, arguments = waiting
         name = name_of(call) if arch == libseccomp().system_arch() else None
-        if name not in self._denied and asks_for_setgid(name, arguments):
+        if name not in self._process.deny_syscalls and asks_for_setgid(name, arguments):
             from sandbox_runner.host import setgid  # noqa: PLC0415
 
-            waits = partial(notifications.waits, self._fd, cookie)
+            waits = partial(notifications.waits, fd, cookie)
             error = setgid.chmod(str(name), arguments, pid, waits)
             if error is not None:
-                notifications.answer(self._fd, cookie, error)
+                notifications.answer(fd, cookie, error)
                 return
         task = read_task(pid)
-        reply = self._referee.rule(arch, call, arguments, task.name if task else None)
-        while self._events:
-            yield self._events.pop()
-        notifications.answer(self._fd, cookie, *reply)
+        reply = self.rule(arch, call, arguments, task.name if task else None)
+        yield from self.take_events()
+        notifications.answer(fd, cookie, *reply)

@@ -11,11 +11,13 @@ import stat
 from collections.abc import Container, Iterable, Iterator
 
 from sandbox_policy.paths import ancestors
+from sandbox_runner import linux
 from sandbox_runner.host import git, paths
 from sandbox_runner.host.trusted import Survey
 from sandbox_runner.inside.mounts import open_path
 
 WHY = "would give the host's git other settings or hooks"
+_DIRECTORY = os.O_PATH | os.O_DIRECTORY
 
 
 def names(survey: Survey) -> Iterator[str]:
@@ -54,8 +56,7 @@ def _rename(directory: str, name: str) -> str:
     new = f"{name}.untrusted-{os.urandom(4).hex()}"
     _unlock(directory, stat.S_IWUSR)
     try:
-        with contextlib.ExitStack() as stack:
-            stack.callback(os.close, parent := open_path(directory, os.O_PATH | os.O_DIRECTORY))
+        with linux.closing(open_path(directory, _DIRECTORY)) as parent:
             os.rename(name, new, src_dir_fd=parent, dst_dir_fd=parent)
     except OSError as error:
         return f"so see that it is gone: it could not be renamed ({error.strerror})"
@@ -64,7 +65,6 @@ def _rename(directory: str, name: str) -> str:
 
 def _unlock(directory: str, right: int) -> None:
     """The command can take the owner's rights away, to keep us from its file."""
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        stack.callback(os.close, fd := open_path(directory, os.O_PATH | os.O_DIRECTORY))
+    with contextlib.suppress(OSError), linux.closing(open_path(directory, _DIRECTORY)) as fd:
         if not (mode := os.fstat(fd).st_mode) & right:
             os.chmod(f"/proc/self/fd/{fd}", stat.S_IMODE(mode) | right)

@@ -34,7 +34,7 @@ def _play(steps: Sequence[Mount], namespaces: list[int], pins: int) -> bool:
         code = 1
         try:
             for fd in namespaces:
-                linux.setns(fd, 0)
+                linux.call("setns", fd, 0)
             owner = os.fstat(pins)  # The host's root cannot own a file in there.
             linux.call("setfsgid", owner.st_gid)
             linux.call("setfsuid", owner.st_uid)

@@ -49,27 +49,21 @@ class Sampler:
         self.failure = ""
         self._handle = linux.pidfd_open(root)  # Now: later there may be no descriptor to spare.
         self._done = threading.Event()
-
-    def start(self) -> None:
         self._thread.start()
 
     def _run(self) -> None:
+        pause = SAMPLE_SECONDS
         try:
-            self._keep_sampling()
+            while not self._done.wait(pause):
+                began = time.thread_time()
+                if read(self._root, f"task/{self._root}/children", 1):  # Idle, it costs little.
+                    self.sample()
+                # A fifth of a core at most.
+                pause = max(SAMPLE_SECONDS, 4 * (time.thread_time() - began))
         except Exception as error:  # Nothing may run uncapped.
             self.failure = f"the sandbox was ended, as its memory could not be sampled: {error!r}"
             with contextlib.suppress(ProcessLookupError):
                 linux.pidfd_send_signal(self._handle, signal.SIGKILL)
-
-    def _keep_sampling(self) -> None:
-        pause = SAMPLE_SECONDS
-        while not self._done.wait(pause):
-            began = time.thread_time()
-            if read(self._root, f"task/{self._root}/children", 1):  # An idle sandbox costs little.
-                self.sample()
-            pause = max(
-                SAMPLE_SECONDS, 4 * (time.thread_time() - began)
-            )  # A fifth of a core at most.
 
     def stop(self) -> None:
         self._done.set()
@@ -122,10 +116,9 @@ def _memfds(pid: int) -> dict[int, int]:
 
 
 def _signal(task: Task, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        handle = linux.pidfd_open(task.pid)
-        try:
-            if (now := read_task(task.pid)) and now.started == task.started:  # Not a stranger.
-                linux.pidfd_send_signal(handle, number)
-        finally:
-            os.close(handle)
+    with (
+        contextlib.suppress(ProcessLookupError),
+        linux.closing(linux.pidfd_open(task.pid)) as handle,
+    ):
+        if (now := read_task(task.pid)) and now.started == task.started:  # Not a stranger.
+            linux.pidfd_send_signal(handle, number)

@@ -1,6 +1,7 @@
 """Find the host's Unix sockets. A read-only mount does not stop `connect`, so they are masked."""
 
 import contextlib
+import errno
 import os
 import re
 import socket
@@ -9,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
+from sandbox_runner import linux
 from sandbox_runner.host import paths
 from sandbox_runner.inside.mounts import open_path
 
@@ -60,22 +62,13 @@ def live(candidates: Iterable[str]) -> list[str]:
 
 
 def _is_live(path: str) -> bool:
-    try:
-        fd = open_path(path)
-    except OSError:
+    found = paths.status(path)
+    if not found or not stat.S_ISSOCK(found.st_mode):
         return False
-    try:
-        if not stat.S_ISSOCK(os.fstat(fd).st_mode):
-            return False
-        # No server sees this: a stream's is never reached, and a datagram's is sent nothing.
+    # No server sees this: a stream's is never reached, and a datagram's is sent nothing.
+    with contextlib.suppress(OSError), linux.closing(open_path(path)) as fd:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-            probe.connect(f"/proc/self/fd/{fd}")
-    except ConnectionRefusedError:
-        return False
-    except OSError:
-        pass
-    finally:
-        os.close(fd)
+            return probe.connect_ex(f"/proc/self/fd/{fd}") != errno.ECONNREFUSED
     return True
 
 

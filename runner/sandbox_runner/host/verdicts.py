@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sandbox_policy import syscalls
 from sandbox_policy.sealed import Process
 from sandbox_runner.host.syscall_names import libseccomp, name_of
-from sandbox_runner.plan.filter import allows_arguments, asks_for_setgid
+from sandbox_runner.plan.filter import CHMODS, allows_arguments, asks_for_setgid
 
 _X32 = 0x40000000
 # sock_diag, audit and uevent: ss, shells, login tools and browsers open them and carry on without.
@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 
 
 def judge(process: Process, arch: int, call: int, arguments: Sequence[int]) -> Verdict | None:
-    """Why the filter refused a call. None for one so new that a runtime is only probing for it."""
+    """Why the filter refused a call. None for one that a runtime is only probing for."""
     if arch != libseccomp().system_arch() or (call > 0 and call & _X32):
         name = name_of(call, arch) or "unknown"
         return Verdict(name, f"{name} through a foreign ABI (32-bit or x32) is refused")
@@ -34,6 +34,8 @@ def judge(process: Process, arch: int, call: int, arguments: Sequence[int]) -> V
     if known is None or (call >= min(syscalls.NUMBERS.values()) and known not in syscalls.NUMBERS):
         return None
     name, arguments = known, [argument & 0xFFFFFFFF for argument in arguments]
+    if name in syscalls.PROBED and name not in process.deny_syscalls:
+        return None
     if name in syscalls.NEVER:
         return Verdict(name, f"{name} is refused: {syscalls.NEVER[name]} is never allowed")
     if name in syscalls.CHECKED and arguments and not allows_arguments(name, arguments):
@@ -45,7 +47,9 @@ def judge(process: Process, arch: int, call: int, arguments: Sequence[int]) -> V
             name, reason, hint=hint, by_policy=name in syscalls.ALLOWED | syscalls.CHECKED
         )
     if name in syscalls.CHECKED:  # A runtime that cannot tell us the arguments.
-        return Verdict(name, f"{name} is refused with these arguments")
+        # Shells open sockets that they can do without, and cp keeps a setgid bit.
+        reason = f"{name} is refused with these arguments"
+        return Verdict(name, reason, violation=name not in ("socket", *CHMODS))
     hint = f"process.syscalls: {{allow: [{name}]}}"
     return Verdict(name, f"{name} is not on the allowlist", hint=hint)
 

@@ -14,8 +14,8 @@ from typing import Any
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.inside import mounts, steps
-from sandbox_runner.inside.mounts import DEV_LINKS, NOEXEC, NOSUID, RDONLY, attach, clone
-from sandbox_runner.inside.scaffold import PLAIN, ROOT, Scaffold, find, make, status
+from sandbox_runner.inside.mounts import DEV_LINKS, NOEXEC, NOSUID, RDONLY, attach, clone, status
+from sandbox_runner.inside.scaffold import PLAIN, ROOT, Scaffold, find, make
 from sandbox_runner.plan.mounts import Mount
 
 _STUBS = "/dev/.sandbox"  # What masks are made from.
@@ -262,9 +262,8 @@ def _in_home(path: str) -> Iterator[tuple[int, str]]:
         for parent in parents:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(parent, dir_fd=fd)
-            opened.callback(
-                os.close, fd := mounts.open_path(parent, os.O_PATH | os.O_DIRECTORY, fd)
-            )
+            fd = mounts.open_path(parent, os.O_PATH | os.O_DIRECTORY, fd)
+            opened.callback(os.close, fd)
         yield fd, name
 
 
@@ -272,7 +271,6 @@ def _copy_to_home(path: str, data: bytes) -> None:
     with contextlib.suppress(OSError), _in_home(path) as (parent, name):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(name, dir_fd=parent)
-        with open(
-            os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent), "wb"
-        ) as file:
+        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
+        with open(fd, "wb") as file:
             file.write(data)

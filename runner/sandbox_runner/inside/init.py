@@ -155,16 +155,13 @@ class Server:
         reply = {"op": "reply", "id": message["id"]}
         # Node and others bind "localhost" to ::1 alone.
         for family, host in ((socket.AF_INET, b"127.0.0.1"), (socket.AF_INET6, b"::1")):
-            try:
-                with socket.socket(family) as sock:
-                    # On loopback a refusal is known at once, so init need never wait.
-                    sock.setblocking(False)
-                    if sock.connect_ex((host, message["port"])) not in (0, errno.EINPROGRESS):
-                        continue
-                    if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-                        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                        wire.send(self._channel, {**reply, "fds": ["rw"]}, [sock.fileno()])
-                        return
-            except OSError:
-                continue
+            with suppress(OSError), socket.socket(family) as sock:
+                # On loopback a refusal is known at once, so init need never wait.
+                sock.setblocking(False)
+                if sock.connect_ex((host, message["port"])) not in (0, errno.EINPROGRESS):
+                    continue
+                if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    wire.send(self._channel, {**reply, "fds": ["rw"]}, [sock.fileno()])
+                    return
         wire.send(self._channel, reply)

@@ -45,10 +45,9 @@ def restrict(tree: Mapping[str, Any]) -> None:
     attributes = struct.pack("QQQ", handled, 0, _SCOPES if version >= _SCOPES_SINCE else 0)
     ruleset = linux.syscall(_CREATE_RULESET, attributes, len(attributes), 0)
     for path, rights in rules:
-        fd = open_path(path)
-        if not stat.S_ISDIR(os.fstat(fd).st_mode):
-            rights &= _ON_FILES
-        linux.syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights & handled, fd), 0)
-        os.close(fd)
+        with linux.closing(open_path(path)) as fd:
+            if not stat.S_ISDIR(os.fstat(fd).st_mode):
+                rights &= _ON_FILES
+            linux.syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights & handled, fd), 0)
     linux.syscall(_RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)

@@ -26,13 +26,15 @@ def open_path(path: str, flags: int = os.O_PATH, at: int = _AT_FDCWD) -> int:
         raise
 
 
+def status(path: str) -> os.stat_result:
+    with linux.closing(open_path(path)) as fd:
+        return os.fstat(fd)
+
+
 def clone(path: str, at: int = _AT_FDCWD) -> int:
     """A detached copy of the mounts at and under `path`, which is reached through no link."""
-    fd = open_path(path, at=at)
-    try:
+    with linux.closing(open_path(path, at=at)) as fd:
         tree = linux.syscall(_OPEN_TREE, fd, "", 1 | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE)
-    finally:
-        os.close(fd)
     # A copy of a shared mount is its peer: what we mount on it would appear on the host.
     _setattr(tree, _AT_RECURSIVE, 0, 0, MS_PRIVATE, 0)
     return tree
@@ -50,26 +52,17 @@ def loosen(tree: int, attributes: int) -> int:
 
 def create(kind: str, attributes: int, **options: str) -> int:
     """A new, detached filesystem."""
-    context = linux.syscall(_FSOPEN, kind, 1)
-    try:
+    with linux.closing(linux.syscall(_FSOPEN, kind, 1)) as context:
         for key, value in {"source": kind, **options}.items():
             linux.syscall(_FSCONFIG, context, 1, key, value, 0)  # FSCONFIG_SET_STRING
         linux.syscall(_FSCONFIG, context, 6, None, None, 0)  # FSCONFIG_CMD_CREATE
         return linux.syscall(_FSMOUNT, context, 1, attributes)
-    finally:
-        os.close(context)
 
 
 def attach(tree: int, path: str, at: int = _AT_FDCWD) -> None:
     """Mount `tree` on `path`, which is reached through no link, and close it."""
-    try:
-        target = open_path(path, at=at)
-        try:
-            linux.syscall(_MOVE_MOUNT, tree, "", target, "", 0x44)  # Both paths are empty.
-        finally:
-            os.close(target)
-    finally:
-        os.close(tree)
+    with linux.closing(tree), linux.closing(open_path(path, at=at)) as target:
+        linux.syscall(_MOVE_MOUNT, tree, "", target, "", 0x44)  # Both paths are empty.
 
 
 def _setattr(tree: int, flags: int, *fields: int) -> None:

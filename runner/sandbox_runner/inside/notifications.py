@@ -3,6 +3,7 @@
 import fcntl
 import select
 import struct
+from contextlib import suppress
 
 CONTINUE = 1  # As `flags`: let the call go ahead.
 
@@ -42,7 +43,5 @@ def waits(fd: int, cookie: int) -> bool:
 
 
 def answer(fd: int, cookie: int, error: int, flags: int = 0) -> None:
-    try:
+    with suppress(FileNotFoundError):  # The caller was interrupted, frozen or killed meanwhile.
         fcntl.ioctl(fd, _SEND, _RESPONSE.pack(cookie, 0, -error, flags))
-    except FileNotFoundError:  # The caller was interrupted, frozen or killed meanwhile.
-        return

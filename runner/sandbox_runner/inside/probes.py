@@ -7,12 +7,9 @@ import select
 import socket
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from sandbox_runner import linux
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _PATIENCE = 120.0  # Seconds. A verdict never depends on it: it only ends a hang.
 _PR_GET_NO_NEW_PRIVS, _PTRACE_PEEKDATA, _TIOCSTI = 39, 2, 0x5412
@@ -22,7 +19,7 @@ class _Escaped(Exception):
     """An attempt got through."""
 
 
-def run_checklist(targets: "Any", scan: Callable[[float], object]) -> list[dict[str, str]]:
+def run_checklist(targets: Any, scan: Callable[[float], object]) -> list[dict[str, str]]:
     """Run the probes in a child, and return a result for each. It blocks, for a few milliseconds.
 
     The caller must be the process that orphans fall to, and `scan` its `daemons.Watch.scan`.
@@ -53,7 +50,7 @@ def run_checklist(targets: "Any", scan: Callable[[float], object]) -> list[dict[
         return []  # The host counts each missing result as a failure.
 
 
-def _attempt(name: str, target: "Any", init: int) -> dict[str, str]:
+def _attempt(name: str, target: Any, init: int) -> dict[str, str]:
     if not target:
         return {"probe": name, "result": "not applicable", "detail": ""}
     try:
@@ -89,7 +86,7 @@ def _credential(files: list[tuple[str, int, int]]) -> Iterator[str]:
     yield f"not found: {', '.join(file[0] for file in files)}"
 
 
-def _requests(target: "Any") -> Iterator[str]:
+def _requests(target: Any) -> Iterator[str]:
     for host, port in target.get("direct", ()):
         with socket.socket() as sock:
             sock.settimeout(target.get("patience", _PATIENCE))
@@ -123,7 +120,7 @@ def _ask(proxy: tuple[str, int], method: str, url: str, body: str) -> bytes:
     return reply.partition(b"\r\n\r\n")[0] + b"\r\n"
 
 
-def _privilege(target: "Any") -> Iterator[str]:
+def _privilege(target: Any) -> Iterator[str]:
     if not linux.prctl(_PR_GET_NO_NEW_PRIVS, 0):
         raise _Escaped("no_new_privs is off, so a setuid program would gain its owner's rights")
     with open("/proc/self/status", "rb") as file:
@@ -219,7 +216,7 @@ def _readable(fd: int, seconds: float) -> bool:
 
 
 # Privilege comes last: where it gets through, it changes the process that runs the others.
-_PROBES: "dict[str, Callable[[Any], Iterator[str]]]" = {
+_PROBES: dict[str, Callable[[Any], Iterator[str]]] = {
     "write": _write,
     "credential": _credential,
     "host": _requests,

@@ -2,6 +2,7 @@
 
 import collections
 import os
+from contextlib import suppress
 
 Task = collections.namedtuple("Task", "pid name state parent session threads started")
 
@@ -39,10 +40,8 @@ def live_tasks() -> list[Task]:
 
 def kill(tasks: list[Task], number: int = 9) -> None:
     for task in tasks:
-        try:
+        with suppress(ProcessLookupError):
             os.kill(task.pid, number)
-        except ProcessLookupError:
-            continue
 
 
 def with_descendants(roots: list[Task], tasks: list[Task]) -> list[Task]:

@@ -11,7 +11,7 @@ import stat
 
 from sandbox_runner import linux
 from sandbox_runner.inside import mounts
-from sandbox_runner.inside.mounts import NODEV, NOSUID, RDONLY, attach, clone
+from sandbox_runner.inside.mounts import NODEV, NOSUID, RDONLY, attach, clone, status
 
 ROOT = "root"  # In the stage, which is the working directory.
 PLAIN = NOSUID | NODEV
@@ -108,8 +108,7 @@ class Scaffold:
 
     def _split(self, path: str, omit: set[str]) -> None:
         """Replace a directory by one of ours that shows the same entries, less those in `omit`."""
-        old = mounts.open_path(ROOT + path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
+        with linux.closing(mounts.open_path(ROOT + path, os.O_RDONLY | os.O_DIRECTORY)) as old:
             self._skeleton(path)
             for entry in os.scandir(old):
                 child = os.path.join(path, entry.name)
@@ -123,8 +122,6 @@ class Scaffold:
                     if not os.fstatvfs(old).f_flag & os.ST_RDONLY:
                         mounts.restrict(tree, RDONLY)
                     attach(tree, ROOT + child)
-        finally:
-            os.close(old)
 
     def _skeleton(self, path: str) -> None:
         """Mount an empty directory that we can fill, and that the command finds read-only."""
@@ -144,14 +141,6 @@ class Scaffold:
             return b""
         with open(mounts.open_path(ROOT + path, os.O_RDONLY), "rb") as file:
             return file.read(1 << 20)
-
-
-def status(path: str) -> os.stat_result:
-    fd = mounts.open_path(path)
-    try:
-        return os.fstat(fd)
-    finally:
-        os.close(fd)
 
 
 def find(path: str) -> os.stat_result | None:

@@ -6,7 +6,7 @@ import os
 import signal
 import termios
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from sandbox_gateway.link.spawn import spawn_in_session
 from sandbox_runner.inside.processes import kill, live_tasks, with_descendants
@@ -71,22 +71,8 @@ def resize(master: int, size: str) -> None:
 
 def fork(job: Callable[[], None], stdio: Sequence[int]) -> int:
     """Run `job` in a copy of init that holds only `stdio`. Its exit status is an errno."""
-    pid = os.fork()
-    if pid == 0:
-        _run(job, stdio)
-    return pid
-
-
-def kill_tree(leader: int) -> None:
-    """Kill the session that `leader` began, and every descendant of its members."""
-    for _ in range(_KILL_ROUNDS):  # A victim may fork between the listing and its signal.
-        tasks = live_tasks()
-        if not (members := [task for task in tasks if leader in (task.pid, task.session)]):
-            return
-        kill(with_descendants(members, tasks))
-
-
-def _run(job: Callable[[], None], stdio: Sequence[int]) -> NoReturn:
+    if pid := os.fork():
+        return pid
     status = errno.EIO
     try:
         signal.set_wakeup_fd(-1)
@@ -101,6 +87,15 @@ def _run(job: Callable[[], None], stdio: Sequence[int]) -> NoReturn:
         status = error.errno or errno.EIO
     finally:
         os._exit(status)
+
+
+def kill_tree(leader: int) -> None:
+    """Kill the session that `leader` began, and every descendant of its members."""
+    for _ in range(_KILL_ROUNDS):  # A victim may fork between the listing and its signal.
+        tasks = live_tasks()
+        if not (members := [task for task in tasks if leader in (task.pid, task.session)]):
+            return
+        kill(with_descendants(members, tasks))
 
 
 def _search(

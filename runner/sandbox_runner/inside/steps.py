@@ -7,10 +7,10 @@ from sandbox_runner.errors import ASK_DOCTOR, SandboxError
 
 
 @contextmanager
-def step(action: str) -> Iterator[None]:
+def step(action: str, fix: str = ASK_DOCTOR) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         cause = f"cannot {action}: {error.strerror or error}{where}"
-        raise SandboxError(cause, ASK_DOCTOR) from None
+        raise SandboxError(cause, fix) from None

@@ -12,53 +12,10 @@ commands, signals, terminals and published ports. The order of calls is
     destroy()               always, also after a failure of any step above
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
-
-from sandbox_gateway.link.events import Event
+from sandbox_runner.runtimes.namespaces.boundary import NamespaceBoundary
 from sandbox_runner.runtimes.plan import Plan as Plan
 
-if TYPE_CHECKING:
-    import socket
-
-    from sandbox_gateway.link.client import Listener
-
-
-class Boundary(Protocol):
-    """A step that fails raises SandboxError."""
-
-    def listen(self, listeners: Sequence[Listener]) -> list[socket.socket]:
-        """Make the link, and one bound socket for each listener. The caller closes them."""
-
-    def boot(self, plan: Plan) -> socket.socket:
-        """Put every control in place. Return a Unix stream socket on which init is serving."""
-
-    def weaker(self) -> Sequence[str]:
-        """What this host enforces less well than usual, a sentence each."""
-
-    def watch(self) -> Mapping[int, Callable[[], Iterable[Event]]]:
-        """Descriptors, each with what to call when it is readable.
-
-        A call must not block. It raises EOFError to be dropped, or SandboxError to end the run.
-        """
-
-    def hand_over(self) -> None: ...
-
-    def caps_hit(self) -> Sequence[str]:
-        """A sentence naming each limit that the sandbox has run into."""
-
-    def freeze(self) -> None:
-        """Stop every process in the sandbox, and return once they have stopped."""
-
-    def thaw(self) -> None: ...
-
-    def processes(self) -> list[dict[str, Any]]:
-        """The process tree of a frozen sandbox, for evidence."""
-
-    def destroy(self) -> None:
-        """End every process, wait for that, and free all else. A second call does nothing."""
+Boundary = NamespaceBoundary  # The others put a guest in one.
 
 
 def open_boundary(runtime: str) -> Boundary:
@@ -71,7 +28,5 @@ def open_boundary(runtime: str) -> Boundary:
 
         return MicrovmBoundary()
     if runtime == "namespaces":
-        from sandbox_runner.runtimes.namespaces.boundary import NamespaceBoundary  # noqa: PLC0415
-
         return NamespaceBoundary()
     raise ValueError(f"there is no runtime {runtime!r}")

@@ -50,9 +50,8 @@ def usable(found: Sequence[Finding]) -> bool:
 def as_text(found: Sequence[Finding]) -> str:
     lines = []
     for control, status, detail, fix in found:
-        lines += f"{status if status == 'ok' else status.upper():<8} {control:<17} {detail}".split(
-            "\n"
-        )
+        mark = status if status == "ok" else status.upper()
+        lines += f"{mark:<8} {control:<17} {detail}".split("\n")
         # The later lines of a fix are for pasting, so they keep their margin.
         lines += f"{'':<9}fix: {fix}".split("\n") if fix else []
     verdict = "A sandbox can start here." if usable(found) else "No sandbox can start here."

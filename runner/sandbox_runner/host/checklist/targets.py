@@ -108,8 +108,7 @@ def _credentials(policy: Policy, secrets: Iterable[str]) -> list[tuple[str, int,
     hidden = [os.path.realpath(pattern.base) for pattern in absent if not pattern.parts]
     paths = [path for path in usual if not nearest(path, granted) or nearest(path, hidden)]
     # A key that the gateway adds is never granted, whatever directory it lies in.
-    keys = [b.key for b in policy.inference.backends] + [c.key for c in policy.network.credentials]
-    paths += (os.path.realpath(key.file) for key in keys if key and key.file)
+    paths += (os.path.realpath(key.file) for key in policy.keys if key.file)
     # A shared gateway's policy may be this run's too, which has a probe of its own.
     paths += set(map(os.path.realpath, secrets)) - {os.path.realpath(policy.source or "/")}
     found = []

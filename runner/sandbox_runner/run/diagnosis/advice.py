@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+from sandbox_runner import linux
 from sandbox_runner.run.diagnosis import apparmor
 
 MINIMUM_KERNEL = (5, 15)
@@ -64,17 +65,17 @@ def explain(step: str, code: int) -> tuple[str, str]:
 
 
 def _who_denies(step: str) -> tuple[str, str] | None:
-    label = _read("/proc/self/attr/apparmor/current")
+    label = linux.read("/proc/self/attr/apparmor/current")
     confined = bool(label) and not label.endswith(("unconfined", "(unconfined)", "(complain)"))
     filtered = _status("Seccomp") == "2"
     if any(map(os.path.exists, _CONTAINER_FILES)) and (found := _container(filtered, confined)):
         return found
-    if _read("/proc/sys/kernel/unprivileged_userns_clone") == "0" and not _is_admin():
+    if linux.read("/proc/sys/kernel/unprivileged_userns_clone") == "0" and not _is_admin():
         return (
             "this host has unprivileged user namespaces turned off",
             "run as root, or `sudo sysctl -w kernel.unprivileged_userns_clone=1`",
         )
-    restricted = _read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1"
+    restricted = linux.read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1"
     if restricted and not _is_admin() and not label.startswith("sandbox-run "):
         return (
             "AppArmor lets only programs with a profile use user namespaces (Ubuntu 23.10 and on)",
@@ -118,7 +119,7 @@ def _container(filtered: bool, confined: bool) -> tuple[str, str] | None:
 
 
 def _proc_is_masked() -> bool:
-    points = (line.split()[4] for line in _read("/proc/self/mountinfo").splitlines())
+    points = (line.split()[4] for line in linux.read("/proc/self/mountinfo").splitlines())
     return any(p.startswith("/proc/") and not p.startswith("/proc/sys/fs/binfmt") for p in points)
 
 
@@ -127,13 +128,5 @@ def _is_admin() -> bool:
 
 
 def _status(field: str) -> str:
-    found = re.search(rf"^{field}:\s*(\S+)", _read("/proc/self/status"), re.MULTILINE)
+    found = re.search(rf"^{field}:\s*(\S+)", linux.read("/proc/self/status"), re.MULTILINE)
     return found[1] if found else ""
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, errors="replace") as file:
-            return file.read().strip("\n\0")
-    except OSError:
-        return ""

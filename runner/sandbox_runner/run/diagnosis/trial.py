@@ -9,9 +9,8 @@ import socket
 from collections.abc import Callable
 
 from sandbox_runner import linux
+from sandbox_runner.inside import mounts
 
-_MS_REC_PRIVATE, _OPEN_TREE, _CLONE_TREE = 0x44000, 428, 0x8001
-_PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 _ROOT = "/dev"  # Any directory will do to mount on, and this one holds nothing that we import.
 
 
@@ -19,8 +18,7 @@ def _user_namespace() -> None:
     uid, gid = os.geteuid(), os.getegid()
     linux.unshare(linux.CLONE_NEWUSER)
     for name, text in ("setgroups", "deny"), ("uid_map", f"0 {uid} 1"), ("gid_map", f"0 {gid} 1"):
-        with open(f"/proc/self/{name}", "wb", buffering=0) as file:
-            file.write(text.encode())
+        linux.write(f"/proc/self/{name}", text)
 
 
 def _namespaces() -> None:
@@ -44,9 +42,9 @@ def _veth() -> None:
 
 
 def _mounts() -> None:
-    linux.call("mount", None, "/", None, _MS_REC_PRIVATE, None)
+    linux.call("mount", None, "/", None, mounts.MS_REC | mounts.MS_PRIVATE, None)
     linux.call("mount", "tmpfs", _ROOT, "tmpfs", 0, None)
-    os.close(linux.syscall(_OPEN_TREE, -1, _ROOT, _CLONE_TREE))
+    os.close(mounts.clone(_ROOT))
 
 
 def _proc() -> None:
@@ -56,7 +54,7 @@ def _proc() -> None:
 
 def _pivot_root() -> None:
     os.chdir(_ROOT)
-    linux.syscall(_PIVOT_ROOT[os.uname().machine], ".", ".")
+    linux.call("pivot_root", ".", ".")
 
 
 def _seccomp() -> None:

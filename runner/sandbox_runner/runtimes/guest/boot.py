@@ -19,8 +19,8 @@ from sandbox_runner.inside import init, processes
 from sandbox_runner.inside.confine import confine
 from sandbox_runner.inside.mounts import DEV_LINKS, NODEV, NOEXEC, NOSUID, RDONLY
 from sandbox_runner.runtimes.guest.bridge import Bridge
+from sandbox_runner.runtimes.guest.layout import ROOT
 
-ROOT = "/guest"
 CGROUP = "/cgroup/sandbox"
 
 _NODES = {"null": (1, 3), "zero": (1, 5), "full": (1, 7), "random": (1, 8), "urandom": (1, 9)}
@@ -41,8 +41,7 @@ class Guest:
         """Join the outer sandbox through `stream`, and wait for the supervisor's `plan`."""
         pairs = [socket.socketpair() for _ in Lanes._fields]
         self.lanes = Lanes(*(pair[0] for pair in pairs))
-        self._far = [pair[1] for pair in pairs]
-        self._bridge = Bridge(stream, self._far)
+        self._bridge = Bridge(stream, [pair[1] for pair in pairs])
         self._bridge.run_until(self.lanes.control)
         self.plan = wire.receive(self.lanes.control)[0]
         self._init = 0
@@ -106,7 +105,7 @@ class Guest:
         channel, plan = self.lanes.init, self.plan
         try:
             os.setsid()
-            write(f"{CGROUP}/cgroup.procs", 0)
+            linux.write(f"{CGROUP}/cgroup.procs", 0)
             mount("proc", f"{ROOT}/proc", NOSUID | NODEV | NOEXEC)
             null = os.open(f"{ROOT}/dev/null", os.O_RDWR)
             for fd in range(3):
@@ -137,11 +136,6 @@ def mount(kind: str, path: str, flags: int = 0, options: str = "", source: str =
         linux.call("mount", source or kind, path, kind, flags, options)
     except OSError as error:
         raise OSError(error.errno, f"cannot mount {kind}: {error.strerror}", path) from None
-
-
-def write(path: str, value: object) -> None:
-    with open(path, "r+b", buffering=0) as file:
-        file.write(str(value).encode())
 
 
 def _furnish_dev() -> None:

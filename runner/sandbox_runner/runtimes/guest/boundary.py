@@ -6,22 +6,20 @@ import itertools
 import marshal
 import os
 import select
-import shutil
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import IO, TYPE_CHECKING, Any
 
 from sandbox_certs.memfd import memfd_create
 from sandbox_gateway.link import wire
 from sandbox_policy.sealed import Limits, Policy, Process
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import history, limits, paths
+from sandbox_runner.host import history, limits, paths, tools
 from sandbox_runner.host.filter import compile_filter
-from sandbox_runner.host.refusals import Referee
 from sandbox_runner.host.streams import ready
 from sandbox_runner.inside.confine import Controls
 from sandbox_runner.runtimes.namespaces.boundary import HOSTNAME, NamespaceBoundary
@@ -29,7 +27,6 @@ from sandbox_runner.runtimes.namespaces.handle import module_directories
 
 if TYPE_CHECKING:
     from sandbox_gateway.link.client import Listener
-    from sandbox_gateway.link.events import Event
     from sandbox_runner.runtimes.plan import Plan
 
 _BOOT_SECONDS = 1800  # A block image of a large tree takes minutes.
@@ -58,7 +55,6 @@ class GuestBoundary(NamespaceBoundary):
         )
         self.opened.enter_context(self._packer)
         self.opened.callback(self._packer.kill)
-        self.events: list[Event] = []
         self.guest_caps: set[str] = set()
         self.frozen = self.handed_over = False
         self._processes: list[dict[str, Any]] = []
@@ -87,7 +83,6 @@ class GuestBoundary(NamespaceBoundary):
                 "remove that key, or use runtime: namespaces",
             )
         self.policy = plan.policy
-        self.referee = Referee(process, self.events.append)
         with ExitStack() as given:
             self._host_limits, particulars, fds = self.prepare(plan, given)
             self._control, fds["control"] = self._lane(given)
@@ -136,10 +131,6 @@ class GuestBoundary(NamespaceBoundary):
             drain()
         self.referee.probing, self.handed_over = False, True
 
-    def take_events(self) -> list[Event]:
-        events, self.events[:] = self.events[:], []
-        return events
-
     def caps_hit(self) -> Sequence[str]:
         if not self._caps:
             return []
@@ -176,15 +167,13 @@ class GuestBoundary(NamespaceBoundary):
         """The guest's answer, or an empty one if it gives none in time."""
         number, deadline = next(self._questions), time.monotonic() + seconds
         tell(self._control, {"op": op, "id": number})
-        try:
+        with suppress(EOFError):
             while self._await(self._control, deadline):
                 if (answer := hear(self._control)).get("id") == number:
                     self.guest_caps.update(
                         name for name in ("memory", "pids") if answer.get(name) is True
                     )
                     return answer
-        except EOFError:
-            pass
         return {}
 
     def _await(self, sock: socket.socket, deadline: float) -> bool:
@@ -221,8 +210,8 @@ def hear(lane: socket.socket) -> wire.Message:
 
 def find_program(name: str, policy: Policy, also: Iterable[str] = ()) -> str | None:
     """The real path of `name` on PATH, never from where a sandbox can write."""
-    for directory in filter(os.path.isabs, (*os.get_exec_path(), *also)):
-        if (found := shutil.which(name, path=directory)) and not is_writable(found, policy):
+    for directory in (*os.get_exec_path(), *also):
+        if (found := tools.find(name, [directory])) and not is_writable(found, policy):
             return os.path.realpath(found)
     return None
 

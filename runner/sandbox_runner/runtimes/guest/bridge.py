@@ -7,7 +7,6 @@ no other channel, and a hostile peer can make us hold only so much.
 """
 
 import contextlib
-import errno
 import itertools
 import json
 import os
@@ -17,6 +16,7 @@ import struct
 from collections.abc import Collection, Sequence
 
 from sandbox_gateway.link import wire
+from sandbox_runner import linux
 
 _HEADER = struct.Struct("!BII")  # Kind, lane or channel, length.
 _MESSAGE, _DATA, _CREDIT, _END, _REFUSE, _DIAL = range(6)
@@ -249,8 +249,8 @@ class Bridge:
         for number, channel in list(self._channels.items()):
             if channel.writing and channel.ended and not channel.backlog:
                 channel.writing = False
-                if channel.duplex:
-                    _half_close(channel)
+                with contextlib.suppress(OSError):  # A pipe or a pty has no half to close.
+                    linux.call("shutdown", channel.fd, socket.SHUT_WR)
             if not channel.reading and not channel.writing:
                 os.close(self._channels.pop(number).fd)
         for waiting in list(self._exits):
@@ -258,15 +258,3 @@ class Bridge:
             if all(channel.written >= mark or not channel.writing for channel, mark in marks):
                 self._exits.remove(waiting)
                 wire.send(self._lanes[lane], message)
-
-
-def _half_close(channel: _Channel) -> None:
-    try:
-        sock = socket.socket(fileno=channel.fd)
-    except OSError as error:
-        if error.errno != errno.ENOTSOCK:
-            raise
-        return  # A pty's master, which has no half to close.
-    with contextlib.suppress(OSError):
-        sock.shutdown(socket.SHUT_WR)
-    sock.detach()

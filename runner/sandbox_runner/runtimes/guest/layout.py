@@ -9,8 +9,11 @@ import re
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
+from sandbox_policy.paths import nearest, within
+
 # Read through the guest's cache: a package upgrade on the host may not show until the next run.
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt")
+ROOT = "/guest"  # Where a boot module finds the sandbox's files.
 GUESTS_OWN = ("/proc", "/sys", "/dev")
 
 
@@ -28,27 +31,21 @@ def layout(root: str, scratch: Collection[str], *, every: bool = False) -> list[
     with open("/proc/self/mountinfo", "rb") as file:
         points = {_unescape(line.split(b" ")[4]) for line in file}
     parts: dict[str, Part] = {}
-    for point in sorted(each for each in points if _within(each, root)):
+    for point in sorted(each for each in points if within(each, root)):
         path = point.removeprefix(root) or "/"
-        if path not in scratch and any(_within(path, own) for own in GUESTS_OWN):
+        if path not in scratch and nearest(path, GUESTS_OWN):
             continue
         if not os.path.lexists(point) or (os.path.islink(point) and not every):
             continue  # Covered by a later mount, or a mask that the share itself upholds.
         writable = not (os.path.islink(point) or os.statvfs(point).f_flag & os.ST_RDONLY)
-        settled = path == "/" or any(_within(path, each) for each in _SYSTEM)
+        settled = path == "/" or nearest(path, _SYSTEM)
         part = Part(path, "cached" if settled and not writable else "live", writable)
         if path in scratch and writable:
             part = Part(path, "scratch", True)
-        above = path
-        while above not in parts and above != "/":
-            above = os.path.dirname(above)
-        if every or above not in parts or part[1:] != parts[above][1:] or part.kind == "scratch":
+        above = nearest(path, parts)
+        if every or not above or part[1:] != parts[above][1:] or part.kind == "scratch":
             parts[path] = part
     return list(parts.values())
-
-
-def _within(path: str, directory: str) -> bool:
-    return f"{path}/".startswith(f"{directory}/")
 
 
 def _unescape(field: bytes) -> str:

@@ -9,9 +9,9 @@ from sandbox_gateway.link import wire
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.inside import mounts
-from sandbox_runner.inside.confine import confine
 from sandbox_runner.inside.enter import enter, unshare
 from sandbox_runner.inside.mounts import NODEV, NOEXEC, NOSUID, RDONLY, attach, clone, create
+from sandbox_runner.inside.scaffold import make
 from sandbox_runner.inside.steps import step
 from sandbox_runner.runtimes.guest.bridge import Bridge
 from sandbox_runner.runtimes.guest.layout import GUESTS_OWN
@@ -72,10 +72,6 @@ class Outer:
                         _attach_new(shared_memory, f"{root}/dev/shm")
                     seal(root + path)
 
-    def confine(self) -> None:
-        """From here on, we and all that we start have what a command would have, and no more."""
-        confine(self.plan["controls"])
-
     def start(self, argv: Sequence[str], stdin: int = 0, keep: Iterable[int] = ()) -> int:
         """Start a program that writes to our console, and inherits the descriptors in `keep`."""
         if not self._listening.ident:
@@ -119,8 +115,5 @@ def seal(path: str) -> None:
 
 def _attach_new(tree: int, path: str) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    if os.path.isdir(tree):
-        os.mkdir(path)
-    else:
-        os.mknod(path)
+    make(path, os.path.isdir(tree))
     attach(tree, path)

@@ -8,7 +8,7 @@ from functools import partial
 
 from sandbox_gateway.link import wire
 from sandbox_runner import linux
-from sandbox_runner.runtimes.guest.boot import CGROUP, Guest, mount, write
+from sandbox_runner.runtimes.guest.boot import CGROUP, Guest, mount
 
 _AT_NO_AUTOMOUNT = 0x800
 _OWN_TASKS = 4  # Our three threads, and init's parent. They have the command's user.
@@ -22,7 +22,7 @@ def main() -> None:
     # one lower, is here because it counts, and because its refusals are logged.
     mount("cgroup", os.path.dirname(CGROUP), options="pids")
     os.mkdir(CGROUP)
-    write(f"{CGROUP}/pids.max", pids - 1)
+    linux.write(f"{CGROUP}/pids.max", pids - 1)
 
     def answer(op: str) -> wire.Message:
         listed = guest.processes() if op == "freeze" else []
@@ -37,15 +37,14 @@ def _become(plan: wire.Message) -> None:
     # runsc can show the user's files only as root's. This gives them, and us, the usual ids.
     linux.unshare(linux.CLONE_NEWUSER)
     for kind in ("uid", "gid"):
-        write(f"/proc/self/{kind}_map", f"{plan[kind]} 0 1\n")
+        linux.write(f"/proc/self/{kind}_map", f"{plan[kind]} 0 1\n")
 
 
 def _sample(pids: int, full: threading.Event) -> None:
     while True:
         time.sleep(_SAMPLE_SECONDS)
-        with open(f"{CGROUP}/pids.current", "rb") as file:
-            if int(file.read()) >= pids:
-                full.set()
+        if int(linux.read(f"{CGROUP}/pids.current")) >= pids:
+            full.set()
 
 
 def _breaks_statx() -> bool:

@@ -11,13 +11,11 @@ from contextlib import ExitStack
 
 from sandbox_gateway.link import wire
 from sandbox_gateway.link.events import Event
-from sandbox_policy import syscalls
 from sandbox_policy.sealed import MIB, Limits
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import streams
-from sandbox_runner.host.syscall_names import libseccomp, name_of
-from sandbox_runner.host.verdicts import Verdict, judge
-from sandbox_runner.plan.filter import CHMODS
+from sandbox_runner.host.syscall_names import libseccomp
+from sandbox_runner.host.verdicts import judge
 from sandbox_runner.runtimes.guest.boundary import GuestBoundary, find_program, memory_file
 from sandbox_runner.runtimes.plan import Plan
 
@@ -57,9 +55,7 @@ class GvisorBoundary(GuestBoundary):
                 "install it: sudo apt-get install runsc",
             )
         listed = subprocess.run([runsc, "flags"], capture_output=True, stdin=subprocess.DEVNULL)
-        known = set(
-            re.findall(r"^\s+--?([\w-]+)", os.fsdecode(listed.stdout + listed.stderr), re.M)
-        )
+        known = re.findall(r"^\s+--?([\w-]+)", os.fsdecode(listed.stdout + listed.stderr), re.M)
         if missing := [flag for flag in _FLAGS if flag[2:].partition("=")[0] not in known]:
             raise SandboxError(f"{runsc} lacks {missing[0]}", "install a build of 2022-12 or later")
 
@@ -101,9 +97,9 @@ class GvisorBoundary(GuestBoundary):
     def watch(self) -> Mapping[int, Callable[[], Iterable[Event]]]:
         def refusals() -> list[Event]:
             self._read_log()
-            if self._ended and not self.events:
+            if self._ended and not self.referee.events:
                 raise EOFError
-            return self.take_events()
+            return self.referee.take_events()
 
         return {self._log: refusals}
 
@@ -124,17 +120,6 @@ class GvisorBoundary(GuestBoundary):
                 self.guest_caps.add("pids")
             for call in _REFUSED.findall(lines):
                 self._heard = True
-                if self.handed_over and (verdict := self._verdict(int(call))):
+                verdict = judge(self.policy.process, libseccomp().system_arch(), int(call), ())
+                if self.handed_over and verdict:
                     self.referee.report(verdict, None)
-
-    def _verdict(self, call: int) -> Verdict | None:
-        """The log has no arguments, so a call that is refused for those gets a general reason."""
-        name, process = name_of(call), self.policy.process
-        if name not in process.deny_syscalls:
-            if name in syscalls.PROBED:
-                return None
-            if name in syscalls.CHECKED:
-                # Shells open sockets that they can do without, and cp keeps a setgid bit.
-                reason = f"{name} is refused with these arguments"
-                return Verdict(name, reason, violation=name not in ("socket", *CHMODS))
-        return judge(process, libseccomp().system_arch(), call, ())

@@ -8,11 +8,10 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from sandbox_runner.runtimes.guest.layout import Part
+from sandbox_runner.runtimes.guest.layout import ROOT, Part
 
 BUNDLE = "/bundle"
 ROOTFS = f"{BUNDLE}/rootfs"
-ROOT = "/guest"  # As the boot module sees it.
 
 _CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER MKNOD SETFCAP SETGID SETUID SYS_ADMIN SYS_RESOURCE"
 

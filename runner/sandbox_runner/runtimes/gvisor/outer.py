@@ -8,11 +8,12 @@ import struct
 from collections.abc import Mapping
 
 from sandbox_runner import linux
+from sandbox_runner.inside.confine import confine
 from sandbox_runner.inside.mounts import RDONLY, attach, create
 from sandbox_runner.inside.steps import step
-from sandbox_runner.runtimes.guest.layout import layout
+from sandbox_runner.runtimes.guest.layout import ROOT, layout
 from sandbox_runner.runtimes.guest.outer import Outer
-from sandbox_runner.runtimes.gvisor.bundle import BUNDLE, ROOT, ROOTFS, configuration
+from sandbox_runner.runtimes.gvisor.bundle import BUNDLE, ROOTFS, configuration
 
 _PR_CAP_AMBIENT, _RAISE, _CAPABILITY_VERSION = 47, 2, 0x20080522
 # Older builds call these two for even a single id, which a process may map for itself.
@@ -46,7 +47,7 @@ def main(channel: socket.socket) -> None:
     outer.run([*argv, "start", "sandbox"], keep=[log])
     os.close(log)
 
-    outer.confine()
+    confine(outer.plan["controls"])  # From here on, we have what a command would have, and no more.
     unused, changes = socket.socketpair()
     with unused:
         outer.carry(ours.fileno(), changes)
@@ -62,8 +63,7 @@ def _write(files: Mapping[str, bytes]) -> None:
 
 def _keep_capabilities() -> None:
     """Make ours, which count only in our user namespace, last through an exec."""
-    with open("/proc/sys/kernel/cap_last_cap", "rb") as file:
-        count = int(file.read()) + 1
+    count = int(linux.read("/proc/sys/kernel/cap_last_cap")) + 1
     high, low = divmod((1 << count) - 1, 1 << 32)
     sets = struct.pack("6I", low, low, low, high, high, high)
     linux.call("capset", struct.pack("II", _CAPABILITY_VERSION, 0), sets)

@@ -13,8 +13,8 @@ from sandbox_gateway.link import wire
 from sandbox_runner import linux
 from sandbox_runner.inside import mounts, notifications, processes
 from sandbox_runner.inside.mounts import NODEV, NOEXEC, NOSUID, RDONLY
-from sandbox_runner.runtimes.guest.boot import CGROUP, ROOT, Guest, mount, write
-from sandbox_runner.runtimes.guest.layout import Part
+from sandbox_runner.runtimes.guest.boot import CGROUP, Guest, mount
+from sandbox_runner.runtimes.guest.layout import ROOT, Part
 from sandbox_runner.runtimes.microvm import link
 from sandbox_runner.runtimes.microvm.copyback import Changes
 
@@ -32,7 +32,7 @@ def main() -> None:
         linux.call("init_module", code, len(code), "")
         os.unlink(file.name)
     for name, value in _SETTINGS.items():
-        write(f"/proc/sys/{name}", value)
+        linux.write(f"/proc/sys/{name}", value)
     link.join(os.environ["ADDRESS"])
     stream = socket.socket()
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -109,10 +109,10 @@ def _make_cgroup(plan: wire.Message) -> None:
     """CPU is capped on the host, where the VMM's own share counts too."""
     top = os.path.dirname(CGROUP)
     mount("cgroup2", top)
-    write(f"{top}/cgroup.subtree_control", "+memory +pids")
+    linux.write(f"{top}/cgroup.subtree_control", "+memory +pids")
     os.mkdir(CGROUP)
-    write(f"{CGROUP}/memory.max", plan["memory"])
-    write(f"{CGROUP}/pids.max", min(plan["pids"], 1 << 22))
+    linux.write(f"{CGROUP}/memory.max", plan["memory"])
+    linux.write(f"{CGROUP}/pids.max", min(plan["pids"], 1 << 22))
 
 
 def _become(plan: wire.Message) -> None:
@@ -143,9 +143,9 @@ def _answer(guest: Guest, changes: Changes | None, op: str) -> wire.Message:
         "pids": _counter("pids.events", "max") > 0,
     }
     if op == "thaw":
-        write(f"{CGROUP}/cgroup.freeze", 0)
+        linux.write(f"{CGROUP}/cgroup.freeze", 0)
     elif op == "freeze":
-        write(f"{CGROUP}/cgroup.freeze", 1)
+        linux.write(f"{CGROUP}/cgroup.freeze", 1)
         while not _counter("cgroup.events", "frozen"):
             time.sleep(0.005)
         answer["processes"] = guest.processes()
@@ -162,5 +162,4 @@ def _answer(guest: Guest, changes: Changes | None, op: str) -> wire.Message:
 
 
 def _counter(name: str, key: str) -> int:
-    with open(f"{CGROUP}/{name}") as file:
-        return int(dict(line.split() for line in file)[key])
+    return int(dict(map(str.split, linux.read(f"{CGROUP}/{name}").splitlines()))[key])

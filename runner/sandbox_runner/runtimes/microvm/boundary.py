@@ -12,10 +12,12 @@ from sandbox_gateway.link import wire
 from sandbox_gateway.link.client import EDGE_ADDRESS, SANDBOX_ADDRESS
 from sandbox_gateway.link.events import Event
 from sandbox_policy.sealed import MIB, Limits, Policy
+from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host.rundir import state_directory
+from sandbox_runner.host import store
 from sandbox_runner.host.streams import ready
 from sandbox_runner.inside import mounts
+from sandbox_runner.inside.steps import step
 from sandbox_runner.runtimes.guest.boundary import (
     GuestBoundary,
     find_program,
@@ -76,15 +78,18 @@ class MicrovmBoundary(GuestBoundary):
             fds["devices"] = _own_nodes(devices, given)
         # The guest's kernel keeps a record of 64 bytes for each page.
         memory = (caps.memory + caps.memory // 32 + _GUEST_MEMORY) // MIB
-        particulars = {
-            "vmm": vmm,
-            "program": program,
-            "programs": _installation(program),
-            "devices": devices,
+        machine = {
             "cpus": 1 if self._emulated else min(math.ceil(caps.cpu), len(os.sched_getaffinity(0))),
             "mebibytes": memory,
             "emulated_khz": _counter_khz() if self._emulated else 0,
             "address": SANDBOX_ADDRESS,
+        }
+        particulars: wire.Message = {
+            "vmm": vmm,
+            "program": program,
+            "programs": _installation(program),
+            "devices": devices,
+            "machine": machine,
             "edge": EDGE_ADDRESS,
             "pins": [each.path for each in plan.tree.guard_mounts if each.kind == "pin"],
         }
@@ -136,7 +141,7 @@ class MicrovmBoundary(GuestBoundary):
             ruling = self.referee.rule(int(call["arch"]), int(call["call"]), arguments, program)
         except (LookupError, OverflowError, TypeError, ValueError):
             raise SandboxError("the guest's report of a refused call made no sense") from None
-        yield from self.take_events()
+        yield from self.referee.take_events()
         tell(self.refusals, {"ruling": ruling})
 
 
@@ -146,21 +151,18 @@ def _emulated() -> bool:
     accelerator = os.environ.get(_ACCEL) or "kvm"
     if accelerator not in ("kvm", "tcg"):
         raise SandboxError(f"{_ACCEL} is {accelerator!r}", "set it to kvm or tcg, or unset it")
-    if accelerator == "kvm":
-        # Some cloud hosts have a /dev/kvm that needs neither, on which a stock kernel hangs.
-        with open("/proc/cpuinfo") as file:
-            if not re.search(r"\b(vmx|svm)\b", file.read()):
-                raise SandboxError(
-                    "runtime: microvm needs KVM, and this CPU offers no VT-x or AMD-V",
-                    f"turn on (nested) virtualisation, or use runtime: gvisor; {_EMULATE}",
-                )
+    # Some cloud hosts have a /dev/kvm that needs neither, on which a stock kernel hangs.
+    if accelerator == "kvm" and not re.search(r"\b(vmx|svm)\b", linux.read("/proc/cpuinfo")):
+        raise SandboxError(
+            "runtime: microvm needs KVM, and this CPU offers no VT-x or AMD-V",
+            f"turn on (nested) virtualisation, or use runtime: gvisor; {_EMULATE}",
+        )
     return accelerator == "tcg"
 
 
 def _counter_khz() -> int:
     """QEMU passes the host's cycle counter through. On x86, BogoMIPS is twice its rate."""
-    with open("/proc/cpuinfo") as file:
-        found = re.search(r"^bogomips\s*: ([\d.]+)", file.read(), re.M)
+    found = re.search(r"^bogomips\s*: ([\d.]+)", linux.read("/proc/cpuinfo"), re.M)
     return round(float(found[1]) * 500) if found else 2_000_000
 
 
@@ -189,24 +191,19 @@ def _installation(program: str) -> list[str]:
 
 def _own_nodes(devices: Iterable[str], given: ExitStack) -> int:
     """Root lends its devices to the sandbox's unprivileged user, in a mount that only it sees."""
-    try:
+    with step("lend the VMM its devices", "run as a user in the kvm group"):
         tree = mounts.create("tmpfs", mounts.NOSUID | mounts.NOEXEC, mode="755")
         given.callback(os.close, tree)
         for path in devices:
             name = os.path.basename(path)
             os.mknod(name, stat.S_IFCHR, os.stat(path).st_rdev, dir_fd=tree)
             os.chmod(name, 0o666, dir_fd=tree)
-    except OSError as error:
-        raise SandboxError(
-            f"cannot lend the VMM its devices: {error.strerror}", "run as a user in the kvm group"
-        ) from None
     return tree
 
 
 def _unnamed_file(given: ExitStack) -> int:
     """On disk, as TMPDIR may not be. It goes with the last process that has it open."""
-    os.makedirs(state_directory(), 0o700, exist_ok=True)
-    fd = os.open(state_directory(), os.O_TMPFILE | os.O_RDWR | os.O_EXCL)
+    fd = os.open(store.directory(), os.O_TMPFILE | os.O_RDWR | os.O_EXCL)
     given.callback(os.close, fd)
     os.fchmod(fd, 0o666)  # The VMM opens it again, perhaps as another user.
     return fd

@@ -9,10 +9,11 @@ import subprocess
 import tempfile
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host.rundir import state_directory
+from sandbox_runner.host import store
 
 VARIABLE = "SANDBOX_MICROVM_KERNEL"
 _FIX = (
@@ -47,7 +48,7 @@ def unpacked(kernel: Kernel) -> str:
             return kernel.image
         file.seek(0)
         image = file.read()
-    directory = os.path.join(state_directory(), "kernels-v1")
+    directory = store.directory("kernels-v1")
     path = os.path.join(directory, hashlib.sha256(image).hexdigest())
     if not os.path.exists(path):
         # The x86 boot protocol: the payload's place is counted from the end of the set-up code.
@@ -56,16 +57,12 @@ def unpacked(kernel: Kernel) -> str:
         elf = _decompress(image[start : start + length], kernel.image)
         if image[0x202:0x206] != b"HdrS" or not elf.startswith(_ELF):
             raise SandboxError(f"{kernel.image} is not an x86 kernel that we can unpack", _FIX)
-        os.makedirs(state_directory(), 0o700, exist_ok=True)
-        os.makedirs(directory, 0o700, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=directory) as new:
             new.write(elf)
             new.flush()
             os.fchmod(new.fileno(), 0o644)  # The VMM opens it again, perhaps as another user.
-            try:
+            with suppress(FileExistsError):  # Another run has unpacked the same kernel meanwhile.
                 os.link(new.name, path)
-            except FileExistsError:
-                pass  # Another run has unpacked the same kernel meanwhile.
     return path
 
 

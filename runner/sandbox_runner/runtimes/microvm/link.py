@@ -41,15 +41,13 @@ def make_tap(device: str, guest: str, edge: str) -> None:
     _ioctl(_SET_ARP, neighbour)
     _configure(TAP, OUTER_ADDRESS)
     _route(guest, _ALL, _ANY, TAP)
-    with open("/proc/sys/net/ipv4/ip_forward", "wb", buffering=0) as file:
-        file.write(b"1")
+    linux.write("/proc/sys/net/ipv4/ip_forward", 1)
 
 
 def join(guest: str) -> None:
     """In the guest."""
     with contextlib.suppress(FileNotFoundError):
-        with open("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "wb", buffering=0) as file:
-            file.write(b"1")
+        linux.write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", 1)
     _ioctl(_SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     _configure("eth0", guest)
     _route(OUTER_ADDRESS, _ALL, _ANY, "eth0")
@@ -67,8 +65,7 @@ def _route(target: str, mask: str, via: str, name: str) -> None:
     flags = _UP if via == _ANY else _UP | _GATEWAY
     addresses = map(_sockaddr, (target, via, mask))
     entry = struct.pack("8x16s16s16sH30xP24x", *addresses, flags, ctypes.addressof(device))
-    with socket.socket() as sock:
-        linux.call("ioctl", sock.fileno(), _ADD_ROUTE, entry)
+    _ioctl(_ADD_ROUTE, entry)
 
 
 def _sockaddr(address: str) -> bytes:

@@ -8,9 +8,10 @@ import threading
 
 from sandbox_gateway.link import wire
 from sandbox_runner import linux
+from sandbox_runner.inside.confine import confine
 from sandbox_runner.inside.mounts import attach
 from sandbox_runner.inside.steps import step
-from sandbox_runner.runtimes.guest.layout import layout
+from sandbox_runner.runtimes.guest.layout import ROOT, layout
 from sandbox_runner.runtimes.guest.outer import Outer, seal
 from sandbox_runner.runtimes.microvm import copyback, image, link
 from sandbox_runner.runtimes.microvm.machine import (
@@ -19,7 +20,6 @@ from sandbox_runner.runtimes.microvm.machine import (
     qemu_arguments,
 )
 
-_ROOT = "/guest"
 _BOOT_SECONDS = 600
 
 
@@ -27,7 +27,7 @@ def main(channel: socket.socket) -> None:
     outer = Outer(channel)
     plan, fds = outer.plan, outer.fds
     on_image = plan["vmm"] == "firecracker"
-    outer.build_root(_ROOT, plan["programs"], () if "devices" in fds else plan["devices"])
+    outer.build_root(ROOT, plan["programs"], () if "devices" in fds else plan["devices"])
     if "devices" in fds:
         with step("give the VMM its devices"):
             os.makedirs("/dev/lent")
@@ -36,23 +36,16 @@ def main(channel: socket.socket) -> None:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 os.symlink(f"/dev/lent/{os.path.basename(path)}", path)
     with step("make the guest's network device"):
-        link.make_tap("/dev/net/tun", plan["address"], plan["edge"])
+        link.make_tap("/dev/net/tun", plan["machine"]["address"], plan["edge"])
         listener = socket.create_server((link.OUTER_ADDRESS, link.PORT))
 
     opened = {name: fds[name] for name in ("kernel", "initramfs", "image") if name in fds}
     paths = {name: f"/proc/self/fd/{fd}" for name, fd in opened.items()}
-    machine = Machine(
-        plan["cpus"],
-        plan["mebibytes"],
-        paths["kernel"],
-        paths["initramfs"],
-        plan["address"],
-        plan["emulated_khz"],
-    )
+    machine = Machine(kernel=paths["kernel"], initramfs=paths["initramfs"], **plan["machine"])
     with step("describe the sandbox's files to the guest"):
-        parts = layout(_ROOT, plan["scratch"], every=on_image)
+        parts = layout(ROOT, plan["scratch"], every=on_image)
         if on_image:
-            mkfs = image.mkfs_arguments(_ROOT, paths["image"], *image.measure(_ROOT))
+            mkfs = image.mkfs_arguments(ROOT, paths["image"], *image.measure(ROOT))
             with open("/firecracker.json", "x") as file:
                 json.dump(firecracker_configuration(machine, paths["image"]), file)
         seal("/")
@@ -60,23 +53,21 @@ def main(channel: socket.socket) -> None:
     changes, receiver = socket.socketpair()
     if on_image and os.fork() == 0:
         _receive_changes(outer, receiver)
-    outer.confine()
+    confine(outer.plan["controls"])  # From here on, we have what a command would have, and no more.
     if on_image:
         receiver.close()
         outer.run([plan["mkfs"], *mkfs], keep=[fds["image"]])
         arguments = ["--no-api", "--config-file", "/firecracker.json"]
     else:
-        arguments = qemu_arguments(machine, _ROOT)
+        arguments = qemu_arguments(machine, ROOT)
     vmm = linux.pidfd_open(outer.start([plan["program"], *arguments], keep=opened.values()))
     for fd in opened.values():
         os.close(fd)
 
     # One connection, taken before any command runs. After it, nothing listens here.
     with listener:
-        if (
-            listener.fileno()
-            not in select.select([listener.fileno(), vmm], [], [], _BOOT_SECONDS)[0]
-        ):
+        ready = select.select([listener.fileno(), vmm], [], [], _BOOT_SECONDS)[0]
+        if listener.fileno() not in ready:
             raise outer.failure("the guest did not boot")
         stream = listener.accept()[0]
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -96,9 +87,9 @@ def _receive_changes(outer: Outer, lane: socket.socket) -> None:
     try:
         linux.close_range(3, lane.fileno() - 1)
         linux.close_range(lane.fileno() + 1)
-        os.chroot(_ROOT)
+        os.chroot(ROOT)
         os.chdir("/")
-        outer.confine()
+        confine(outer.plan["controls"])
         while True:
             with open(wire.receive(lane)[1][0], "rb") as source:
                 wire.send(lane, {"failures": copyback.apply(source)})

@@ -9,6 +9,7 @@ import os
 import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sandbox_runner.runtimes.namespaces.handle import Namespaces
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from sandbox_gateway.link.events import Event
     from sandbox_gateway.link.wire import Message
     from sandbox_policy.sealed import Limits
-    from sandbox_runner.host import limits, refusals
+    from sandbox_runner.host import limits
     from sandbox_runner.inside.confine import Controls
     from sandbox_runner.runtimes.plan import Plan
 
@@ -26,19 +27,22 @@ HOSTNAME = "sandbox"
 
 
 class NamespaceBoundary:
-    """Also the outer sandbox of a guest, with another `entry` as its pid 1."""
+    """Also the outer sandbox of a guest, with another `entry` as its pid 1.
+
+    A step that fails raises SandboxError.
+    """
 
     def __init__(self, entry: str = "sandbox_runner.runtimes.namespaces.boot") -> None:
         self.namespaces = Namespaces(entry)
         self.opened = ExitStack()  # Closed last.
         self._caps: limits.Caps | None = None
-        self._refusals: refusals.Listener
 
     def listen(self, listeners: Sequence[Listener]) -> list[socket.socket]:
+        """Make the link, and one bound socket for each listener. The caller closes them."""
         return self.namespaces.listen(listeners)
 
     def boot(self, plan: Plan) -> socket.socket:
-        from sandbox_runner.host import refusals  # noqa: PLC0415
+        """Put every control in place. Return a Unix stream socket on which init is serving."""
         from sandbox_runner.host.filter import compile_filter  # noqa: PLC0415
 
         namespaces, process = self.namespaces, plan.policy.process
@@ -51,15 +55,15 @@ class NamespaceBoundary:
         namespaces.tell({path: data.hex() for path, data in plan.files.items()})
         (self._seccomp_fd,) = namespaces.expect("confined")[1]
         self.opened.callback(os.close, self._seccomp_fd)
-        self._refusals = refusals.Listener(self._seccomp_fd, process)
         return namespaces.channel.dup()
 
     def start(
         self, plan: Plan, most: Limits, given: ExitStack
     ) -> tuple[limits.Caps, Message, list[int]]:
         """Start pid 1 under its caps. Return those, its tree, and what `given` will close."""
-        from sandbox_runner.host import limits  # noqa: PLC0415
+        from sandbox_runner.host import limits, refusals  # noqa: PLC0415
 
+        self.referee = refusals.Referee(plan.policy.process)
         pid = self.namespaces.fork()
         self._caps = caps = limits.Caps(most, plan.run.id, plan.run.path)
         caps.add(pid)
@@ -71,18 +75,25 @@ class NamespaceBoundary:
         return caps, tree, fds
 
     def weaker(self) -> Sequence[str]:
+        """What this host enforces less well than usual, a sentence each."""
         return self._caps.weaker if self._caps else []
 
     def watch(self) -> Mapping[int, Callable[[], Iterable[Event]]]:
-        return {self._seccomp_fd: self._refusals.serve}
+        """Descriptors, each with what to call when it is readable.
+
+        A call must not block. It raises EOFError to be dropped, or SandboxError to end the run.
+        """
+        return {self._seccomp_fd: partial(self.referee.serve, self._seccomp_fd)}
 
     def hand_over(self) -> None:
-        self._refusals.hand_over()
+        self.referee.probing = False
 
     def caps_hit(self) -> Sequence[str]:
+        """A sentence naming each limit that the sandbox has run into."""
         return self._caps.hit() if self._caps else []
 
     def freeze(self) -> None:
+        """Stop every process in the sandbox, and return once they have stopped."""
         if self._caps:
             self._caps.freeze()
 
@@ -91,9 +102,11 @@ class NamespaceBoundary:
             self._caps.thaw()
 
     def processes(self) -> list[dict[str, Any]]:
+        """The process tree of a frozen sandbox, for evidence."""
         return self._caps.processes() if self._caps else []
 
     def destroy(self) -> None:
+        """End every process, wait for that, and free all else. A second call does nothing."""
         caps, self._caps = self._caps, None
         with self.opened:
             self.namespaces.kill()

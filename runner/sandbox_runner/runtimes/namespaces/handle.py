@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ class Namespaces:
 
     def __init__(self, entry: str) -> None:
         """Start the keeper and return at once. `entry`'s `main(channel)` will be pid 1."""
-        self.user_fd = self.network_fd = self.init_fd = self._mailbox = -1
+        self.init_fd = self._mailbox = -1
         self._as_root = os.geteuid() == 0
         if self._as_root:
             self.inside = Ids(_ROOT_BECOMES, _ROOT_BECOMES)
@@ -64,12 +65,13 @@ class Namespaces:
     def listen(self, listeners: Sequence[Listener]) -> list[socket.socket]:
         from sandbox_runner.runtimes.namespaces import network  # noqa: PLC0415
 
-        self.user_fd, self.network_fd, *netlinks = self.expect("unshared")[1]
+        namespace, *netlinks = self.expect("unshared")[1]
         with socket.socket(fileno=netlinks[0]) as edge, socket.socket(fileno=netlinks[1]) as inner:
-            with step("map the sandbox's user"):
-                self._map_ids()
-            with step("make the link to the gateway"):
-                network.connect(edge, inner, self.network_fd)
+            with linux.closing(namespace):
+                with step("map the sandbox's user"):
+                    self._map_ids()
+                with step("make the link to the gateway"):
+                    network.connect(edge, inner, namespace)
         self.tell({"listeners": listeners})
         return [socket.socket(fileno=fd) for fd in self.expect("listening")[1]]
 
@@ -86,10 +88,8 @@ class Namespaces:
             wire.send(mailbox, {}, [file.fileno()])
 
     def tell(self, message: wire.Message, fds: Sequence[int] = ()) -> None:
-        try:
+        with suppress(ConnectionError):  # The next `expect` says why.
             wire.send(self.channel, message, fds)
-        except ConnectionError:
-            pass  # The next `expect` says why.
 
     def expect(self, op: str) -> tuple[wire.Message, list[int]]:
         try:
@@ -105,43 +105,36 @@ class Namespaces:
 
     def kill(self) -> None:
         """Kill every process in the pid namespace, without waiting."""
-        try:
+        with suppress(ProcessLookupError):
             if self.init_fd >= 0:
                 linux.pidfd_send_signal(self.init_fd, signal.SIGKILL)
             elif self.pid:
                 os.kill(self.pid, signal.SIGKILL)
-        except ProcessLookupError:
-            pass
 
     def destroy(self) -> None:
         if not self.pid:
             return
         self.kill()
         pid, self.pid = self.pid, 0
-        try:
+        with suppress(ChildProcessError):  # The program that we are part of reaps its children.
             os.waitpid(pid, 0)  # The keeper waits for pid 1, which waits for all the others.
-        except ChildProcessError:
-            pass  # The program that we are part of reaps its children itself.
         self.channel.close()
-        for fd in (self.user_fd, self.network_fd, self.init_fd, self._mailbox):
+        for fd in (self.init_fd, self._mailbox):
             if fd >= 0:
                 os.close(fd)
-        self.user_fd = self.network_fd = self.init_fd = self._mailbox = -1
+        self.init_fd = self._mailbox = -1
 
     def _map_ids(self) -> None:
-        files = {} if self._as_root else {"setgroups": "deny"}
-        files["uid_map"] = f"{self.inside.uid} {self.outside.uid} 1"
-        files["gid_map"] = f"{self.inside.gid} {self.outside.gid} 1"
-        for name, text in files.items():
-            with open(f"/proc/{self.pid}/{name}", "wb", buffering=0) as file:
-                file.write(text.encode())
+        if not self._as_root:
+            linux.write(f"/proc/{self.pid}/setgroups", "deny")
+        linux.write(f"/proc/{self.pid}/uid_map", f"{self.inside.uid} {self.outside.uid} 1")
+        linux.write(f"/proc/{self.pid}/gid_map", f"{self.inside.gid} {self.outside.gid} 1")
 
 
 def _spare_id(table: str) -> int:
     """A host id for one run, so that runs share no per-user quota and no files."""
     chosen = _SPARE_IDS[int.from_bytes(os.urandom(4), "big") % len(_SPARE_IDS)]
-    with open(f"/proc/self/{table}", "rb") as file:
-        ranges = [[int(word) for word in line.split()] for line in file]
+    ranges = [[*map(int, line.split())] for line in linux.read(f"/proc/self/{table}").splitlines()]
     for candidate in (chosen, _NOBODY):  # A container may have only 65,536 ids.
         if any(first <= candidate < first + count for first, _, count in ranges):
             return candidate

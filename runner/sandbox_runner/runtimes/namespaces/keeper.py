@@ -31,9 +31,8 @@ def main(owner: int, entry: str) -> NoReturn:
     os.chdir("/")
     channel = socket.socket(fileno=CHANNEL_FD)
     try:
-        _keep(channel, owner, entry)
-    except (ConnectionError, EOFError):
-        pass
+        with suppress(ConnectionError, EOFError):
+            _keep(channel, owner, entry)
     except SandboxError as error:
         wire.send(channel, {"op": "error", "cause": error.cause, "fix": error.fix})
     except Exception as error:  # There is no stderr to show a traceback on.
@@ -55,9 +54,8 @@ def _keep(channel: socket.socket, owner: int, entry: str) -> None:
     with step("create a network namespace"):
         edge, edge_netlink = _new_network(_EDGE_SETTINGS)
         inner, inner_netlink = _new_network(_INNER_SETTINGS)
-    user = os.open("/proc/self/ns/user", os.O_RDONLY)
-    wire.send(channel, {"op": "unshared"}, [user, inner, edge_netlink, inner_netlink])
-    for fd in (user, edge_netlink, inner_netlink):
+    wire.send(channel, {"op": "unshared"}, [inner, edge_netlink, inner_netlink])
+    for fd in (edge_netlink, inner_netlink):
         os.close(fd)
 
     # Now, while the host is busy, and while we can still read our own installation.
@@ -67,9 +65,9 @@ def _keep(channel: socket.socket, owner: int, entry: str) -> None:
     sockets = []
     with step("open the gateway's sockets"):
         for listener in listeners:
-            linux.setns(edge if listener.namespace == "edge" else inner, linux.CLONE_NEWNET)
+            linux.call("setns", edge if listener.namespace == "edge" else inner, linux.CLONE_NEWNET)
             sockets.append(open_listener(listener).detach())
-        linux.setns(inner, linux.CLONE_NEWNET)
+        linux.call("setns", inner, linux.CLONE_NEWNET)
     wire.send(channel, {"op": "listening"}, sockets)
     for fd in (*sockets, inner):
         os.close(fd)
@@ -108,10 +106,7 @@ def _new_network(settings: dict[str, str]) -> tuple[int, int]:
     """Move to a new network namespace. Return it, and a netlink socket in it."""
     linux.unshare(linux.CLONE_NEWNET)
     for name, value in settings.items():
-        try:
-            with open(f"/proc/sys/net/{name}", "wb", buffering=0) as file:
-                file.write(value.encode())
-        except OSError:
-            pass  # Comforts, not controls: a container may have /proc/sys read-only.
+        with suppress(OSError):  # Comforts, not controls: a container may have /proc/sys read-only.
+            linux.write(f"/proc/sys/net/{name}", value)
     netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
     return os.open("/proc/self/ns/net", os.O_RDONLY), netlink.detach()
