@@ -68,7 +68,7 @@ def _special_name(line: bytes) -> bytes:
 
 def _pairs(fields: list[bytes]) -> Headers:
     parts = [line.partition(b":") for line in fields]
-    return [(name, value.strip(b" \t")) for name, _, value in parts]
+    return [(name, value.strip()) for name, _, value in parts]
 
 
 def _without(fields: list[bytes], names: set[bytes]) -> list[bytes]:
@@ -81,15 +81,15 @@ def malformed(what: object) -> Refusal:
 
 class Heads:
     """llhttp, for one head after another. A parser is costly to make, so it is used again if it
-    has seen a message to its end and would take another.
+    has seen a message to its end.
     """
 
     def __init__(self, kind: type[HttpRequestParser] | type[HttpResponseParser]) -> None:
         self._kind, self._parser = kind, kind(self)
-        self._ready = True
+        self._ready = False
 
     def on_message_complete(self) -> None:
-        self._ready = self._parser.should_keep_alive()
+        self._ready = True
 
     def read(self, head: bytes) -> list[bytes]:
         """The lines of one whole head. Raises ValueError if it is malformed.
@@ -99,6 +99,8 @@ class Heads:
         """
         if not self._ready:
             self._parser = self._kind(self)
+            # It serves many connections, so one's `close` must not end it.
+            self._parser.set_dangerous_leniencies(lenient_keep_alive=True)
         self._ready = False
         try:
             self._parser.feed_data(head)
@@ -144,7 +146,7 @@ def sort_fields(received: list[bytes]) -> Fields:
         if not spelling or (usual := spelling.translate(_AS_CGI)) not in _SPECIAL:
             kept.append(line)
             continue
-        name, value = spelling.translate(_LOWER), line[len(spelling) + 1 :].strip(b" \t")
+        name, value = spelling.translate(_LOWER), line[len(spelling) + 1 :].strip()
         if name == b"host" and fields.host is None:
             fields.host = value
         elif usual in METHOD_OVERRIDES:
@@ -254,11 +256,13 @@ def read_reply(heads: Heads, head: bytes, to_head: bool) -> Reply:
     reply.closes = not reply.verbatim
     named: list[bytes] = []
     for line in fields:
+        if line == b"Connection: keep-alive":  # In most replies, and it says nothing.
+            continue
         name = _special_name(line)
         if not name or (name := name.translate(_LOWER)) not in _REPLY_SPECIAL:
             reply.kept.append(line)
             continue
-        value = line[len(name) + 1 :].strip(b" \t")
+        value = line[len(name) + 1 :].strip()
         if name == b"content-length":
             if not value.isdigit() or len(value) > 20:
                 raise Failure("the upstream's reply has a malformed length")

@@ -16,7 +16,7 @@ from sandbox_gateway.proxy.sides import LINGER
 from sandbox_gateway.proxy.tls import FULL_READ, read_on
 from sandbox_policy.canonical import join_authority
 
-_REQUEST_LINE: Final = re.compile(rb"(%b) (%b) HTTP/1\.([01])(?=\r\n)" % (METHOD, URL)).match
+_REQUEST_LINE: Final = re.compile(rb"(%b) (%b) HTTP/1\.([01])\r\n" % (METHOD, URL)).match
 _UNFINISHED_LINE: Final = re.compile(rb"[A-Z_-]{0,32}(?: [^\x00-\x1f]*\r?)?|\r").fullmatch
 _RAW: Final = -1  # In place of a body's length, after an upgrade.
 
@@ -73,10 +73,10 @@ class ClientH1(asyncio.Protocol):
             line = _REQUEST_LINE(data)
         head, blank, rest = data.partition(END)
         if line is None or not blank:
-            self._check_unfinished(data, line.end() if line else 0)
+            self._check_unfinished(data, line.end() - 2 if line else 0)
             return data
         method, url, minor = line.groups()
-        block = data[line.end() : len(head) + 4]
+        block = data[len(method) + len(url) + len(b"  HTTP/1.1") : len(head) + 4]
         if len(block) > pipeline.limits.header_size:
             raise over(pipeline.limits, "header-size", "the head", 431)
         fields = read_fields(pipeline.heads, block)

@@ -73,7 +73,7 @@ class Pipeline:
         self.policy, self.limits = verdicts.policy, verdicts.policy.limits
         self.loop = asyncio.get_running_loop()
         self.heads = Heads(HttpRequestParser)
-        self.rule_texts: dict[int, str] = {}
+        self.rule_texts: dict[int, str] = {}  # By the index in the sandbox's own policy.
 
 
 class Exchange:
@@ -428,7 +428,7 @@ class Exchange:
             "url": request.url,
         }
         if decision.rule is not None:
-            texts, key = self.pipeline.rule_texts, id(decision.rule)  # The decider keeps it alive.
+            texts, key = self.pipeline.rule_texts, decision.index
             event["rule"] = texts.get(key) or texts.setdefault(key, str(decision.rule))
         if self._status:
             event["status"] = self._status

@@ -136,15 +136,17 @@ class UpstreamH1(asyncio.Protocol):
                 return
             if self._buffer:
                 data, self._buffer = self._buffer + data, b""
-            while (end := data.find(END) + 4) > 3:
-                reply = read_reply(self.pool.heads, data[:end], exchange.request.method == "HEAD")
-                data = data[end:]
+            head, blank, rest = data.partition(END)
+            while blank:
+                reply = read_reply(self.pool.heads, head + blank, exchange.request.method == "HEAD")
+                data = rest
                 if data and reply.length == len(data):
                     self.pool.heads.skip(data)
                 if reply.status >= 200 or reply.status == 101:
                     self._begin_reply(exchange, reply, data)
                     return
                 exchange.interim(reply)
+                head, blank, rest = data.partition(END)
             if len(data) > LARGEST_HEAD or b"\n\n" in data or not b"HTTP/".startswith(data[:5]):
                 raise Failure("the upstream's reply is not valid HTTP/1, or its head is too large")
             self._buffer = data
