@@ -25,7 +25,8 @@ _PADDING = "".join(map(chr, range(33))) + "."
 def is_unusual(path: str) -> bool:
     """Whether a canonical path may have a second reading, or `fold` do more to it than `lower`."""
     # Every request comes this way, and these take a third of the time of one regular expression.
-    return "%" in path or ";" in path or "\\" in path or "//" in path or "./" in f"{path}/"
+    marked = "%" in path or ";" in path or "\\" in path or "//" in path
+    return marked or "./" in path or path.endswith(".")
 
 
 def decode(text: str) -> str:

@@ -91,10 +91,10 @@ class Heads:
     def on_message_complete(self) -> None:
         self._ready = True
 
-    def read(self, head: bytes) -> list[bytes]:
-        """The lines of one whole head. Raises ValueError if it is malformed.
+    def read(self, head: bytes) -> tuple[bytes, list[bytes]]:
+        """One whole head's first line and the others. Raises ValueError if it is malformed.
 
-        llhttp has then seen that each but the first is one field. A call back for each would
+        llhttp has then seen that each of the others is one field. A call back for each would
         cost more than all the parsing.
         """
         if not self._ready:
@@ -109,7 +109,8 @@ class Heads:
         except HttpParserError as error:
             self._ready = False
             raise ValueError(error) from None
-        return head[:-4].split(b"\r\n")
+        fields = head[:-4].split(b"\r\n")
+        return fields.pop(0), fields
 
     def skip(self, body: bytes) -> None:
         """Take the whole body whose length the last head gave, to be ready for the next."""
@@ -187,9 +188,10 @@ def _tokens(value: bytes) -> list[bytes]:
 def read_fields(heads: Heads, block: bytes) -> Fields:
     """Parse an HTTP/1 request's head from the end of its first line to its blank line."""
     try:
-        return sort_fields(heads.read(b"POST / HTTP/1.1" + block)[1:])
+        _, fields = heads.read(b"POST / HTTP/1.1" + block)
     except ValueError as error:
         raise malformed(error) from None
+    return sort_fields(fields)
 
 
 def is_git(headers: Iterable[tuple[bytes, bytes]]) -> bool:
@@ -244,10 +246,9 @@ class Reply:
 def read_reply(heads: Heads, head: bytes, to_head: bool) -> Reply:
     """Parse an HTTP/1 reply's head, blank line included. `to_head`: it answers a HEAD."""
     try:
-        fields = heads.read(head)
+        first, fields = heads.read(head)
     except ValueError as error:
         raise Failure(f"the upstream's reply is malformed: {error}") from None
-    first = fields.pop(0)
     status = _STANDARD_LINES.get(first) or (int(first[9:12]) if _STATUS_LINE(first) else 0)
     if not status:
         raise Failure("the upstream's reply is not valid HTTP/1")

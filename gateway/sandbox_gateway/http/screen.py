@@ -43,7 +43,7 @@ def canonical_request(
             raise malformed("this is a proxy, so a request must have a whole URL")
         if fields.host != target.agreed and fields.host is not None:
             host = _agree(fields.host, scheme, host, port, target, policy)
-        path, _, query = text.partition("?")
+        path, _, query = text.partition("?") if "?" in text else (text, "", "")
         path = canonical_path(path)
     except UrlError as error:
         raise unreadable(error) from None

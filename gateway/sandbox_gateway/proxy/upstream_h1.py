@@ -49,7 +49,7 @@ class UpstreamH1(asyncio.Protocol):
         self.exchange = exchange
         self._heard = False
         self._sent = end
-        request, fields = exchange.request, exchange.fields
+        request, fields, host = exchange.request, exchange.fields, exchange.authority
         self._chunking = request.length is None
         if self._chunking:
             data = chunk(data, end, trailers)
@@ -57,8 +57,8 @@ class UpstreamH1(asyncio.Protocol):
         if request.query or exchange.bare_query:
             target = f"{target}?{request.query}"
         if self._via is not None:
-            target = f"http://{exchange.authority.decode()}{target}"
-        head = [f"{method} {target} HTTP/1.1\r\nHost: ".encode() + exchange.authority]
+            target = f"http://{host.decode()}{target}"
+        head = [b"%b %b HTTP/1.1\r\nHost: %b" % (method.encode(), target.encode(), host)]
         head += fields.kept if exchange.inspection is None else as_lines(request.headers)
         if request.length is None:
             head.append(b"Transfer-Encoding: chunked")

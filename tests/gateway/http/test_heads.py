@@ -106,7 +106,7 @@ def test_each_line_of_a_head_that_llhttp_takes_is_one_well_formed_field(kind):
         head = first + b"".join(part + pick(noise) for part in parts) + b"\r\n\r\n"
         head = head[: head.index(b"\r\n\r\n") + 4]
         try:
-            found = [line.partition(b":") for line in heads.read(head)[1:]]
+            found = [line.partition(b":") for line in heads.read(head)[1]]
         except ValueError:
             continue
         taken += 1
