@@ -143,8 +143,7 @@ class Exchange:
             self.refuse(refusal)
             return
         pipeline.table.exchanges.add(self)
-        if url[-1] == 63:
-            self.bare_query = True
+        self.bare_query = url.endswith(b"?")
         if (
             self.inspection is None
             and (upstream := pipeline.pool.take(request, self.h2)) is not None

@@ -68,16 +68,13 @@ class Messages:
                 send = sink.ping if frame.opcode == Opcode.PING else sink.pong
                 out += send(through(payload, True)[:125])
                 continue
-            self._add(message, payload)
+            message += payload
+            self._memory.charge(len(payload), len(message), "a WebSocket message")
             if frame.message_finished:
                 whole = through(self._empty(message), False)
                 text = frame.opcode == Opcode.TEXT
                 out += sink.send_data(whole.decode(errors="replace") if text else whole)
         return bytes(out)
-
-    def _add(self, message: bytearray, payload: bytes) -> None:
-        message += payload
-        self._memory.charge(len(payload), len(message), "a WebSocket message")
 
     def _empty(self, message: bytearray) -> bytes:
         whole = bytes(message)
