@@ -67,6 +67,7 @@ class Event(TypedDict, total=False):
     truncated: bool
     chains: list[str]
     key_added: bool
+    altered: list[str]
     logged: dict[str, object]
     # The writer adds the rest.
     v: int
