@@ -19,13 +19,17 @@ def main() -> NoReturn:
     gc.disable()  # Until the sandbox is up: imports make no garbage.
     _open_standard_streams()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _unwind)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        signal.signal(signal.SIGHUP, _unwind)
     try:
         status = _dispatch()
         if sys.stdout:
             sys.stdout.flush()
     except KeyboardInterrupt:
-        status = 128 + signal.SIGINT
+        from sandbox_runner.cli.interrupt import die_of_interrupt  # noqa: PLC0415
+
+        status = die_of_interrupt()
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
     os._exit(status)  # All is cleaned up, and unloading modules would only keep the user waiting.
@@ -64,6 +68,10 @@ def _dispatch() -> int:
     from sandbox_runner.cli.invocation import Invocation  # noqa: PLC0415
 
     return Invocation(args).run(launch, wait_for_policy)
+
+
+def _unwind(number: int, _: object) -> NoReturn:
+    sys.exit(128 + number)
 
 
 def _open_standard_streams() -> None:

@@ -4,6 +4,7 @@ import argparse
 import os
 from typing import NoReturn
 
+from sandbox_runner.cli.flags import Parser
 from sandbox_runner.plan.exits import FAILED
 
 _EXAMPLES = """\
@@ -19,7 +20,7 @@ exit status: the command's own (128+N if signal N ended it), or
 """
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(Parser):
     def error(self, message: str) -> NoReturn:
         # Not 2, which would read as the command's own status.
         self.exit(FAILED, f"sandbox-run: {message}\n  fix: see `sandbox-run --help`\n")
@@ -65,7 +66,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         del args.command[0]
     for name in ("policy", "gateway", "audit_log", "result_json", "patch_out", "check_evidence"):
         if getattr(args, name) == "":  # An unset shell variable must not select the default.
-            parser.error(f"--{name.replace('_', '-')} is empty")
+            parser.error(f"{_flag(name)} is empty")
     if args.verify or args.doctor or args.check_evidence:
         if args.command or args.review or args.patch_out:
             parser.error("--verify, --doctor and --check-evidence run no command")
@@ -73,4 +74,17 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("name a command to run")
     if args.json and not (args.verify or args.doctor):
         parser.error("--json goes with --verify or --doctor; for a run, use --result-json F")
+    for name in ("policy", "gateway", "audit_log", "result_json"):
+        if getattr(args, name) and (args.doctor or args.check_evidence):
+            parser.error(f"{_flag(name)} does nothing with --doctor or --check-evidence")
+    files: dict[str, str] = {}
+    for name in ("policy", "audit_log", "result_json", "patch_out"):
+        path = getattr(args, name)
+        if path and (os.path.isfile(path) or not os.path.exists(path)) and path[:5] != "/dev/":
+            if (other := files.setdefault(os.path.realpath(path), name)) != name:
+                parser.error(f"{_flag(name)} would write over the file of {_flag(other)}")
     return args
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

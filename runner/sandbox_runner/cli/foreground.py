@@ -36,6 +36,7 @@ class Foreground:
         self._terminal: Terminal | None = None
         self._input: Input | None = None
         self._outputs: list[streams.Output] = []
+        self._interrupted = False
         self.output_failure: OSError | None = None
 
     def run(self, argv: Sequence[str]) -> Message | None:
@@ -47,6 +48,13 @@ class Foreground:
             self._supervisor.monitor.stop()
             self._drain()
         return command.answer
+
+    def interrupt(self) -> Whom | None:
+        """Whom the user's Ctrl-C is owed to, if there was one. A command cannot feign it."""
+        if self._terminal and self._terminal.interrupt_was_typed:
+            # The key came as a byte, so the script that runs us has had no signal.
+            return "group" if self._terminal.is_ours() else "process"
+        return "process" if self._interrupted else None
 
     def _start(self, argv: Sequence[str]) -> Request:
         terminals = [fd for fd in range(3) if os.isatty(fd)]
@@ -82,6 +90,7 @@ class Foreground:
         while True:
             found = streams.ready({caught: select.POLLIN, command.fileno(): select.POLLIN})
             for number in os.read(caught, 64) if caught in found else b"":
+                self._interrupted |= number == signal.SIGINT
                 if number in _FORWARDED:
                     command.signal(number, _FORWARDED[number])
                 elif number == signal.SIGTSTP:

@@ -37,7 +37,7 @@ class Terminal:
         self._master: int | None = None
         self._threads: list[threading.Thread] = []
         self._modes_lock = threading.Lock()
-        self.raw = False
+        self.raw = self.interrupt_was_typed = False
 
     def describe(self) -> dict[str, Any]:
         """What init needs to make a pty like this one."""
@@ -84,6 +84,12 @@ class Terminal:
         """A command must not be able to halt its supervisor by stopping itself."""
         return time.monotonic() - self._typed_at < _SUSPEND_WINDOW
 
+    def is_ours(self) -> bool:
+        """Whether the terminal itself would send its signals to our process group."""
+        with suppress(OSError):
+            return os.tcgetpgrp(0) == os.getpgrp()
+        return False
+
     def finish(self) -> None:
         """Call once the sandbox is gone: shows the last output, and restores the modes."""
         os.eventfd_write(self._stop, 1)
@@ -124,6 +130,7 @@ class Terminal:
                     return
                 if any(key in data for key in _SUSPEND_KEYS):
                     self._typed_at = time.monotonic()
+                self.interrupt_was_typed |= self.raw and self._saved[_CC][termios.VINTR] in data
                 while data and ready_before(self._stop, master, select.POLLOUT):
                     data = data[os.write(master, data) :]
 

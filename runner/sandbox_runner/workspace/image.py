@@ -12,6 +12,8 @@ from sandbox_runner.host import paths, rundir, store, tools
 
 _IMAGES = "images-v1"
 _WORTH_SHARING = 4096
+_LARGEST_INDEX = 1 << 20
+_OCI_NAME = "org.opencontainers.image.ref.name"
 _FIX = "give an OCI layout directory or a `docker save` archive, as PATH or PATH:TAG"
 
 
@@ -60,7 +62,8 @@ def _unpack(path: str, tag: str, place: str) -> None:
     try:
         # skopeo picks the tag and the platform. Short relative names spare it paths with a colon.
         os.symlink(path, f"{partial}/source")
-        kind = "oci" if paths.is_directory(path) else _archive_kind(path)
+        kind, names = _contents(path)
+        tag = _pick(tag, names, path)
         source = f"{kind}:source:{tag}" if tag else f"{kind}:source"
         copy = ["skopeo", "--insecure-policy", "--tmpdir", partial, "copy", "--quiet"]
         copy += ["--dest-compress-format=gzip", "--dest-compress-level=1"]
@@ -104,15 +107,46 @@ def _share(root: str) -> None:
                     os.rename(spare, path)
 
 
-def _archive_kind(path: str) -> str:
+def _contents(path: str) -> tuple[str, dict[str, str]]:
+    """skopeo's word for the format, and each image's name with the way to ask skopeo for it."""
     import tarfile  # noqa: PLC0415
 
+    if paths.is_directory(path):
+        return "oci", _names(paths.read(f"{path}/index.json"))
     try:
         with tarfile.open(path) as archive:
-            names = {os.path.normpath(name) for name in archive.getnames()}
+            members = {os.path.normpath(each.name): each for each in archive if each.isfile()}
+            index = members.get("manifest.json") or members.get("index.json")
+            file = archive.extractfile(index) if index else None
+            names = _names(file.read(_LARGEST_INDEX)) if file else {}
     except (EOFError, OSError, tarfile.TarError):
         raise SandboxError(f"{path} is not a whole tar archive that this user can read") from None
-    return "docker-archive" if "manifest.json" in names else "oci-archive"
+    return "docker-archive" if "manifest.json" in members else "oci-archive", names
+
+
+def _names(index: bytes) -> dict[str, str]:
+    try:
+        listed = json.loads(index)
+        if isinstance(listed, list):  # docker's.
+            tags = enumerate(image.get("RepoTags") or () for image in listed)
+            return {str(name): f"@{number}" for number, names in tags for name in names}
+        found = (image.get("annotations", {}).get(_OCI_NAME) for image in listed["manifests"])
+        return {name: name for name in found if isinstance(name, str)}
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        return {}  # skopeo says what is wrong with it.
+
+
+def _pick(tag: str, names: dict[str, str], path: str) -> str:
+    """A saved image is named NAME:TAG, and skopeo would take a bare tag for a NAME."""
+    matches = {name: way for name, way in names.items() if name.endswith(f":{tag}")}
+    if tag in names or not matches:
+        return tag
+    if len(set(matches.values())) > 1:
+        raise SandboxError(
+            f"several images in {path} have the tag {tag}: {', '.join(sorted(matches)[:10])}",
+            f"name one in full, as in {path}:{min(matches)}",
+        )
+    return matches.popitem()[1]
 
 
 def _json(path: str) -> Any:
