@@ -12,11 +12,20 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 
 from sandbox_policy.errors import PolicyError, printable
+from sandbox_runner.cli.flags import Parser
+from sandbox_runner.cli.interrupt import die_of_interrupt
+from sandbox_runner.errors import SandboxError
+from sandbox_tools.combinations import refuse_ignored
 
-_GROUPS = {"policy": "check, explain, compare and write policies", "audit": "read audit logs"}
+_GROUPS = {
+    "policy": "check, explain, compare and write policies",
+    "audit": "read audit logs",
+    "workspaces": "see, apply or drop the copies that runs left unapplied",
+}
 # The summaries stand here so that listing the commands imports none of them.
 _COMMANDS = {
     "init": "write a first policy for this project",
@@ -31,6 +40,10 @@ _COMMANDS = {
     "audit show": "list and filter events",
     "audit report": "write one HTML page about a log",
     "audit verify": "check a log's hash chains",
+    "workspaces list": "list the copies that are kept",
+    "workspaces diff": "show what one would change",
+    "workspaces apply": "carry its changes over to your files",
+    "workspaces drop": "delete it, with its changes",
     "kube": "write the Kubernetes manifests for a sealed run",
     "bench": "measure rules, the proxy and start-up beside their peers",
     "completion": "print a shell completion script",
@@ -40,7 +53,7 @@ _COMMANDS = {
 def build_parser(words: Sequence[str] | None = None) -> argparse.ArgumentParser:
     """The parser, with the arguments of the command that `words` start with, or of every one."""
     layout = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser("sandbox-gateway", description=__doc__, formatter_class=layout)
+    parser = Parser("sandbox-gateway", description=__doc__, formatter_class=layout)
     parser.add_argument("--version", action="store_true", help="print the version and exit")
     levels = {"": parser.add_subparsers(metavar="COMMAND")}
     for command, summary in _COMMANDS.items():
@@ -55,6 +68,7 @@ def build_parser(words: Sequence[str] | None = None) -> argparse.ArgumentParser:
             child.description = module.__doc__
             module.add_arguments(child)
             child.set_defaults(run_command=module.run)
+            child.set_defaults(refuse_ignored=partial(refuse_ignored, command, child))
     return parser
 
 
@@ -68,6 +82,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         argcomplete.autocomplete(build_parser(os.environ.get("COMP_LINE", "").split()[1:]))
     parser = build_parser(words)
     args = parser.parse_args(words)
+    if args.version and len(words) > 1:
+        parser.error("--version takes no command")
     if args.version:
         from importlib.metadata import version  # noqa: PLC0415
 
@@ -76,17 +92,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "run_command" not in args:
         parser.print_help(sys.stderr)
         return 2
+    args.refuse_ignored(args)
     try:
         status: int = args.run_command(args)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return die_of_interrupt()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or the flush at exit fails aloud.
         return 128 + signal.SIGPIPE
     except PolicyError as error:
         print(error, file=sys.stderr)
+    except SandboxError as error:
+        print(f"sandbox-gateway: {error}", file=sys.stderr)
     except OSError as error:
         cause = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
         print(f"sandbox-gateway: {printable(cause)}", file=sys.stderr)

@@ -3,23 +3,28 @@
 import argparse
 import gc
 import os
+import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from sandbox_gateway.link.client import LinkError
 from sandbox_policy.builtin import builtin_policy
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.sealed import Policy
 from sandbox_runner.cli.foreground import Foreground
+from sandbox_runner.cli.interrupt import die_of_interrupt
 from sandbox_runner.cli.messages import Console
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host.checklist import report
+from sandbox_runner.run.commands import Whom
 from sandbox_runner.run.launch import Launch
 from sandbox_runner.run.outcome import Outcome, Reason, cannot_start, start_failure
 from sandbox_runner.run.supervisor import Options, Supervisor
-from sandbox_runner.workspace.tree import Tree
+
+if TYPE_CHECKING:
+    from sandbox_runner.workspace.record import Workspace
 
 
 class Invocation:
@@ -27,6 +32,7 @@ class Invocation:
         self._args = args
         self._console = Console()
         self._outcome = Outcome()
+        self._interrupt: Whom | None = None  # Who has yet to feel the user's Ctrl-C.
 
     def run(self, launch: Launch, wait_for_policy: Callable[[], Policy] | None) -> int:
         args, outcome, began = self._args, self._outcome, time.monotonic()
@@ -55,6 +61,8 @@ class Invocation:
             with self._reported(), result:
                 result.write(outcome.as_json().encode())
         self._console.flush()
+        if self._interrupt and outcome.reason == "signalled" and outcome.signal == signal.SIGINT:
+            die_of_interrupt(whole_job=self._interrupt == "group")
         return outcome.exit_code
 
     @contextmanager
@@ -99,6 +107,7 @@ class Invocation:
         argv = [os.fsencode(word).decode(errors="surrogateescape") for word in self._args.command]
         foreground = Foreground(supervisor, self._console)
         answer = foreground.run(argv)
+        self._interrupt = foreground.interrupt()
         if ending := supervisor.monitor.ending:
             self._end(ending.reason, ending.message)
         elif answer is None:
@@ -112,11 +121,16 @@ class Invocation:
         for hint in supervisor.tree.hints() if self._outcome.status else ():
             self._console.note(hint)
 
-    def _review(self, tree: Tree) -> list[str]:
+    def _review(self, workspace: "Workspace") -> list[str]:
         from sandbox_runner.workspace.review import review  # noqa: PLC0415
 
         self._console.flush()
-        return review(tree)
+        try:
+            return review(workspace)
+        except KeyboardInterrupt:
+            self._outcome.end_with(-signal.SIGINT)
+            self._interrupt = self._interrupt or "process"
+            return ["interrupted"]
 
     def _end(self, reason: Reason, message: str) -> None:
         self._outcome.end(reason, message)

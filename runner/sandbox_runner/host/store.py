@@ -7,7 +7,8 @@ import re
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import rundir
 
-LAYERS = "layers-v1"
+LAYERS = "layers-v1"  # Whatever is here goes when its last user does.
+WORKSPACES = "workspaces-v1"  # Whatever is here stays until the user applies or drops it.
 
 
 def directory(*names: str) -> str:
@@ -24,6 +25,14 @@ def directory(*names: str) -> str:
             f"cannot make {path}: {error.strerror}", "set XDG_STATE_HOME to a directory of yours"
         ) from None
     return path
+
+
+def names(kind: str) -> list[str]:
+    """What one of those directories holds. This makes none."""
+    try:
+        return os.listdir(os.path.join(rundir.state_directory(), kind))
+    except OSError:
+        return []
 
 
 def new_layers() -> rundir.Lease:

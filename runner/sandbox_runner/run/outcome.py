@@ -52,6 +52,7 @@ class Outcome:
         self.evidence: str | None = None
         self.audit_log: str | None = None
         self.audit_hash: str | None = None
+        self.workspace: str | None = None
         self.seconds = 0.0
 
     def end(self, reason: Reason, message: str | None = None) -> None:

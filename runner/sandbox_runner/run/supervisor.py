@@ -6,14 +6,14 @@ The methods read in the order that things happen. Once init is up, `monitor` has
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from sandbox_gateway.link import client as links
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import limits, rundir
+from sandbox_runner.host import limits, rundir, store
 from sandbox_runner.host.checklist import report
 from sandbox_runner.host.checklist.targets import targets
 from sandbox_runner.inside.later import Later
@@ -28,6 +28,7 @@ from sandbox_runner.runtimes.interface import Plan
 from sandbox_runner.workspace.tree import Tree
 
 if TYPE_CHECKING:
+    from sandbox_runner.workspace.record import Workspace
     from sandbox_runner.workspace.snapshot import Snapshot
 
 _CHECKLIST_SECONDS = 600  # The probes give up sooner. This is for an init that never answers.
@@ -42,7 +43,7 @@ class Options(NamedTuple):
     # With any of the rest, the command works on a copy.
     throwaway: bool = False
     patch: BinaryIO | None = None
-    review: Callable[[Tree], list[str]] | None = None
+    review: Callable[["Workspace"], list[str]] | None = None
 
 
 class Supervisor:
@@ -86,16 +87,19 @@ class Supervisor:
                 each.close()  # So that they end with the gateway, and clients fail at once.
 
         private = link.private_paths()
-        wants_copy = options.throwaway or options.patch or options.review
+        self._workspace = self._new_workspace()
         self.tree = Tree(
             policy,
             protect=[*filter(None, [audit_log]), *options.protect, *private],
-            copy_on_write=bool(wants_copy) or heal.copy_on_write(policy),
+            copy_on_write=options.throwaway or bool(self._workspace),
             run_dir=self.run.path,
             snapshot=options.base,
+            keep_in=self._workspace.path if self._workspace else "",
         )
         self._owned.callback(self.tree.close)
         self._owned.callback(boundary.destroy)  # Before the tree that it stands on.
+        if policy.filesystem.image and (options.patch or options.review):
+            _check_work_is_on_the_host(self.tree)
 
         with targets(policy, (links.EDGE_ADDRESS, links.PROXY_PORT), private) as chosen:
             attached = cache(link.attached)
@@ -118,6 +122,8 @@ class Supervisor:
     def hand_over(self) -> None:
         """The time limit starts at the first hand-over, and covers every rebuild."""
         report.require(self.results)
+        if self._workspace:
+            self._workspace.begin(self.tree)
         self._deadline = self._deadline or time.monotonic() + self.policy.process.limits.time
         self.monitor.hand_over(self._deadline)
         if self._publisher:
@@ -147,6 +153,12 @@ class Supervisor:
         monitor, tree, outcome = self.monitor, self.tree, self._outcome
         with closing(self):
             monitor.stop()
+            workspace = self._workspace if self._handed_over else None
+            if workspace and self.may_rebuild():
+                workspace.drop()  # As the policy asks. What it changed is in the evidence.
+            elif workspace and monitor.violation:
+                with suppress(OSError):  # A full disk must not keep the rest from being said.
+                    workspace.update(quarantined=True)
             outcome.limits = monitor.caps_hit
             outcome.refused += monitor.refused
             outcome.gateway_lost |= monitor.gateway_lost
@@ -156,20 +168,43 @@ class Supervisor:
             for sentence in (*monitor.caps_hit, *left_behind):
                 self._tell.say(sentence)
             self._keep_log()
-            # What a quarantined sandbox changed is in its evidence.
-            if self._handed_over and not (monitor.violation or self._options.throwaway):
-                for sentence in self._settle_changes(tree):
+            if workspace and not monitor.violation:
+                for sentence in self._settle_changes(workspace):
                     self._tell.say(sentence)
 
     def close(self) -> None:
-        """Free everything. Here, and only here, a live run lets go of its copy."""
+        """Free everything but a copy that has been neither applied nor dropped."""
         self._owned.close()
+
+    def _new_workspace(self) -> "Workspace | None":
+        options = self._options
+        wanted = options.patch or options.review or heal.copy_on_write(self.policy)
+        if options.throwaway or not wanted:
+            return None
+        from sandbox_runner.workspace import kept  # noqa: PLC0415
+
+        def release() -> None:
+            if kept.release(workspace):
+                self._outcome.workspace = workspace.path
+                self._tell.say(
+                    f"the changes that were not applied are {kept.where(workspace.path)}"
+                )
+
+        workspace = kept.create(self.run.id)
+        self._owned.callback(release)
+        return workspace
 
     def _notices(self, weaker: Sequence[str]) -> Iterator[str]:
         yield from (f"weaker on this host: {text}" for text in weaker)
         yield from self.tree.notices
         for host, port in self.policy.network.tunnels:
             yield f"tunnel to {host}:{port}: its traffic is not read"
+        if self.policy.filesystem.image and (self._options.patch or self._options.review):
+            yield "only changes to filesystem.write are collected; those to the image end with it"
+        if store.names(store.WORKSPACES):
+            from sandbox_runner.workspace import kept  # noqa: PLC0415
+
+            yield from kept.notices(self.tree.grants.workdir)
 
     def _keep_log(self) -> None:
         log, monitor = self.log, self.monitor
@@ -183,19 +218,30 @@ class Supervisor:
             self._outcome.audit_log, self._outcome.audit_hash = path, monitor.audit_hash or None
         self._tell.log_closed(path, monitor.audit_hash)
 
-    def _settle_changes(self, tree: Tree) -> Iterator[str]:
+    def _settle_changes(self, workspace: "Workspace") -> Iterator[str]:
         """Give a copy's changes to whoever is to have them, and say what became of them."""
         options = self._options
         if options.patch:
-            from sandbox_runner.workspace.patch import write_patch  # noqa: PLC0415
+            from sandbox_runner.workspace import patch  # noqa: PLC0415
 
-            yield from write_patch(tree, options.patch)
+            settle = patch.write_patch if options.review else patch.turn_into_patch
+            yield from settle(workspace, options.patch)
         if options.review:
-            yield from options.review(tree)
-        elif not options.patch and heal.copy_on_write(self.policy):
+            yield from options.review(workspace)
+        elif not options.patch:
             from sandbox_runner.workspace.apply import apply  # noqa: PLC0415
 
-            yield from apply(tree)
+            yield from apply(workspace)
+
+
+def _check_work_is_on_the_host(tree: Tree) -> None:
+    if tree.cwd != tree.grants.workdir and not tree.grants.covers(tree.cwd):
+        raise SandboxError(
+            f"--patch-out and --review cannot see changes under {tree.cwd}, where the command "
+            "would start: it is part of the image, whose layer ends with the run",
+            "leave the flag out, and have the command save its own patch in a directory of "
+            "filesystem.write, as with `git diff > DIR/out.patch`",
+        )
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What a sandbox works on in place of the host's own files, and how its changes come back.
 
 `tree` lays copies (`layers`), an `image` or a `snapshot` under the confinement of `host.files`.
+A copy that is not to be thrown away has a `record`, and is `kept` until it is applied or dropped.
 `changes` reads a copy afterwards, for `review`, `patch` and `apply`.
 """

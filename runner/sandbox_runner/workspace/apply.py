@@ -4,58 +4,58 @@ import contextlib
 import errno
 import os
 import stat
+from collections.abc import Callable
 
 from sandbox_policy.paths import ancestors, nearest
-from sandbox_runner.host import paths, reserved, store
+from sandbox_runner import linux
+from sandbox_runner.host import paths, reserved
 from sandbox_runner.host.streams import closed
 from sandbox_runner.inside.mounts import open_path
-from sandbox_runner.workspace.changes import Change, changes_of, content
-from sandbox_runner.workspace.tree import Tree
+from sandbox_runner.workspace.changes import SKIPPED, Change, Changes, content
+from sandbox_runner.workspace.record import Workspace
 
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _MOST_LINES = 20
+_CONFLICT = "changed on the host during the run or since"
 
 
-def apply(tree: Tree) -> list[str]:
-    """Apply every change that can be. Return a sentence for each of the rest, which are kept."""
-    steps, skipped = changes_of(tree)
-    # Judged before the first write, which moves the change times of other names for a file.
-    refused = {s.path: "changed on the host during the run" for s in steps if _is_newer(s, tree)}
-    refused |= {s.path: reserved.WHY for s in steps if nearest(s.path, tree.guards.reserved)}
-    lines = [f"{path} was not applied: it is no ordinary file" for path in skipped]
-    failed = []
-    for step in steps:
-        try:
-            if step.path not in refused:
-                _play(step)
-                continue
-        except OSError as error:
-            if step.action == "delete" and error.errno == errno.ENOTEMPTY:
-                continue  # What is left in it has a line of its own.
-            refused[step.path] = f"could not be written ({error.strerror})"
-        failed.append(step)
-    lines += [f"{path} {why}, and was left as it is" for path, why in refused.items()]
-    lines = first_few(lines)
-    if place := keep(failed):
-        lines.append(f"the sandbox's version of each is under {place}")
+def apply(workspace: Workspace) -> list[str]:
+    """Apply every change that can be, with a sentence for each other. If none is left, drop it."""
+    with contextlib.closing(Changes(workspace)) as steps:
+        lines, left = carry(workspace, steps)
+    if not left:
+        workspace.drop()
+        return lines
+    with contextlib.suppress(OSError):  # Then what was applied is merely compared once more.
+        workspace.update(left=left)
     return lines
+
+
+def carry(
+    workspace: Workspace, steps: Changes, wanted: Callable[[str], bool] = bool
+) -> tuple[list[str], list[str]]:
+    """Play the steps whose paths are `wanted`. Return sentences, and the paths that are left."""
+    refused = _refusals(workspace, steps)
+    lines, left = [], []
+    for step in (step for step in steps if wanted(step.path)):
+        if step.action in SKIPPED:
+            lines.append(f"{step.path} was not applied: {SKIPPED[step.action]}")
+        elif why := refused.get(step.path) or _attempt(step, f".sandbox-{workspace.name}"):
+            lines.append(f"{step.path} {why}, and was left as it is")
+        else:
+            continue
+        left += [step.path] * (step.action != "special")  # A socket or a pipe holds no work.
+    # The copy may go only once the disk has what replaces it.
+    for top in workspace.uppers:
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            with closed(open_path(top, os.O_RDONLY | os.O_NONBLOCK)) as fd:
+                linux.call("syncfs", fd)
+    return first_few(lines), left
 
 
 def first_few(lines: list[str]) -> list[str]:
     more = len(lines) - _MOST_LINES
     return [*lines[:_MOST_LINES], f"and {more} more"] if more > 0 else lines
-
-
-def keep(steps: list[Change]) -> str | None:
-    """Save the new content of `steps` where it outlives the run, and say where."""
-    wanted = [step for step in steps if step.source and not stat.S_ISDIR(step.mode)]
-    if not wanted:
-        return None
-    place = store.directory("kept-v1", os.urandom(6).hex())
-    for step in wanted:
-        os.makedirs(os.path.dirname(place + step.path), exist_ok=True)
-        os.link(step.source, place + step.path, follow_symlinks=False)  # Even on a full disk.
-    return place
 
 
 def copy_content(source: str, target: int) -> None:
@@ -77,23 +77,51 @@ def copy_content(source: str, target: int) -> None:
                 position += os.sendfile(target, fd, position, end - position)
 
 
-def _is_newer(step: Change, tree: Tree) -> bool:
-    found = paths.status(step.path)
-    if found is None or (stat.S_ISDIR(found.st_mode) and step.action != "modify"):
-        return False
-    if found.st_ctime_ns >= tree.started:
-        return True
-    # A directory moved into place keeps its files' times. Only a move leaves its mtime behind.
-    for above in ancestors(step.path):
-        status = paths.status(above)
-        if above in tree.uppers or step.path in tree.uppers or status is None:
+def _refusals(workspace: Workspace, steps: Changes) -> dict[str, str]:
+    """Judged before the first write, which moves the times of directories and of hard links."""
+    record, refused = workspace.record, {}
+    never, moved = set(record.reserved), set(record.moved)
+    for step in steps:
+        found = paths.status(step.path)
+        if nearest(step.path, never):
+            refused[step.path] = reserved.WHY
+        elif found is None or (stat.S_ISDIR(found.st_mode) and step.action != "modify"):
+            continue
+        elif found.st_ctime_ns >= record.started:
+            refused[step.path] = _CONFLICT
+        elif step.path in moved or _was_moved_in(step.path, workspace):
+            refused[step.path] = _CONFLICT
+            moved.add(step.path)
+    if len(moved) > len(record.moved):
+        workspace.update(moved=sorted(moved))  # A second apply could no longer tell.
+    return refused
+
+
+def _was_moved_in(path: str, workspace: Workspace) -> bool:
+    """A directory moved into place keeps its files' times. Only a move leaves its mtime behind."""
+    record = workspace.record
+    for above in () if path in record.inodes else ancestors(path):
+        if (status := paths.status(above)) is None:
             break
-        if status.st_ctime_ns >= tree.started and status.st_ctime_ns != status.st_mtime_ns:
+        if above in record.inodes:
+            return status.st_ino != record.inodes[above]
+        if status.st_ctime_ns >= record.started and status.st_ctime_ns != status.st_mtime_ns:
             return True
     return False
 
 
-def _play(step: Change) -> None:
+def _attempt(step: Change, temporary: str) -> str | None:
+    """Play `step`, or say why not."""
+    try:
+        _play(step, temporary)
+    except OSError as error:
+        # What is left in a directory has a line of its own.
+        if not (step.action == "delete" and error.errno == errno.ENOTEMPTY):
+            return f"could not be written ({error.strerror})"
+    return None
+
+
+def _play(step: Change, temporary: str) -> None:
     directory, name = os.path.split(step.path)
     with closed(open_path(directory, os.O_PATH | os.O_DIRECTORY)) as parent:
         if step.action == "delete":
@@ -106,12 +134,13 @@ def _play(step: Change) -> None:
                 # Only the rights of its group and of others are carried over.
                 os.fchmod(fd, os.fstat(fd).st_mode & 0o7700 | step.mode & 0o077)
         else:
-            _replace(step, name, paths.status(step.path) or os.fstat(parent), parent)
+            _replace(step, name, temporary, parent)
 
 
-def _replace(step: Change, name: str, like: os.stat_result, parent: int) -> None:
+def _replace(step: Change, name: str, temporary: str, parent: int) -> None:
     """By rename, so that a full disk or a crash leaves the old file whole."""
-    temporary = f".sandbox-{os.urandom(6).hex()}"
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(temporary, dir_fd=parent)  # Left by an apply that was killed.
     try:
         if stat.S_ISLNK(step.mode):
             os.symlink(os.readlink(step.source), temporary, dir_fd=parent)
@@ -121,7 +150,7 @@ def _replace(step: Change, name: str, like: os.stat_result, parent: int) -> None
                 os.fchmod(fd, step.mode & 0o777)
                 times = os.lstat(step.source)  # So that make sees the same order.
                 os.utime(fd, ns=(times.st_atime_ns, times.st_mtime_ns))
-        _inherit_owner(temporary, like, parent)
+        _inherit_owner(temporary, paths.status(step.path) or os.fstat(parent), parent)
         os.rename(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
     except BaseException:
         with contextlib.suppress(OSError):

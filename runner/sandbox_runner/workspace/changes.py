@@ -1,47 +1,60 @@
 """Read what a run changed from its copy-on-write layers, where it left whatever it chose."""
 
 import contextlib
+import json
 import os
 import stat
+import tempfile
 from collections.abc import Iterator
 from typing import BinaryIO, Literal, NamedTuple
 
 from sandbox_policy.paths import nearest
 from sandbox_runner.host import paths
-from sandbox_runner.host.files import Files
+from sandbox_runner.host.streams import closed
+from sandbox_runner.inside.mounts import open_path
+from sandbox_runner.workspace.record import Workspace
 
 _CHUNK = 1 << 20
+_ORDINARY = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
 class Change(NamedTuple):
     path: str  # On the host.
-    action: Literal["add", "modify", "delete"]
-    mode: int  # Type and permissions: the new ones, or the old ones of what is deleted.
+    action: Literal["add", "modify", "delete", "special", "too deep"]
+    mode: int = 0  # Type and permissions: the new ones, or the old ones of what is deleted.
     source: str = ""  # The new content, in the layer.
 
 
-class Changes(NamedTuple):
+# What no step can carry over.
+SKIPPED = {"special": "it is no ordinary file", "too deep": "its path is too long"}
+
+
+class Changes:
+    """The result of `compare`, to be read many times. If there is much of it, it waits on disk."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_CHUNK, dir=workspace.path)
+        for step in compare(workspace):
+            self._file.write(json.dumps(step).encode() + b"\n")
+
+    def __iter__(self) -> Iterator[Change]:
+        self._file.seek(0)
+        return (Change(*json.loads(line)) for line in self._file)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def compare(workspace: Workspace) -> Iterator[Change]:
     """In an order that can be applied: a directory is emptied before it goes, made before use."""
-
-    steps: list[Change]
-    skipped: list[str]  # Sockets, pipes, and trees too deep to name.
-
-
-def changes_of(tree: Files) -> Changes:
-    """What the run did to its copy of the grants. The sandbox must be frozen or gone."""
-    found = Changes([], [])
-    for top, upper in tree.uppers.items():
-        if not tree.grants.covers(top) or tree.grants.writable(top):
-            _compare(top, upper, found)
-    # A layer that came from a snapshot was written under another policy.
-    grants, hidden = tree.grants, tree.guards.hidden
-    found.steps[:] = [
-        step
-        for step in found.steps
-        if not grants.covers(step.path)
-        or (grants.writable(step.path) and not nearest(step.path, hidden))
-    ]
-    return found
+    grants, record = workspace.grants, workspace.record
+    hidden, left = set(record.hidden), set(record.left)
+    for top, upper in workspace.uppers.items():
+        for step in _compare(top, upper) if not grants.covers(top) or grants.writable(top) else ():
+            # A layer that came from a snapshot was written under another policy.
+            allowed = grants.writable(step.path) and not nearest(step.path, hidden)
+            if (allowed or not grants.covers(step.path)) and (not left or step.path in left):
+                yield step
 
 
 @contextlib.contextmanager
@@ -50,53 +63,70 @@ def content(source: str) -> Iterator[BinaryIO]:
     mode = os.lstat(source).st_mode
     locked = stat.S_ISREG(mode) and not mode & stat.S_IRUSR
     if locked:
-        os.chmod(source, stat.S_IRUSR)
+        _chmod(source, stat.S_IRUSR)
     try:
         with open(paths.open_file(source), "rb") as file:
             yield file
     finally:
         if locked:
-            os.chmod(source, stat.S_IMODE(mode))
+            _chmod(source, stat.S_IMODE(mode))
 
 
-def _compare(top: str, upper: str, found: Changes) -> None:
-    todo = [(top, upper, False)]
+def _chmod(source: str, mode: int) -> None:
+    """Through no link: the processes of a run that was killed take a moment to go."""
+    with closed(open_path(source)) as fd:
+        os.chmod(f"/proc/self/fd/{fd}", mode)
+
+
+def _compare(top: str, upper: str) -> Iterator[Change]:
+    todo = [(top, upper, False, [""])]  # The directories on the way down, with their names to do.
     while todo:
-        path, source, opaque = todo.pop()
+        above, layer, opaque, names = todo[-1]
+        if not names:
+            todo.pop()
+            continue
+        name = names.pop()
+        path, source = above + name, layer + name
         if max(len(os.fsencode(path)), len(os.fsencode(source))) > paths.LONGEST:
-            found.skipped.append(path)
+            yield Change(path, "too deep")
             continue
         new, old = os.lstat(source), paths.status(path)
         kind = stat.S_IFMT(new.st_mode)
         whiteout = kind == stat.S_IFCHR and new.st_rdev == 0
-        if not whiteout and kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
-            found.skipped.append(path)
+        if not whiteout and kind not in _ORDINARY:
+            yield Change(path, "special")
             continue
         if old and (whiteout or stat.S_IFMT(old.st_mode) != kind):
-            found.steps.extend(_deletions(path))
+            yield from _deletions(path)
             old = None
         if whiteout:
             continue
         if old is None:
-            found.steps.append(Change(path, "add", new.st_mode, source))
+            yield Change(path, "add", new.st_mode, source)
         elif not _same(path, old, source, new):
-            found.steps.append(Change(path, "modify", new.st_mode, source))
+            yield Change(path, "modify", new.st_mode, source)
         if kind == stat.S_IFDIR:
             if new.st_mode & 0o500 != 0o500:
-                os.chmod(source, stat.S_IMODE(new.st_mode) | 0o700)
-            names = set(os.listdir(source))
+                _chmod(source, stat.S_IMODE(new.st_mode) | 0o700)
+            names = sorted(os.listdir(source), reverse=True)
             opaque = opaque or _is_opaque(source)
-            for name in sorted(set(os.listdir(path)) - names) if old and opaque else ():
-                found.steps.extend(_deletions(f"{path}/{name}"))
-            todo += [(f"{path}/{n}", f"{source}/{n}", opaque) for n in sorted(names, reverse=True)]
+            for name in sorted(set(os.listdir(path)).difference(names)) if old and opaque else ():
+                yield from _deletions(f"{path}/{name}")
+            todo.append((f"{path}/", f"{source}/", opaque, names))
 
 
-def _deletions(path: str) -> list[Change]:
-    inside = [path]
-    for prefix, _, entries in paths.walk(path, lambda _: None) if paths.is_directory(path) else ():
-        inside += [prefix + entry.name for entry in entries]
-    found = ((each, paths.status(each)) for each in sorted(inside, reverse=True))
-    return [Change(each, "delete", status.st_mode) for each, status in found if status]
+def _deletions(path: str) -> Iterator[Change]:
+    for each in _inside_out(path):
+        if status := paths.status(each):
+            yield Change(each, "delete", status.st_mode)
+
+
+def _inside_out(top: str) -> Iterator[str]:
+    directories = [top]
+    for prefix, _, entries in paths.walk(top, lambda _: None) if paths.is_directory(top) else ():
+        directories += [prefix + e.name for e in entries if e.is_dir(follow_symlinks=False)]
+        yield from (prefix + e.name for e in entries if not e.is_dir(follow_symlinks=False))
+    yield from reversed(directories)
 
 
 def _is_opaque(directory: str) -> bool:

@@ -14,10 +14,11 @@ from sandbox_runner.workspace.snapshot import Snapshot, copy
 class Layers:
     """The writable layers of one sandbox."""
 
-    def __init__(self, uppers: dict[str, str], snapshot: Snapshot | None) -> None:
+    def __init__(self, uppers: dict[str, str], snapshot: Snapshot | None, keep_in: str) -> None:
+        """The copies of host paths go in `keep_in`, or without one, end with the sandbox."""
         if snapshot and not snapshot.leases:
             raise SandboxError("that snapshot is closed", "close it after the last start from it")
-        self.uppers = uppers
+        self.uppers, self._keep_in = uppers, keep_in
         self.shared = [Lease(lease.path) for lease in snapshot.leases] if snapshot else []
         self.seeds: Mapping[str, str] = snapshot.workspace if snapshot else {}
         self._lease: Lease | None = None
@@ -26,7 +27,7 @@ class Layers:
     def overlay(self, step: Mount) -> Mount:
         """Give a planned overlay its layer. A single file is copied instead."""
         source = step.source
-        layer = self.new()
+        layer = self.new(self._keep_in)
         upper = self.uppers[source] = f"{layer}/upper"
         if not paths.is_directory(source):
             copy(self.seeds.get(source, source), upper)
@@ -38,10 +39,12 @@ class Layers:
             os.chmod(upper, stat.S_IMODE(os.stat(source).st_mode) & 0o2777 | 0o700)
         return step._replace(layer=layer)
 
-    def new(self) -> str:
-        self._lease = self._lease or store.new_layers()
+    def new(self, parent: str = "") -> str:
+        if not parent:
+            self._lease = self._lease or store.new_layers()
+            parent = self._lease.path
         self._count += 1
-        layer = f"{self._lease.path}/{self._count}"
+        layer = f"{parent}/{self._count}"
         os.makedirs(f"{layer}/work", 0o700)
         try:
             os.setxattr(layer, "user.sandbox", b"")

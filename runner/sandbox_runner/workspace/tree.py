@@ -28,10 +28,11 @@ class Tree(Files):
         copy_on_write: bool = False,
         run_dir: str,
         snapshot: Snapshot | None = None,
+        keep_in: str = "",
     ) -> None:
         """Plan the root for `policy`. The sandbox never sees the files in `protect`."""
         rundir.sweep_in(os.path.join(rundir.state_directory(), store.LAYERS))
-        self._snapshot = snapshot
+        self._snapshot, self._keep_in = snapshot, keep_in
         self._made: Layers | None = None
         with ExitStack() as undo:
             try:
@@ -49,7 +50,7 @@ class Tree(Files):
         return take(self, self._layers().shared)
 
     def close(self) -> None:
-        """Free everything, and so drop the copy-on-write changes that were not applied."""
+        """Free everything, and so drop every layer that is not in `keep_in`."""
         super().close()
         if self._made:
             self._made.close()
@@ -79,5 +80,5 @@ class Tree(Files):
     def _layers(self) -> Layers:
         from sandbox_runner.workspace.layers import Layers  # noqa: PLC0415
 
-        self._made = self._made or Layers(self.uppers, self._snapshot)
+        self._made = self._made or Layers(self.uppers, self._snapshot, self._keep_in)
         return self._made

@@ -3,6 +3,8 @@ import json
 import pytest
 
 from sandbox_policy.load.loader import load_policy
+from sandbox_runner.cli.arguments import parse
+from sandbox_tools.cli import build_parser, main
 from support.sandbox import SANDBOX_GATEWAY, SANDBOX_RUN
 
 REFUSED = "curl -s https://unlisted.example.com/a >/dev/null"
@@ -16,6 +18,50 @@ def test_a_mistaken_command_line_runs_nothing(user, words):
     done = user.host(SANDBOX_RUN, *words)
     assert done.returncode == 125
     assert "fix: see `sandbox-run --help`" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("--policy a --policy b true", "there is no `extends` or `--ceiling` yet"),
+        *((f"--{flag} a --{flag}=b true", "given twice") for flag in ("gateway", "audit-log")),
+        ("--doctor --policy a", "--policy does nothing"),
+        ("--check-evidence a --result-json b", "--result-json does nothing"),
+        ("--policy a --result-json ./a true", "would write over the file of --policy"),
+        ("--audit-log a --patch-out a true", "would write over the file of --audit-log"),
+    ],
+)
+def test_no_flag_of_a_run_is_ignored(anyone, line, said):
+    done = anyone.host(SANDBOX_RUN, *line.split())
+    assert (done.returncode, said in done.stderr) == (125, True), done.stderr
+    assert not any(anyone.work.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("serve --policy a --policy b", "merge the two files"),
+        ("audit show log --kind dns --kind request", "--kind: given twice"),
+        ("init -o a --output b", "given twice"),
+        ("init --list -p git", "--preset does nothing"),
+        ("policy import a --force", "--force does nothing"),
+        ("approvals list 12", "an ID does nothing"),
+        ("approvals approve 12 --sandbox a", "--sandbox does nothing"),
+        ("bench --only rules --sandboxes 3", "--sandboxes does nothing"),
+        ("--version init", "takes no command"),
+    ],
+)
+def test_no_flag_of_a_tool_is_ignored(line, said, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    assert said in capsys.readouterr().err
+
+
+def test_a_flag_may_be_repeated_where_nothing_is_lost():
+    assert parse(["--policy", "a", "--policy", "a", "true"]).policy == "a"
+    words = ["init", "-p", "git", "-p", "node"]
+    assert build_parser(words).parse_args(words).preset == ["git", "node"]
 
 
 def test_help_has_examples(user):

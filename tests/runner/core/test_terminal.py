@@ -3,6 +3,7 @@ import os
 import re
 import select
 import shlex
+import signal
 import struct
 import termios
 import time
@@ -99,7 +100,44 @@ def test_ctrl_c_ends_a_plain_command(user, screen):
     window = screen(user, SANDBOX_RUN, "sh", "-c", "echo up; exec sleep 600")
     window.expect("up")
     window.type("\x03")
-    assert window.process.wait(60) == 130
+    assert window.process.wait(60) == -signal.SIGINT
+
+
+@pytest.mark.parametrize("shell", ["script", "interactive", "no terminal"])
+def test_one_ctrl_c_stops_a_loop(anyone, screen, shell):
+    loop = f"for i in 1 2; do {RUN} sh -c 'echo $((6 * 7)); exec sleep 600'; done"
+    if shell == "no terminal":
+        job = anyone.popen(["bash", "-c", loop], start_new_session=True)
+        job.stdout.readline()
+        os.killpg(job.pid, signal.SIGINT)
+        assert job.wait(60) == -signal.SIGINT
+    else:
+        words = ["-c", loop] if shell == "script" else ["--norc", "--noediting"]
+        window = screen(anyone, "bash", *words)
+        window.type("" if shell == "script" else f"{loop}\n")
+        window.expect("42\r")
+        wait_for(lambda: not termios.tcgetattr(window.slave)[3] & termios.ICANON, "raw mode")
+        window.type("\x03")
+        if shell == "script":
+            assert window.process.wait(60) == -signal.SIGINT
+        else:
+            window.expect("outer> ")
+            window.type("echo status $?\n")
+            window.expect("status 130")
+    assert not any(anyone.tmp.glob("*/*"))
+
+
+def test_a_command_cannot_interrupt_the_script_that_runs_it(anyone, screen):
+    window = screen(anyone, "bash", "-c", f"{RUN} sh -c 'kill -INT $$'; echo went on $?")
+    window.expect("went on 130")
+
+
+def test_ctrl_c_at_the_question_keeps_the_work_and_stops_a_loop(anyone, screen):
+    window = screen(anyone, "bash", "-c", f"for i in 1 2; do {RUN} --review touch new; done")
+    window.expect(r"\[a/d\]")
+    window.type("\x03")
+    window.expect("kept under")
+    assert window.process.wait(60) == -signal.SIGINT
 
 
 def test_ctrl_z_suspends_the_whole_run_and_fg_resumes_it(anyone, screen):

@@ -55,7 +55,7 @@ def test_applying_gives_what_a_plain_run_would(user):
     assert listing(user.work) == after
     assert os.access(user.work / "tool", os.X_OK)
     assert {path.lstat().st_uid for path in user.work.rglob("*")} == {user.uid}
-    assert not any(user.home.glob(".local/state/sandbox-gateway/layers-v1/*"))
+    assert not any(user.home.glob(".local/state/sandbox-gateway/workspaces-v1/*"))
 
 
 def test_random_edits_apply_as_a_plain_run_would_make_them(user):
@@ -92,7 +92,7 @@ def test_what_the_user_wrote_meanwhile_is_never_lost(user):
         "theirs": b"theirs\n",
     }
     assert "both changed on the host during the run" in said
-    kept = user.home.glob(f".local/state/sandbox-gateway/kept-v1/*{user.work}/both")
+    kept = user.home.glob(".local/state/sandbox-gateway/workspaces-v1/*/*/upper/both")
     assert [path.read_text() for path in kept] == ["theirs\n"]
 
 
@@ -106,7 +106,7 @@ def test_a_single_file_grant_is_copied_too(user):
 def test_no_answer_applies_nothing_and_keeps_the_work(user):
     assert "kept under" in review(user, "echo work > result", "")
     assert listing(user.work) == {}
-    assert any(user.home.glob(f".local/state/sandbox-gateway/kept-v1/*{user.work}/result"))
+    assert any(user.home.glob(".local/state/sandbox-gateway/workspaces-v1/*/*/upper/result"))
 
 
 def test_hostile_changes_stay_text_and_stay_inside(user):
@@ -139,17 +139,6 @@ def test_the_patch_holds_the_changes_but_no_new_workflow(user):
     assert listing(user.work) == before
     git(user, "apply", user.base / "out.patch")
     assert listing(user.work) == after
-
-
-def test_the_layer_of_a_killed_run_is_swept_by_the_next(user):
-    child = start_review(user, "touch x")
-    layers = user.home / ".local/state/sandbox-gateway/layers-v1"
-    assert user.run("true").returncode == 0
-    assert any(layers.iterdir())
-    child.kill()
-    child.communicate()
-    assert user.run("true").returncode == 0
-    assert not any(layers.iterdir())
 
 
 def test_a_rebuild_starts_from_the_first_files_and_the_first_home(user):

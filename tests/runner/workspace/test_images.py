@@ -1,5 +1,6 @@
 """`rootfs` and `image` replace the host's programs."""
 
+import json
 import subprocess
 import sys
 
@@ -43,6 +44,39 @@ def test_an_image_brings_its_settings_and_forgets_each_run(user, form):
     state = user.home / ".local/state/sandbox-gateway"
     assert {path.read_text() for path in state.glob("images-v1/*/rootfs/etc/edition")} == {"one\n"}
     assert not any(state.glob("layers-v1/*"))
+
+
+@pytest.mark.parametrize("form", ["docker-archive", "oci-archive"])
+def test_a_saved_image_is_found_by_its_tag_alone(anyone, form):
+    saved = anyone.base / "saved.tar"
+    target = f"{form}:{saved}:example.com/task:v1"
+    argv = ["skopeo", "--insecure-policy", "copy", f"oci:{make_image(anyone.base)}:v1", target]
+    subprocess.run(argv, check=True, capture_output=True)
+    for tag, status in (("v1", 0), ("example.com/task:v1", 0), ("v2", 125)):
+        done = anyone.run("true", policy=filesystem(read=[], image=f"{saved}:{tag}"))
+        assert done.returncode == status, done.stderr
+
+
+def test_a_tag_that_two_images_have_is_refused(anyone):
+    manifest = [{"RepoTags": ["a:v1"]}, {"RepoTags": None}, {"RepoTags": ["b:v1"]}]
+    lay(anyone.base, {"manifest.json": json.dumps(manifest)})
+    subprocess.run(["tar", "cf", "two.tar", "manifest.json"], cwd=anyone.base, check=True)
+    done = anyone.run("true", policy=filesystem(read=[], image=f"{anyone.base}/two.tar:v1"))
+    assert (done.returncode, "have the tag v1: a:v1, b:v1" in done.stderr) == (125, True)
+
+
+def test_a_patch_of_the_images_own_directory_is_refused_at_the_start(anyone):
+    layout, patch = make_image(anyone.base), anyone.base / "patch"
+    policy = filesystem(read=[], image=f"{layout}:v1")
+    for flags in (["--patch-out", patch], ["--review"]):
+        done = anyone.sh("echo ran; echo x > new", policy=policy, flags=flags)
+        assert (done.returncode, done.stdout) == (125, "")
+        assert "cannot see changes under /app" in done.stderr
+    argv = ["umoci", "config", f"--image={layout}:v1", "--config.workingdir=/"]
+    subprocess.run(argv, check=True)
+    done = anyone.sh("echo x > new", policy=policy, flags=["--patch-out", patch])
+    assert "those to the image end with it" in done.stderr
+    assert "+++ b/new" in patch.read_text()
 
 
 def test_before_linux_6_6_the_images_layer_is_on_disk_and_that_is_said(user):
