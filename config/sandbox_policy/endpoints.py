@@ -42,7 +42,6 @@ FEATURES: dict[Api, set[str]] = {
 # a broad rule from opening the best known by accident.
 _MODEL_HOSTS = {
     "ai-gateway.vercel.sh",
-    "aiplatform.googleapis.com",
     "api-inference.huggingface.co",
     "api.anthropic.com",
     "api.cerebras.ai",
@@ -60,20 +59,30 @@ _MODEL_HOSTS = {
     "api.together.ai",
     "api.together.xyz",
     "api.x.ai",
-    "cloudcode-pa.googleapis.com",
     "gateway.ai.cloudflare.com",
-    "generativelanguage.googleapis.com",
-    "generativelanguage.mtls.googleapis.com",
     "models.github.ai",
     "openrouter.ai",
     "router.huggingface.co",
 }
-_MODEL_SUFFIXES = (
-    ".api.openai.com",
-    ".openai.azure.com",
-    ".services.ai.azure.com",
-    "-aiplatform.googleapis.com",
+# Those with a region or a customer in their name.
+_MODEL_HOST_FAMILIES = (
+    r".*\.(api\.openai\.com|openai\.azure\.com|services\.ai\.azure\.com)",
+    r"(.*-)?(aiplatform|generativelanguage|claude|cloudcode-pa)"
+    r"(\.[a-z0-9-]+\.rep)?(\.mtls)?(\.sandbox)?\.googleapis\.com",
+    r"bedrock-runtime.*\.(amazonaws\.com|api\.aws)",
+    # AWS has other domains for China, Europe and governments, so its region marks the name.
+    r"(.*\.)?(bedrock(-runtime|-mantle|-agent-runtime|-agentcore)?|aws-external-anthropic)(-fips)?"
+    r"\.[a-z]+(-[a-z]+)+-\d+\.(vpce\.)?(amazonaws|api|c2s|sc2s|cloud|csp)\..+",
 )
+
+# Parts of the names of request headers that no policy can pass to a backend.
+_NEVER_PASSES = {
+    "could carry a key": "auth|(?<!^idempotency-)key|token|secret|password|cookie|credential|jwt"
+    "|assertion|bearer",
+    "could pick another account": "organi[sz]ation|(^|-)org(-|$)|project|account|workspace|profile",
+    "could hide the usage in a reply": "exclude|omit|field-?mask|usage|encoding|range$|^prefer$",
+    "could change where the request goes": "override|forwarded|rewrite|-ur[il]$|-host$|-method$",
+}
 
 
 def endpoint(backend: Backend, method: str, path: str) -> str | None:
@@ -88,8 +97,10 @@ def endpoint(backend: Backend, method: str, path: str) -> str | None:
 
 def is_model_host(host: str) -> bool:
     """Whether a canonical `host` is a well-known model provider."""
-    return (
-        host in _MODEL_HOSTS
-        or host.endswith(_MODEL_SUFFIXES)
-        or (host.startswith("bedrock-runtime") and host.endswith((".amazonaws.com", ".api.aws")))
-    )
+    return host in _MODEL_HOSTS or any(re.fullmatch(each, host) for each in _MODEL_HOST_FAMILIES)
+
+
+def never_passes(header: str) -> str | None:
+    """Why a backend is never sent this lower-case header, if so. Some servers read `_` as `-`."""
+    name = header.replace("_", "-")
+    return next((why for why, parts in _NEVER_PASSES.items() if re.search(parts, name)), None)

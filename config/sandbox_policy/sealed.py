@@ -15,6 +15,10 @@ from sandbox_policy.rules import Rule, parse_rule
 SEAL_VERSION = 1
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
+# Fields newer than the first release. Each is left out of the JSON while it has its default, so
+# that a policy which does not use it keeps its digest.
+_NEWER = {"pass_own", "headers"}
+
 Api = Literal["anthropic", "openai", "gemini"]
 Runtime = Literal["namespaces", "gvisor", "microvm"]
 Response = Literal["log", "quarantine", "rebuild"]
@@ -48,6 +52,7 @@ class Credential(NamedTuple):
     scopes: tuple[Rule, ...]  # Each reads `ANY,WS host/path -> allow`.
     header: str = "authorization"
     user: str | None = None  # If set, the secret goes as this user's basic password.
+    pass_own: bool = False  # A credential that the command brings is sent as it is.
 
 
 class Endpoint(NamedTuple):
@@ -111,6 +116,7 @@ class Backend(NamedTuple):
     models: tuple[str, ...] = ()  # Globs.
     allow: tuple[str, ...] = ()  # Provider-side features.
     routes: tuple[Rule, ...] = ()  # Further routes, written `GET /v1/files` from the host's root.
+    headers: tuple[str, ...] = ()  # Further request headers that pass, in lower case.
 
 
 class Budget(NamedTuple):
@@ -182,7 +188,11 @@ def _plain(value: Any) -> Any:
     if type(value) is Rule:
         return str(value)
     if hasattr(value, "_fields"):
-        return {name: _plain(item) for name, item in value._asdict().items()}
+        return {
+            name: _plain(item)
+            for name, item in value._asdict().items()
+            if name not in _NEWER or item != value._field_defaults[name]
+        }
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     return value

@@ -49,7 +49,7 @@ def start(user, backend, program):
         yield start
 
 
-def edits_and_remembers(user, backend, run, first, second):
+def edits_and_remembers(user, backend, run, first, second, removed=()):
     run(*first, "Edit the note about marmots")
     assert (user.work / "note.txt").read_text() == "new\n"
     backend.seen.clear()
@@ -57,6 +57,8 @@ def edits_and_remembers(user, backend, run, first, second):
     assert any(b"about marmots" in seen.body for seen in backend.seen)
     events = [event for event in user.events() if not event.get("probe")]
     assert [e for e in events if e["decision"] == "deny" and not e.get("quiet")] == []
+    altered = {change for event in events for change in event.get("altered", ())}
+    assert altered == {f"removed the header {name}" for name in removed}
     assert not list(user.home.glob(".c[lo]*"))  # The host's own settings are never used.
 
 
@@ -69,4 +71,5 @@ def test_codex_edits_a_file_and_finds_its_history(user, backend, start):
     backend.tool_call = ("exec", f"await tools.apply_patch({json.dumps(PATCH)})")
     user.host("git", "init")
     run = start("codex", "codex", "node")
-    edits_and_remembers(user, backend, run, ["exec"], ["exec", "resume", "--last"])
+    hiding = ["x-codex-exclude", "x-codex-exclude-stream-fields"]
+    edits_and_remembers(user, backend, run, ["exec"], ["exec", "resume", "--last"], hiding)

@@ -21,6 +21,10 @@ def given(*blocks):
     return {"input": [{"role": "user", "content": list(blocks)}]}
 
 
+def updated(**tools):
+    return {"input": [{"type": "configuration_update", "tools": tools}]}
+
+
 def parts(*items):
     return {"contents": [{"parts": list(items)}]}
 
@@ -30,6 +34,7 @@ _ADDED = {
     "type": "tool_addition",
     "tool": {"type": "tool_definition", "definition": {"type": "web_fetch_20260209"}},
 }
+_FUNCTION = {"type": "function", "name": "f", "parameters": SCHEMA}
 _SCREENSHOT = {"type": "computer_screenshot", "image_url": URL}
 
 _EXITS = {
@@ -79,6 +84,14 @@ _EXITS = {
         ("stored-data", {"conversation": "c"}),
         ("stored-data", {"previous_response_id": "resp_of_another"}),
         ("stored-data", given({"type": "input_file", "file_id": "f"})),
+        ("stored-data", {"input": [{"type": "reasoning", "id": "rs_other", "summary": []}]}),
+        ("stored-data", {"input": [{"type": "image_generation_call", "id": "ig", "result": "x"}]}),
+        ("stored-data", {"input": [{"type": "message", "role": "user", "id": "msg_other"}]}),
+        ("stored-data", {"messages": [{"role": "assistant", "audio": {"id": "audio_other"}}]}),
+        ("web-search", updated(add=[{"type": "web_search"}])),
+        ("web-search", updated(replace=[{"definition": {"type": "web_search"}}])),
+        ("mcp", updated(add=[{"reference": {"type": "mcp", "server_label": "m"}}])),
+        ("other-tools", updated(add=[], invented=[])),
         ("other-tools", tool("clock")),
         ("other-tools", {"tools": [{"name": "f", "googleSearch": {}}]}),
         ("other-tools", {"tools": [{"enterpriseWebSearch": {}}]}),
@@ -96,6 +109,8 @@ _EXITS = {
         ("code-execution", {"tools": [{"codeExecution": {}}]}),
         ("file-search", {"tools": [{"fileSearch": {}}]}),
         ("stored-data", {"cachedContent": "cachedContents/c"}),
+        ("url-sources", {"generationOutputConfig": {"outputUriPrefix": "gs://bucket/"}}),
+        ("other-tools", {"generationConfig": {"routingConfig": {"autoMode": {}}}}),
         ("other-tools", {"tools": [{"retrieval": {}}]}),
     ],
 }
@@ -115,6 +130,11 @@ HONEST = [
     ("openai", said({"type": "image_url", "image_url": {"url": INLINE}})),
     ("openai", {"text": {"format": {"schema": SCHEMA}}, "metadata": ARGUMENTS}),
     ("openai", {"input": [{"type": "web_search_call", "id": "w", "action": {"url": URL}}]}),
+    ("openai", updated(add=[_FUNCTION], remove=[{"type": "web_search"}])),
+    ("openai", updated(add=[{"definition": _FUNCTION}, {"reference": _FUNCTION}])),
+    ("openai", updated(replace=[{"definition": _FUNCTION}])),
+    ("openai", {"input": [{"type": "reasoning", "id": "rs_old", "encrypted_content": "x"}]}),
+    ("openai", {"input": [{"type": "message", "id": "msg_made", "content": "hi"}]}),
     ("openai", {"background": False, "store": True}),
     ("gemini", {"tools": [{"functionDeclarations": [{"name": "f", "parameters": SCHEMA}]}]}),
     ("gemini", parts({"functionCall": {"args": ARGUMENTS}})),

@@ -117,6 +117,7 @@ class Credential(Section):
     key: Key | None = Field(None, description="By default, the host variable named by `env`.")
     header: Text = "authorization"
     user: Text | None = Field(None, description="Send the secret as this user's basic password.")
+    pass_own: bool = Field(False, description="Pass on a credential that the command brings.")
 
 
 class NetworkLimits(Section):
@@ -195,6 +196,7 @@ class Backend(Section):
     models: list[Text] = Field(min_length=1, description="Names, in which `*` is any text.")
     allow: list[Text] = Field([], description="Provider-side features, by name.")
     routes: list[Text] = Field([], description="Further routes, such as `GET /v1/files`.")
+    headers: list[Text] = Field([], description="Further request headers that pass, by name.")
 
 
 class Budget(Section):

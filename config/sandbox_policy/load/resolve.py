@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from sandbox_policy import sealed
 from sandbox_policy.canonical import is_loopback, parse_url, split_authority
-from sandbox_policy.endpoints import FEATURES, is_model_host
+from sandbox_policy.endpoints import FEATURES, is_model_host, never_passes
 from sandbox_policy.errors import PolicyError, UrlError
 from sandbox_policy.load import model
 from sandbox_policy.paths import sealed_entry
@@ -28,6 +28,7 @@ _PROVIDER_URLS = {
     "gemini": "https://generativelanguage.googleapis.com",
 }
 _MIN_MEMORY = 16 * sealed.MIB
+_HEADER_NAME = re.compile(r"[a-z0-9_-]+")
 _FRAMING_HEADERS = ("host", "content-length", "transfer-encoding", "connection", "upgrade")
 
 
@@ -186,12 +187,13 @@ def _key(key: model.Key, workdir: str) -> sealed.KeySource:
 
 def _credential(entry: model.Credential, workdir: str) -> sealed.Credential:
     env, header = _at(("env",), _variable, entry.env), entry.header.lower()
-    if not re.fullmatch(r"[a-z0-9_-]+", header) or header in _FRAMING_HEADERS:
+    if not _HEADER_NAME.fullmatch(header) or header in _FRAMING_HEADERS:
         raise PlacedError(
             ("header",), f"{entry.header!r} cannot carry a credential", "name one like X-Api-Key"
         )
     key = _at(("key",), _key, entry.key, workdir) if entry.key else sealed.KeySource(env)
-    return sealed.Credential(env, key, _each(("for",), _scope, entry.for_), header, entry.user)
+    scopes = _each(("for",), _scope, entry.for_)
+    return sealed.Credential(env, key, scopes, header, entry.user, entry.pass_own)
 
 
 def _scope(text: str) -> Rule:
@@ -296,7 +298,19 @@ def _backend(entry: model.Backend, workdir: str) -> sealed.Backend:
         models=_set(entry.models),
         allow=_set(_each(("allow",), feature, entry.allow)),
         routes=_each(("routes",), route, entry.routes),
+        headers=_set(_each(("headers",), _passed_header, entry.headers)),
     )
+
+
+def _passed_header(text: str) -> str:
+    name = text.lower()
+    if not _HEADER_NAME.fullmatch(name):
+        raise PolicyError("this is not a header's name", "write one whole name, like X-Session-Id")
+    if name in _FRAMING_HEADERS:
+        raise PolicyError(f"the gateway writes {text} itself", "remove it")
+    if why := never_passes(name):
+        raise PolicyError(f"{text} cannot pass, since it {why}", "remove it")
+    return name
 
 
 def _check_exits(policy: sealed.Policy) -> None:

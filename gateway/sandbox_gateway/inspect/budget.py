@@ -71,7 +71,9 @@ class MemoryLedger:
         await self._settled.wait()
 
 
-async def reserve(ledger: Ledger, budget: Budget, least: int, most: int, patience: float) -> Answer:
+async def reserve(
+    ledger: Ledger, budget: Budget, least: int, most: int, patience: float, why: str = ""
+) -> Answer:
     """A granted answer, or a Refusal. Running out is a limit reached, so it is no violation."""
     deadline = asyncio.get_running_loop().time() + patience
     while (answer := await ledger.take(budget, least, most)).verdict == "wait":
@@ -88,5 +90,5 @@ async def reserve(ledger: Ledger, budget: Budget, least: int, most: int, patienc
         return answer
     reason = f"this sandbox's budget of {getattr(budget, answer.verdict)} {answer.verdict} is spent"
     if answer.verdict == "tokens":
-        reason += f": {max(answer.tokens, 0)} are left, and this call needs about {least}"
+        reason += f": {max(answer.tokens, 0)} are left, and this call needs about {least}{why}"
     raise Refusal(reason, violation=False, event={"rule": f"inference.budget.{answer.verdict}"})

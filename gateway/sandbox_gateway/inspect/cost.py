@@ -1,13 +1,19 @@
-"""What a call to a backend may cost before it is sent, and how to make it fit what is left."""
+"""What a call to a backend may cost before it is sent, and how to make it fit what is left.
+
+The figures below are what a budget takes on trust. docs/inference.md states each.
+"""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from sandbox_gateway.inspect.document import fields, fold
 
-# No model's reply is longer, so this is reserved for a call that sets no limit of its own.
-LONGEST_REPLY = 128_000
+LONGEST_REPLY = 128_000  # Reserved for a call that sets no limit of its own.
+LONGEST_INPUT = 1_050_000  # A context window, reserved for input whose size cannot be seen.
+LARGEST_IMAGE = 50_000
+TOOL_PROMPT = 10_000  # What a provider adds to the input for one type of tool.
+TOOL_ROUNDS = 10  # How often a provider's own tools call the model again.
 SHORTEST_REPLY = 16  # The lowest limit that the Responses API takes.
 _BYTES_PER_TOKEN = 4
 _TOKENS_PER_IMAGE = 1600
@@ -24,59 +30,108 @@ _COPIES = ("n", "bestof", "candidatecount", "ncmpl")
 _BLOB = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/_-]{8192,}')
 
 
-class Cost:
-    """`likely_input` is an estimate. `most` counts a token for every byte, and the whole reply.
+class Stored(NamedTuple):
+    """What naming one of the sandbox's own replies, or an item of one, brings into a call."""
 
-    `unseen_input` is the estimate that is charged, which the sender must not be able to lower:
-    it discounts only `images`, the sizes of those that the provider will take for images.
+    tokens: int
+    hosted: bool = False  # A conversation keeps the tools that were added to it.
+
+
+@dataclass
+class Load:
+    """What a call costs beyond the text that it carries."""
+
+    images: int = 0
+    image_bytes: int = 0  # Of those that are sent inline.
+    tool_types: set[str] = field(default_factory=set)
+    recalled: int = 0  # Tokens of the sandbox's own replies that it names.
+    named: str = ""  # Where it first names other input, which the provider will load.
+    packed: bool = False  # It carries what may outgrow its bytes, such as a PDF.
+    hosted: bool = False  # The provider runs tools.
+    rounds: int = 0  # Other reasons to run a model again, such as a fallback.
+
+
+class Cost:
+    """`most` is a bound: a token for every byte, all that is named, and the whole reply.
+
+    `least` must be left for the call to be sent at all. `unseen_input` is charged when a server
+    counts nothing. Unlike `likely_input`, it discounts only what will be taken for an image.
     """
 
     def __init__(
-        self,
-        endpoint: str | None,
-        data: bytes,
-        document: dict[str, Any],
-        images: Sequence[int] = (),
+        self, endpoint: str | None, data: bytes, document: dict[str, Any], load: Load | None = None
     ) -> None:
-        self._names = _LIMIT_NAMES.get(endpoint or "", ())
+        self.load = load = load or Load()
+        self._endpoint, self._names = endpoint, _LIMIT_NAMES.get(endpoint or "", ())
         self._section = None
         if endpoint == "generate":
             spelled = (key for key in document if fold(key) == "generationconfig")
             self._section = next(spelled, "generationConfig")
         written = self._settings(document)
         settings = fields(written)
-        self._stated = [name for name in self._names if written.get(name) is not None]
-        if self._stated and _OVERRIDE in written:
-            self._stated.append(_OVERRIDE)
-        limits = [written[name] for name in self._stated]
-        self._copies = max(_count(settings.get(key), 1) for key in _COPIES)
-        self._limit = max((_count(n, LONGEST_REPLY) for n in limits), default=LONGEST_REPLY)
+        self.copies = max(_number(settings.get(key)) or 1 for key in _COPIES)
+        # A server may obey another spelling, or ignore it, so one can only add to the charge.
+        self._stated = any(written.get(name) is not None for name in self._names)
+        values = [written[key] for key in self._limit_keys(written)]
+        self._has_zero = 0 in map(_number, values)  # Any other number might raise it.
+        limits = [self._reply_under(value) for value in values]
+        self.limit = max(limits) if self._stated else max([LONGEST_REPLY, *limits])
         if endpoint == "embed":
-            self._limit = 0
-        thinking = settings.get("thinking")
-        floor = _count(thinking.get("budget_tokens"), 0) if isinstance(thinking, dict) else 0
-        text, blobs = _BLOB.subn(b"", data)
-        self.likely_input = _tokens(len(text), blobs)
-        self.unseen_input = _tokens(len(data) - sum(images), len(images))
-        self.output = self._copies * self._limit
-        self.most = len(data) + self.output
+            self.limit = 0
+
+        text = len(data) - load.image_bytes
+        loaded = LONGEST_INPUT if load.named else min(load.recalled, LONGEST_INPUT)
+        added = loaded + load.images * LARGEST_IMAGE + len(load.tool_types) * TOOL_PROMPT
+        if load.packed or load.hosted:
+            added = LONGEST_INPUT
+        self.input = max(text, min(text + added, LONGEST_INPUT))
+        self.rounds = load.rounds + TOOL_ROUNDS * load.hosted
+        plain, blobs = _BLOB.subn(b"", data)
+        self.likely_input = min(_tokens(len(plain), blobs) + loaded, self.input)
+        self.unseen_input = min(_tokens(text, load.images) + loaded, self.input)
+
         # Anthropic refuses a limit that leaves no room after the thinking.
-        self.least = self.likely_input + self._copies * min(floor + SHORTEST_REPLY, self._limit)
+        thinking = settings.get("thinking")
+        floor = _number(thinking.get("budget_tokens")) if isinstance(thinking, dict) else None
+        shortest = min((floor or 0) + SHORTEST_REPLY, self.limit)
+        self.least = self.likely_input + self.copies * shortest
+
+    @property
+    def output(self) -> int:
+        return self.copies * self.limit
+
+    @property
+    def most(self) -> int:
+        again = self.copies * self.rounds * (self.input + max(self.limit, LONGEST_REPLY))
+        return min(self.input + self.output + again, 1 << 48)  # Its store must not overflow.
 
     def fit(self, granted: int) -> bool:
         """Lower the limit on the reply to what is left. If it changed, `write` must follow."""
-        room = (granted - self.likely_input) // self._copies
-        if room >= self._limit or not self._stated and (room > _SAFE_LIMIT or not self._names):
+        room = (granted - self.likely_input) // self.copies
+        if room >= self.limit or not self._names or self._has_zero:
             return False
-        self._limit, self.output = room, room * self._copies
+        if not self._stated and room > _SAFE_LIMIT and self.copies == 1:
+            return False
+        self.limit = room
         return True
 
     def write(self, document: dict[str, Any]) -> None:
         settings = self._settings(document)
-        for name in self._stated or self._names[:1]:
-            settings[name] = min(self._limit, _count(settings.get(name), self._limit))
+        for key in self._limit_keys(settings):
+            settings[key] = min(self.limit, self._reply_under(settings[key]))
+        if not self._stated:
+            settings[self._names[0]] = self.limit
         if self._section:
             document[self._section] = settings
+
+    def _limit_keys(self, settings: dict[str, Any]) -> list[str]:
+        names = {fold(name) for name in (*self._names, _OVERRIDE)}
+        return [key for key, value in settings.items() if value is not None and fold(key) in names]
+
+    def _reply_under(self, limit: object) -> int:
+        """Anthropic's 0 only fills the cache. Elsewhere, some servers take it for no limit."""
+        number = _number(limit)
+        return 0 if number == 0 and self._endpoint == "messages" else number or LONGEST_REPLY
 
     def _settings(self, document: dict[str, Any]) -> dict[str, Any]:
         section = document.get(self._section) if self._section else document
@@ -87,10 +142,10 @@ def _tokens(size: int, images: int) -> int:
     return size // _BYTES_PER_TOKEN + images * _TOKENS_PER_IMAGE
 
 
-def _count(value: object, otherwise: int) -> int:
+def _number(value: object) -> int | None:
     """Servers take "8" and 8.0 for 8, and -1 for no limit."""
     try:
-        number = int(float(value)) if isinstance(value, int | float | str) else 0
+        number = int(float(value)) if isinstance(value, int | float | str) else -1
     except (ValueError, OverflowError):
-        return otherwise
-    return min(number, 1 << 24) if number > 0 else otherwise
+        return None
+    return min(number, 1 << 24) if number >= 0 else None

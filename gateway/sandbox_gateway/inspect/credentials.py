@@ -2,11 +2,11 @@
 
 import base64
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from urllib.parse import unquote_plus
 
 from sandbox_gateway.http.messages import Request
-from sandbox_gateway.inspect.environment import placeholder
+from sandbox_gateway.inspect.environment import PLACEHOLDER, placeholder
 from sandbox_policy.sealed import Credential
 
 _HEADERS = {b"authorization", b"cookie", b"x-api-key", b"api-key", b"apikey", b"x-goog-api-key"}
@@ -16,19 +16,33 @@ _PARAMETERS = {"access_token", "oauth_token", "private_token", "job_token", "api
 _NO_PASSWORD = (b"", b"x-oauth-basic", b"X")
 
 
-def drop_own(request: Request, credentials: Iterable[Credential]) -> None:
-    """Otherwise the command could send data to an account of its own on the same service."""
+def drop_own(request: Request, credentials: Sequence[Credential]) -> None:
+    """Otherwise the command could send data to an account of its own on the same service.
+
+    If all the credentials in scope, a ceiling's too, have `pass-own`, only placeholders go.
+    """
+    passes = all(credential.pass_own for credential in credentials)
     names = _HEADERS | {credential.header.lower().encode() for credential in credentials}
     # Servers that pass headers as variables read `_` as `-`.
     names = {name.replace(b"_", b"-") for name in names}
-    request.headers[:] = [f for f in request.headers if f[0].replace(b"_", b"-") not in names]
+    request.headers[:] = [
+        (name, value)
+        for name, value in request.headers
+        if name.replace(b"_", b"-") not in names or (passes and is_own(value))
+    ]
     request.query = "&".join(
         pair
         for pair in request.query.split("&")
-        if not _PARAMETERS.intersection(
+        if (passes and is_own(pair.encode()))
+        or not _PARAMETERS.intersection(
             unquote_plus(part.partition("=")[0]).lower() for part in pair.split(";")
         )
     )
+
+
+def is_own(sent: bytes) -> bool:
+    """Whether a value is of the command's own making, and not a placeholder."""
+    return bool(sent) and not any(PLACEHOLDER.encode() in part for part in (sent, *_basic(sent)))
 
 
 def carries(sent: bytes, variable: str) -> bool:

@@ -8,12 +8,14 @@ from typing import Any
 
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.inspect.coding import take_decoder
-from sandbox_gateway.inspect.threads import in_thread
+from sandbox_gateway.inspect.off_loop import in_thread
 from sandbox_gateway.proxy.inspection import Body
 
 _JSON_TYPE = re.compile(rb'application/(?:[\w.-]+\+)?json(?:\s*;\s*charset="?utf-8"?)?', re.I)
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _MAX_VALUES = 500_000  # Three bytes of JSON can take a hundred once parsed.
+# Folding can make a key 18 times as long, and takes time with the square of its length.
+_MAX_KEY, _MAX_NON_ASCII = 256, 1 << 20
 
 
 async def read_plain(request: Request, body: Body, limit: int) -> bytes:
@@ -39,10 +41,18 @@ def require_json_type(request: Request) -> None:
 def parse(data: bytes) -> Any:
     """RFC 8259 and nothing more: UTF-8, no NaN, and no key twice."""
     if _has_too_many(data) and _has_too_many(_STRING.sub(b"", data, 2 * _MAX_VALUES)):
-        reason = f"the body's JSON has over {_MAX_VALUES} values, too many to be checked"
-        raise Refusal(reason, 413, violation=False)
+        raise _too_large(f"over {_MAX_VALUES} values")
+    non_ascii = 0
+
+    def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        nonlocal non_ascii
+        for key, _ in pairs:
+            if not key.isascii() and (non_ascii := non_ascii + len(key)) > _MAX_NON_ASCII:
+                raise _too_large(f"over {_MAX_NON_ASCII} characters in keys that are not ASCII")
+        return _unique(pairs)
+
     try:
-        return json.loads(data.decode(), object_pairs_hook=_unique, parse_constant=_no_constant)
+        return json.loads(data.decode(), object_pairs_hook=build, parse_constant=_no_constant)
     except RecursionError:
         raise Refusal("the body's JSON is nested too deeply to be checked") from None
     except ValueError as error:
@@ -61,12 +71,18 @@ def fields(value: dict[str, Any]) -> dict[str, Any]:
 
 def fold(key: str) -> str:
     """One spelling for a key: Go servers ignore case, and Google's take snake_case or camelCase."""
-    return _fold(key) if len(key) <= 64 else _fold.__wrapped__(key)
+    if len(key) > _MAX_KEY:
+        raise _too_large(f"a key of over {_MAX_KEY} characters")
+    return _fold(key)
 
 
 def quote(text: object) -> str:
     """Text from the sandbox, made fit to stand in a reason."""
     return ascii(text[:80]) if isinstance(text, str) else f"a JSON {type(text).__name__}"
+
+
+def _too_large(what: str) -> Refusal:
+    return Refusal(f"the body's JSON has {what}, too much to be checked", 413, violation=False)
 
 
 def _has_too_many(data: bytes) -> bool:

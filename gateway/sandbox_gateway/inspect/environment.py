@@ -7,11 +7,12 @@ _VARIABLES: dict[Api, tuple[str, str]] = {
     "openai": ("OPENAI_BASE_URL", "OPENAI_API_KEY"),
     "gemini": ("GOOGLE_GEMINI_BASE_URL", "GEMINI_API_KEY"),
 }
+PLACEHOLDER = "sandbox-placeholder-"
 
 
 def placeholder(variable: str) -> str:
     """Not a secret. It stays the same between runs, so a client may save it."""
-    return f"sandbox-placeholder-{variable}"
+    return PLACEHOLDER + variable
 
 
 def sandbox_env(policy: Policy) -> dict[str, str]:

@@ -6,10 +6,11 @@ such as tool schemas and arguments, where `url` and `model` are ordinary names. 
 """
 
 import re
-from collections.abc import Container
+from collections.abc import Mapping
 from typing import Any
 
 from sandbox_gateway.http.messages import Refusal
+from sandbox_gateway.inspect.cost import LONGEST_INPUT, TOOL_PROMPT, Load, Stored
 from sandbox_gateway.inspect.document import fields, quote
 from sandbox_policy.sealed import Api
 
@@ -111,8 +112,23 @@ _KEYS: dict[Api, dict[str, str]] = {
         "previousinteractionid": "stored-data",
         "agent": "other-tools",
         "environment": "other-tools",
+        "automode": "other-tools",  # With these two, the provider picks the model.
+        "modelselectionconfig": "other-tools",
+        "prompttemplatename": "stored-data",
+        "responsetemplatename": "stored-data",
     },
 }
+
+_LOADING = ("stored-data", "url-sources")  # These make the provider load input.
+_INERT = ("background", "region")  # Any other feature runs a model again.
+# Tokens that stand for an earlier turn. Only whoever had that turn holds one.
+_RESUMING = {("resumption", "token"), ("", "continuationtoken")}
+_RESUMING.add(("generationconfig", "continuationtoken"))
+_IMAGE_TYPES = ("image", "image_url", "input_image", "computer_screenshot")
+# Items that the provider loads by their id, whatever else they carry.
+_LOADED_BY_ID = {"item_reference", "reasoning", "compaction", "image_generation_call"}
+_LOADED_BY_ID |= {"file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools"}
+_LOADED_BY_ID.add("mcp_approval_request")
 
 # With these, a router or compatible server takes its key, account or upstream from the body.
 _REROUTING = frozenset(
@@ -121,20 +137,24 @@ _REROUTING = frozenset(
 )
 _SEARCHING_MODEL = re.compile(r"-search(-|$)|:online", re.I)
 _GEMINI_FILE = re.compile(r"https://generativelanguage\.googleapis\.com/v1\w*/files/[a-z0-9-]+")
+_TOOL_UPDATE = {"add", "remove", "replace"}
 _MAX_DEPTH = 64
 
 
 class Findings:
     """`models` that the document names, and for each of its `features`, where it was first seen.
 
-    `own` has the ids of this sandbox's earlier replies, which it may refer to freely.
+    `load` is what it costs beyond its text. `own` has the ids of this sandbox's earlier replies,
+    which it may refer to freely.
     """
 
-    def __init__(self, api: Api, document: dict[str, Any], own: Container[str] = ()) -> None:
+    def __init__(
+        self, api: Api, document: dict[str, Any], own: Mapping[str, Stored] | None = None
+    ) -> None:
         self.models: list[object] = []
         self.features: dict[str, str] = {}
-        self.images: list[int] = []  # The size of each that is sent inline.
-        self._api, self._own = api, own
+        self.load = Load()
+        self._api, self._own = api, own or {}
         top = fields(document)
         if rerouting := sorted(key for key in _REROUTING & top.keys() if top[key] is not None):
             raise Refusal(
@@ -146,10 +166,16 @@ class Findings:
     def _top(self, top: dict[str, Any]) -> None:
         for key in ("models", "fallbacks", "contextwindowfallbacks"):
             for entry in _items(top.get(key)):
+                self.load.rounds += 1
                 if key == "fallbacks" and entry == "default" and self._api == "anthropic":
                     self._need("fallbacks", "fallbacks: default")
                 elif not isinstance(entry, dict) or "model" not in fields(entry):
                     self.models.append(entry)
+        # A summary is written by a call of its own, and a wrong prediction is charged as output.
+        managed = _items(top.get("contextmanagement"))
+        edits = managed + [edit for each in managed for edit in _items(_member(each, "edits"))]
+        compacts = any(str(_member(edit, "type")).startswith("compact") for edit in edits)
+        self.load.rounds += compacts + bool(top.get("compaction")) + bool(top.get("prediction"))
         if self._api != "openai":
             return
         if top.get("background") not in (None, False):
@@ -162,77 +188,133 @@ class Findings:
         self._refer(top.get("previousresponseid"), "previous_response_id")
         for item in _items(top.get("input")):
             if isinstance(item, dict):
-                entry = fields(item)
-                if entry.get("type") in (None, "item_reference") and "role" not in entry:
-                    self._refer(entry.get("id"), "item_reference")
+                self._item(fields(item))
+
+    def _item(self, item: dict[str, Any]) -> None:
+        """Clients give ids to items of their own making too, so an id alone proves nothing."""
+        kind = str(item.get("type") or ("message" if "role" in item else "item_reference"))
+        if kind in ("reasoning", "compaction") and item.get("encryptedcontent"):
+            return
+        carried = {key for key, value in item.items() if value is not None}
+        is_bare = carried <= {"id", "type", "status", "role"} and kind != "compaction_trigger"
+        if kind in _LOADED_BY_ID or is_bare:
+            self._refer(item.get("id"), f"an item of type {quote(kind)}")
+        elif kind == "web_search_call":  # A resumed session has these, and not their results.
+            self.load.packed = True
 
     def _refer(self, stored_id: object, where: str) -> None:
-        if stored_id is not None and not (isinstance(stored_id, str) and stored_id in self._own):
+        if isinstance(stored_id, str) and (stored := self._own.get(stored_id)):
+            self.load.recalled += stored.tokens
+            self.load.hosted |= stored.hosted
+        elif stored_id is not None:
             self._need("stored-data", f"{where} from outside this sandbox")
 
-    def _need(self, feature: str, where: str) -> None:
-        if feature:
-            self.features.setdefault(feature, where)
+    def _need(self, feature: str, where: str, is_image: bool = False) -> None:
+        if not feature:
+            return
+        self.features.setdefault(feature, where)
+        if feature in _LOADING and is_image:
+            self.load.images += 1
+        elif feature in _LOADING:
+            self.load.named = self.load.named or where
+            self.load.hosted |= feature == "stored-data"  # It can bring tools.
+        elif feature not in _INERT:
+            self.load.hosted = True
 
-    def _value(self, value: Any, key: str, depth: int) -> None:
+    def _value(self, value: Any, key: str, depth: int, is_image: bool = False) -> None:
         if depth > _MAX_DEPTH:
             raise Refusal("the body's JSON is nested too deeply to be checked")
         if isinstance(value, dict):
             entry = fields(value)
+            if key == "tools" and self._api == "openai" and entry.keys() <= _TOOL_UPDATE:
+                self._update(entry, depth)
+                return
             if key in ("tools", "definition"):
                 self._tool(entry)
-            self._object(entry, key, depth)
+            self._object(entry, key, depth, is_image)
         elif isinstance(value, list):
             for item in value:
                 self._value(item, key, depth + 1)
         elif isinstance(value, str):
-            if key.endswith(("url", "uri", "urls", "uris")):
-                self._url(value, key)
+            if key.endswith(("url", "uri", "urls", "uris", "uriprefix")):
+                self._url(value, key, is_image)
             elif key == "tools":
                 self._need("other-tools", f"tool {quote(value)}")
 
-    def _object(self, entry: dict[str, Any], parent: str, depth: int) -> None:
+    def _update(self, update: dict[str, Any], depth: int) -> None:
+        """The `tools` of a `configuration_update`: each is a tool, or an entry that wraps one."""
+        self._value(update.get("remove"), "remove", depth + 1)
+        for entry in _items(update.get("add")) + _items(update.get("replace")):
+            wraps = isinstance(entry, dict) and fields(entry).keys() <= {"definition", "reference"}
+            for tool in entry.values() if wraps else [entry]:
+                self._value(tool, "tools", depth + 1)
+
+    def _object(
+        self, entry: dict[str, Any], parent: str, depth: int, is_image: bool = False
+    ) -> None:
         kind = entry.get("type")
         # As a `source` or an `image_url`, an object is fetched whatever type it claims.
         is_block = parent in ("content", "input") and isinstance(kind, str)
         records = _RECORDS[self._api].get(str(kind), ()) if is_block else ()
         skipped, keys = _CALLERS_DATA[self._api], _KEYS[self._api]
-        media, data = entry.get("mediatype") or entry.get("mimetype"), entry.get("data")
-        if isinstance(media, str) and media.startswith("image/") and isinstance(data, str):
-            if ":" not in data:  # A URL is counted where it is checked.
-                self.images.append(len(data))
+        is_image |= parent in ("content", "output") and kind in _IMAGE_TYPES
+        self._inline(entry, parent)
         for key, value in entry.items():
             if value is None or key in skipped or key in records:
                 continue
-            if key == "model":
+            names_image = is_image and key in ("source", "imageurl", "url", "fileid")
+            if key in ("model", "modelname"):
                 self.models.append(value)
                 if isinstance(value, str) and _SEARCHING_MODEL.search(value):
                     self._need("web-search", f"model {quote(value)}")
             elif key in keys and value != []:
-                self._need(keys[key], key)
+                self._need(keys[key], key, names_image)
                 if key == "mcpservers":
                     continue  # Their URLs are the feature itself.
             elif key in ("data", "filedata", "image") and self._api == "openai":
                 # Compatible servers take a URL wherever they take base64, which has no colon.
                 if isinstance(value, str) and ":" in value[:2048]:
                     self._url(value, key)
-            self._value(value, key, depth + 1)
+            elif key == "id" and parent in ("audio", "voice"):
+                self._refer(value, parent)
+            elif (parent, key) in _RESUMING:
+                self.load.packed = True
+            elif (parent, key, value) == ("reasoning", "mode", "pro"):  # Several runs in one.
+                self.load.hosted = True
+            self._value(value, key, depth + 1, names_image)
 
-    def _url(self, url: str, key: str) -> None:
+    def _inline(self, entry: dict[str, Any], parent: str) -> None:
+        media, data = entry.get("mediatype") or entry.get("mimetype"), entry.get("data")
+        family = media.partition("/")[0] if isinstance(media, str) else None
+        if family == "image" and isinstance(data, str):
+            if ":" not in data:  # A URL is counted where it is checked.
+                self.load.images += 1
+                self.load.image_bytes += len(data)
+        elif data and family != "text" and (family or parent in ("inlinedata", "inputaudio")):
+            self.load.packed = True
+        self.load.packed |= isinstance(entry.get("filedata"), str)
+
+    def _url(self, url: str, key: str, is_image: bool = False) -> None:
         if self._api == "gemini" and _GEMINI_FILE.fullmatch(url):
             self._need("stored-data", "an uploaded file")
         elif url.startswith("data:image/"):
-            self.images.append(len(url))
-        elif not url.startswith("data:"):
-            self._need("url-sources", f"a URL in {quote(key)}")
+            self.load.images += 1
+            self.load.image_bytes += len(url)
+        elif url.startswith("data:"):
+            self.load.packed = True
+        else:
+            self._need("url-sources", f"a URL in {quote(key)}", is_image)
 
     def _tool(self, tool: dict[str, Any]) -> None:
         if self._api == "gemini":
             for key, value in tool.items():
                 if value is not None:
+                    self.load.tool_types.add(key if key in _GEMINI_TOOLS else "")
                     self._need(_GEMINI_TOOLS.get(key, "other-tools"), f"tool {quote(key)}")
             return
         kind = tool.get("type")
+        if len(self.load.tool_types) * TOOL_PROMPT < LONGEST_INPUT:
+            self.load.tool_types.add(quote(kind))
         # Routers pass Gemini's tools, which have no type, through the other APIs.
         hosted = [key for key in tool if _GEMINI_TOOLS.get(key)]
         if hosted or (kind is None and not {"name", "function"} & tool.keys()):
@@ -254,6 +336,10 @@ def _runs_at_client(kind: object, tool: dict[str, Any]) -> bool:
         place = tool.get("environment")
         return place is None or isinstance(place, dict) and fields(place).get("type") == "local"
     return kind in ("tool_search", "video_read") and tool.get("execution") == "client"
+
+
+def _member(value: Any, key: str) -> Any:
+    return fields(value).get(key) if isinstance(value, dict) else None
 
 
 def _items(value: Any) -> list[Any]:

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.inspect.document import quote
+from sandbox_gateway.inspect.off_loop import by_size
 from sandbox_gateway.proxy.inspection import Body
 from sandbox_policy.rules import Rule
 
@@ -18,6 +19,8 @@ _SHALLOW = re.compile(rb"shallow %s" % _OBJECT)
 # Beyond git-check-ref-format(1), `%` starts the options of a Gerrit push.
 _BAD_NAME = re.compile(r"\.\.|//|/\.|@\{|[\\~^:?*\[%]")
 _MAX_COMMANDS = 10_000
+# The ones that matter here. Each is found as the start of a longer word too, such as `-v2`.
+_CAPABILITIES = (b"push-options", b"report-status", b"side-band-64k")
 
 
 async def check(rule: Rule, request: Request, body: Body, limit: int) -> None:
@@ -31,6 +34,10 @@ async def check(rule: Rule, request: Request, body: Body, limit: int) -> None:
     if request.header(b"content-encoding"):
         raise Refusal("a compressed push cannot be checked against refs=")
     refs, capabilities = await _commands(body)
+    await by_size(sum(map(len, refs)), _check_refs, rule, refs, capabilities)
+
+
+def _check_refs(rule: Rule, refs: list[bytes], capabilities: set[bytes]) -> None:
     if b"push-options" in capabilities:  # A forge can be told to merge the branch that way.
         raise _rejection(refs, capabilities, "push options are not open under refs=")
     patterns = [ref if ref.startswith("refs/") else f"refs/heads/{ref}" for ref in rule.refs]
@@ -41,9 +48,9 @@ async def check(rule: Rule, request: Request, body: Body, limit: int) -> None:
             raise _rejection(refs, capabilities, reason)
 
 
-async def _commands(body: Body) -> tuple[list[bytes], list[bytes]]:
+async def _commands(body: Body) -> tuple[list[bytes], set[bytes]]:
     refs: list[bytes] = []
-    capabilities: list[bytes] = []
+    capabilities: set[bytes] = set()
     buffer = bytearray()
 
     async def take(size: int) -> bytes:
@@ -61,7 +68,7 @@ async def _commands(body: Body) -> tuple[list[bytes], list[bytes]]:
         if not re.fullmatch(rb"[0-9a-f]{4}", size) or int(size, 16) <= 4:
             raise Refusal("the body is not a git push")
         line, _nul, offered = (await take(int(size, 16) - 4)).removesuffix(b"\n").partition(b"\0")
-        capabilities += [word.partition(b"=")[0] for word in offered.split()]
+        capabilities.update(word for word in _CAPABILITIES if word in offered)
         if command := _COMMAND.fullmatch(line):
             refs.append(command[1])
         elif not _SHALLOW.fullmatch(line):
@@ -69,9 +76,9 @@ async def _commands(body: Body) -> tuple[list[bytes], list[bytes]]:
     raise Refusal(f"the push names over {_MAX_COMMANDS} refs")
 
 
-def _rejection(refs: list[bytes], capabilities: list[bytes], reason: str) -> Refusal:
+def _rejection(refs: list[bytes], capabilities: set[bytes], reason: str) -> Refusal:
     """git hides the body of a 403, but prints a status report beside each ref."""
-    if not {b"report-status", b"report-status-v2"}.intersection(capabilities):
+    if b"report-status" not in capabilities:
         return Refusal(reason)
     note = f"sandbox-gateway: {reason}".encode()
     lines = [b"unpack ok\n", *(b"ng %s %s\n" % (ref, note) for ref in refs)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sandbox_gateway.http.messages import Headers, Refusal, Request
-from sandbox_gateway.inspect import credentials, threads
+from sandbox_gateway.inspect import credentials, off_loop
 from sandbox_gateway.inspect.coding import Decoder, take_decoder
 from sandbox_gateway.inspect.inference import Call
 from sandbox_gateway.inspect.scrub import Scrubber, patterns_for
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 # Given the request, the decision that asks and the whole body. Returns, or raises Refusal.
 Ask = Callable[[Request, "Decision", bytes], Awaitable[None]]
 
+_REWRITTEN = (b"accept-encoding", b"content-encoding", b"content-type")  # On every call.
+_MAX_REMOVALS = 32
+
 
 @dataclass(eq=False, repr=False)
 class Inspected(Inspection):
@@ -41,12 +44,13 @@ class Inspected(Inspection):
 
     def __post_init__(self) -> None:
         self._used: list[Key] = []
+        self._altered: list[str] = []
         self._sent = self._head_only = False
         self._decoder: Decoder | None = None
         self._scrubber: Scrubber | None = None
 
     async def admit(self, request: Request, body: Body) -> None:
-        threads.thread.set(self._thread)
+        off_loop.thread.set(self._thread)
         try:
             await self._admit(request, body)
         except Refusal as refusal:
@@ -57,9 +61,11 @@ class Inspected(Inspection):
     async def _admit(self, request: Request, body: Body) -> None:
         for rule in filter(None, (decision.rule for decision in self._decisions)):
             await self._check_option(rule, request, body)
+        headers, query = list(request.headers), request.query
         chosen = self._choose_credentials(request) if self._in_scope else []
         if self._call:
             await self._call.check(request, body)
+        self._altered = _removals(headers, query, request)
         if asking := [decision for decision in self._decisions if decision.action == "ask"]:
             if self._ask is None:
                 raise Refusal("its rule needs an approval, and nobody can be asked here")
@@ -101,7 +107,8 @@ class Inspected(Inspection):
             if key and (credential.header not in chosen or credentials.carries(sent, wanted.env)):
                 chosen[credential.header] = credential, key, sent
         credentials.drop_own(request, [item for entry in self._in_scope for item in entry[:2]])
-        return list(chosen.values())
+        # A header that is still there holds the command's own, under `pass-own`.
+        return [entry for name, entry in chosen.items() if request.header(name.encode()) is None]
 
     async def _secret(self, request: Request, key: Key) -> bytes:
         if request.scheme != "https" and not is_loopback(request.host):
@@ -135,21 +142,22 @@ class Inspected(Inspection):
         if (self._call or secrets) and not self._head_only and status not in (101, 204, 304):
             self._decoder = take_decoder(headers, self._limit, self._unreadable)
         self.changes_length = self._decoder is not None
+        self.changes_length |= self._call is not None and self._call.hides_usage
 
     def reply_data(self, data: bytes) -> bytes:
         data = self._decoder.feed(data) if self._decoder else data
         if self._call:
-            self._call.reply_data(data)
+            data = self._call.reply_data(data)
         return self._scrubber.feed(data) if self._scrubber else data
 
     def reply_end(self, trailers: Headers) -> bytes:
         if self._decoder:
             self._decoder.end()
-        if self._call:
-            self._call.reply_end()
-        if self._scrubber:
-            self._scrubber.patterns.mask_headers(trailers)
-        return self._scrubber.end() if self._scrubber else b""
+        rest = self._call.reply_end() if self._call else b""
+        if not self._scrubber:
+            return rest
+        self._scrubber.patterns.mask_headers(trailers)
+        return self._scrubber.feed(rest) + self._scrubber.end()
 
     def server_message(self, message: bytes) -> bytes:
         return self._scrubber.patterns.mask(message) if self._scrubber else message
@@ -158,9 +166,29 @@ class Inspected(Inspection):
         event = self._call.close(self._sent) if self._call else {}
         if self._used:
             event["key_added"] = True
+        if self._sent and (altered := self._altered + (self._call.altered if self._call else [])):
+            event["altered"] = altered
+            if self._in_scope:
+                event["hint"] = "pass-own: true"
         return event
 
     def _unreadable(self, fault: str) -> Refusal:
         reason = f"the upstream's reply {fault}, so it cannot be checked"
         event: Event = {"domain": "inference"} if self._call else {}
         return Refusal(reason, 502, violation=False, event=event)
+
+
+def _removals(headers: Headers, query: str, request: Request) -> list[str]:
+    """What the request had and has lost, by name: a value may be a secret."""
+    kept, pairs = set(request.headers), set(request.query.split("&"))
+    lost = [
+        f"header {name.decode('latin-1')}"
+        for name, value in headers
+        if (name, value) not in kept and name not in _REWRITTEN and credentials.is_own(value)
+    ]
+    lost += [
+        f"parameter {pair.partition('=')[0] if '=' in pair else 'with no name'}"
+        for pair in query.split("&")
+        if pair not in pairs and credentials.is_own(pair.encode())
+    ]
+    return [f"removed the {name[:80]}" for name in dict.fromkeys(lost)][:_MAX_REMOVALS]

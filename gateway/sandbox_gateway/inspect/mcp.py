@@ -7,15 +7,18 @@ from typing import Any
 
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.inspect.document import fields, parse, quote, read_plain, require_json_type
-from sandbox_gateway.inspect.threads import SMALL, in_thread
+from sandbox_gateway.inspect.off_loop import by_size
 from sandbox_gateway.proxy.inspection import Body
 from sandbox_policy.rules import Rule
 
 # What a session needs besides its calls. Reading a resource or a prompt is not a listed tool.
 _HOUSEKEEPING = re.compile(
     r"initialize|ping|server/discover|logging/setLevel|subscriptions/listen|notifications/[\w/]+"
-    r"|(tools|prompts|resources|resources/templates)/list|tasks/(get|list|result|cancel)"
+    r"|(tools|prompts|resources|resources/templates)/list|tasks/(get|list|result|update|cancel)"
 )
+# JSON-RPC and MCP keep -32768 to -32000 for themselves, and SDKs read -32001 as a timeout.
+_REFUSED = -31403
+_Routing = dict[bytes, bytes | None]
 
 
 async def check(rule: Rule, request: Request, body: Body, limit: int) -> None:
@@ -23,20 +26,21 @@ async def check(rule: Rule, request: Request, body: Body, limit: int) -> None:
     if not data and request.method in ("GET", "HEAD", "DELETE"):  # Listens, or ends the session.
         return
     require_json_type(request)
-    await in_thread(_check_body, rule, request, data, quick=len(data) <= SMALL)
+    routing = {name: request.header(name) for name in (b"mcp-method", b"mcp-name")}
+    await by_size(len(data), _check_body, rule, routing, data)
 
 
-def _check_body(rule: Rule, request: Request, data: bytes) -> None:
+def _check_body(rule: Rule, routing: _Routing, data: bytes) -> None:
     document = parse(data)
     for message in document if isinstance(document, list) else [document]:
         if not isinstance(message, dict):
             raise Refusal("the body is not a JSON-RPC message")
-        _check_message(rule, request, fields(message))
+        _check_message(rule, routing, fields(message))
 
 
-def _check_message(rule: Rule, request: Request, message: dict[str, Any]) -> None:
+def _check_message(rule: Rule, routing: _Routing, message: dict[str, Any]) -> None:
     method = message.get("method")
-    _agree(request, b"mcp-method", method)
+    _agree(routing, b"mcp-method", method)
     if "method" not in message and ("result" in message or "error" in message):
         return  # An answer to the server's own request.
     if method != "tools/call":
@@ -45,7 +49,7 @@ def _check_message(rule: Rule, request: Request, message: dict[str, Any]) -> Non
         return
     params = message.get("params")
     name = fields(params).get("name") if isinstance(params, dict) else None
-    _agree(request, b"mcp-name", name)
+    _agree(routing, b"mcp-name", name)
     if not isinstance(name, str) or not re.fullmatch(r"[\w./:-]+", name, re.ASCII) or ".." in name:
         raise _refusal(message, f"{quote(name)} is not the name of an MCP tool")
     if not any(fnmatchcase(name, pattern) for pattern in rule.tools):
@@ -53,15 +57,15 @@ def _check_message(rule: Rule, request: Request, message: dict[str, Any]) -> Non
         raise _refusal(message, f"the MCP tool {quote(name)} is not in tools={allowed}")
 
 
-def _agree(request: Request, header: bytes, value: object) -> None:
+def _agree(routing: _Routing, header: bytes, value: object) -> None:
     """A server may route by these headers and never compare them with the body."""
-    sent = request.header(header)
+    sent = routing[header]
     if sent is not None and sent.decode("latin-1") != value:
         raise Refusal(f"the {header.decode()} header differs from the body")
 
 
 def _refusal(message: dict[str, Any], reason: str) -> Refusal:
     call = message.get("id")
-    error = {"code": -32001, "message": f"sandbox-gateway: {reason}. Retrying cannot help."}
+    error = {"code": _REFUSED, "message": f"sandbox-gateway: {reason}. Retrying cannot help."}
     reply = {"jsonrpc": "2.0", "id": call if isinstance(call, int | str) else None, "error": error}
     return Refusal(reason, body=json.dumps(reply).encode())

@@ -6,55 +6,85 @@ from typing import Any
 from sandbox_policy.sealed import Api
 
 _ANTHROPIC_INPUT = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+# A reply is parsed on the loop, so of a larger object or event only the end is read.
+_MAX_BYTES, _MAX_VALUES, _END = 8 << 20, 100_000, 16 << 10
+_MODELS_OWN = ("reasoning", "function_call", "custom_tool_call")
 
 
 class Meter:
     """Follows one reply: server-sent events, a JSON object, or a JSON array of chunks.
 
-    `tokens` is the provider's latest total, and `final` says that no later one is due. `ids`
-    names what an OpenAI backend stored. A reply past `limit` is passed on but not read.
+    `tokens` is the provider's latest total, `output` the part of it that the model wrote, and
+    `final` says that no later one is due. `ids` has what an OpenAI backend stored, each with
+    whether it is output alone. With `hide`, a chat's chunk of usage is taken out of the stream.
     """
 
-    def __init__(self, api: Api, limit: int) -> None:
+    def __init__(self, api: Api, limit: int, hide: bool = False) -> None:
         self.tokens: int | None = None
-        self.final = self.ended = False
-        self.size = 0
-        self.ids: list[str] = []
-        self._api, self._limit = api, limit
+        self.final = self.ended = self.failed = self.unfinished = False
+        self.size = self.output = 0
+        self.ids: list[tuple[str, bool]] = []
+        self._api, self._limit, self._hide = api, min(limit, _MAX_BYTES), hide
         self._pending = bytearray()
         self._is_stream: bool | None = None
+        self._cut = self._hiding = False
         self._anthropic: dict[str, Any] = {}
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes) -> bytes:
+        """Returns what to pass on now."""
         self.size += len(data)
-        if self._is_stream is None and (start := data.lstrip()[:1]):
+        if self._is_stream is None:
+            if not (start := data.lstrip()[:1]):
+                return data
             self._is_stream = start not in b"{["  # Compatible servers mislabel their replies.
         self._pending += data
+        passed = []
         if self._is_stream and b"\n" in data:
             *lines, self._pending = self._pending.split(b"\n")
-            for line in lines:
-                self._line(line)
+            passed = [line + b"\n" for line in lines if self._line(line)]
         if len(self._pending) > self._limit:
-            self._pending.clear()
+            passed.append(self._pending[:-_END])
+            del self._pending[:-_END]
+            self._cut = True
+        return b"".join(passed) if self._hide and self._is_stream else data
 
-    def end(self) -> None:
-        if self._is_stream:
-            self._line(self._pending)
-        else:
-            self._read(self._pending)
+    def end(self) -> bytes:
+        """Returns whatever was kept back."""
         self.ended = True
+        if self._is_stream:
+            return bytes(self._pending) if self._line(self._pending) and self._hide else b""
+        self._read(self._pending)
+        return b""
 
-    def _line(self, line: bytearray) -> None:
-        if line.startswith(b"data:") and b'"usage' in line:
-            self._read(line[5:])
+    def _line(self, line: bytearray) -> bool:
+        """Whether the client asked for this line."""
+        if not line.startswith(b"data:") or self._cut:
+            ends_hidden = self._hiding and not line.strip()
+            self._cut = self._hiding = False
+            return not ends_hidden
+        self.unfinished = line[5:16].strip() != b"[DONE]"
+        self.ended |= not self.unfinished
+        self._hiding = False
+        if b'"usage' in line or b'"error"' in line:
+            events = self._read(line[5:])
+            self._hiding = any(map(_is_only_usage, events))
+        return not self._hiding
 
-    def _read(self, text: bytearray) -> None:
+    def _read(self, text: bytearray) -> list[dict[str, Any]]:
+        if self._cut or sum(map(text.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+            # This parses only if the key is the outermost object's, and so is not an echo.
+            text = bytearray(b'{"usage') + text[-_END:].rpartition(b'"usage')[2]
         try:
-            document = json.loads(text)
+            # A long number takes quadratic time.
+            document = json.loads(text, parse_int=lambda digits: int(digits[:20]))
         except (ValueError, RecursionError):
-            return
-        for event in _objects(document if isinstance(document, list) else [document]):
+            self.failed |= self._is_stream is False
+            return []
+        events = _objects(document if isinstance(document, list) else [document])
+        for event in events:
+            self.failed |= bool(event.get("error")) or event.get("type") == "error"
             _READERS[self._api](self, event)
+        return events
 
     def _anthropic_event(self, event: dict[str, Any]) -> None:
         usage = _object(event, "usage") or _object(_object(event, "message"), "usage")
@@ -66,25 +96,38 @@ class Meter:
         # Compaction and advisor tokens appear only among the iterations.
         steps = sum(_sum(step, *names) for step in _objects(self._anthropic.get("iterations")))
         self.tokens = max(_sum(self._anthropic, *names), steps)
-        self.final = event.get("type") != "message_start"
+        self.output = _sum(self._anthropic, "output_tokens")
+        goes_on = _object(event, "delta").get("stop_reason", "") is None
+        self.final = event.get("type") != "message_start" and not goes_on
 
     def _openai_event(self, event: dict[str, Any]) -> None:
-        reply = _object(event, "response") or event
-        if "output" in reply:
-            items = (reply, *_objects(reply["output"]))
-            self.ids += [item["id"] for item in items if isinstance(item.get("id"), str)]
+        reply, choices = _object(event, "response") or event, _objects(event.get("choices"))
+        self.failed |= reply.get("status") == "failed"
+        stored = [reply, *_objects(reply["output"])] if "output" in reply else []
+        stored += [_object(_object(choice, "message"), "audio") for choice in choices]
+        for item in stored:
+            if isinstance(item.get("id"), str):
+                is_output = item.get("type") in _MODELS_OWN or item.get("role") == "assistant"
+                self.ids.append((item["id"], is_output))
         if not (usage := _object(reply, "usage")):
             return
-        parts = _sum(usage, "input_tokens", "output_tokens", "prompt_tokens", "completion_tokens")
+        self.output = _sum(usage, "output_tokens", "completion_tokens")
+        parts = _sum(usage, "input_tokens", "prompt_tokens") + self.output
         hosted = _objects(list(_object(reply, "tool_usage").values()))
         self.tokens = max(_sum(usage, "total_tokens"), parts)
         self.tokens += sum(_sum(tool, "total_tokens") for tool in hosted)
-        # Some servers put running totals on every chunk of a chat.
-        self.final = all(choice.get("finish_reason") for choice in _objects(reply.get("choices")))
+        # Some servers put running totals on every event.
+        self.final = reply.get("status") not in ("queued", "in_progress") and (
+            not self._is_stream or all(choice.get("finish_reason") for choice in choices)
+        )
 
     def _gemini_event(self, event: dict[str, Any]) -> None:
         if usage := _object(event, "usageMetadata"):
             self.tokens = max(_sum(usage, "totalTokenCount"), _sum(usage, "promptTokenCount"))
+            self.output = self.tokens - _sum(usage, "promptTokenCount")
+            stopped = any(each.get("finishReason") for each in _objects(event.get("candidates")))
+            blocked = "blockReason" in _object(event, "promptFeedback")
+            self.final |= stopped or blocked or not self._is_stream
 
 
 _READERS = {
@@ -92,6 +135,10 @@ _READERS = {
     "openai": Meter._openai_event,
     "gemini": Meter._gemini_event,
 }
+
+
+def _is_only_usage(event: dict[str, Any]) -> bool:
+    return bool(event.get("usage")) and not event.get("choices") and not event.get("error")
 
 
 def _object(parent: dict[str, Any], key: str) -> dict[str, Any]:

@@ -47,6 +47,7 @@ def call(name):
 def test_only_the_named_tools_can_be_called(origin, start):
     passing = [call("search"), call("read_file"), [call("search"), rpc("ping")]]
     passing += [rpc("initialize"), rpc("tools/list"), rpc("notifications/initialized")]
+    passing += [rpc("tasks/update", taskId="t", inputResponses={})]
     passing += [{"jsonrpc": "2.0", "id": 1, "result": {}}]
     refused = [call("delete"), call("Search"), call("search2"), call("read_/../delete"), call(None)]
     refused += [[call("search"), call("delete")], [[call("delete")]], {}, b""]
@@ -60,6 +61,7 @@ def test_only_the_named_tools_can_be_called(origin, start):
 def test_a_refused_tool_gets_a_json_rpc_error(origin, start):
     body = json.loads(start("tools=search").post(origin.url("/rpc"), call("delete")).body)
     assert body["id"] == 7 and "'delete' is not in tools=search" in body["error"]["message"]
+    assert not -32768 <= body["error"]["code"] <= -32000  # Reserved, and -32001 is a timeout.
 
 
 def test_headers_cannot_hide_a_tool(origin, start):

@@ -61,13 +61,16 @@ def test_a_chat_stream_cannot_opt_out_of_usage(backend, pinned):
 
 @every_api
 def test_a_dropped_stream_is_charged_its_whole_reply(api, backend, pinned):
-    gateway = pinned(api, budget={"tokens": 2 * TOKENS + 50})
+    # A chat reports its input only at the end, so it is charged a token a byte.
+    size = len(json.dumps(backend.call(api, PROMPT, stream=True)[1]))
+    each = size + OUTPUT if api == "openai" else TOKENS
+    gateway = pinned(api, budget={"tokens": 2 * each + 50})
     backend.may_finish.clear()
     for count in (1, 2):
         client, reply = open_stream(gateway, *backend.call(api, PROMPT, stream=True))
         reply.close()
         client.close()
-        assert gateway.charges(count)[-1] >= TOKENS
+        assert gateway.charges(count)[-1] >= each
     assert gateway.post(*backend.call(api, PROMPT)).status == 403
     assert all(event["estimated"] for event in gateway.events if "tokens" in event)
 
@@ -163,3 +166,71 @@ def test_a_dropped_call_cannot_pass_its_text_off_as_an_image(part, is_image, bac
     for end in reversed(open_stream(gateway, *call)):
         end.close()
     assert (gateway.charges(1)[0] < 100_000) == is_image
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_chat_stream_has_a_chunk_of_usage_only_if_it_asked(asked, backend, pinned):
+    gateway, options = pinned("openai"), {"stream_options": {"include_usage": asked}}
+    reply = gateway.post(*backend.call("openai", options, stream=True))
+    *chunks, done, rest = reply.body.decode().split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    is_empty = [not json.loads(chunk[5:])["choices"] for chunk in chunks]
+    assert is_empty == [False] * (len(WORDS) + 1) + [True] * asked
+    assert gateway.charges(1) == [TOKENS]
+
+
+@pytest.mark.parametrize("at_once", [1, 5])
+def test_stored_history_is_charged_before_the_call(at_once, backend, pinned):
+    call = backend.call("openai", {"input": "go", "previous_response_id": "long"}, stream=True)
+    small = pinned("openai", allow=["stored-data"], budget={"tokens": 50_000})
+    with ThreadPoolExecutor(at_once) as pool:
+        replies = list(pool.map(lambda _: small.post(*call), range(20)))
+    assert {reply.status for reply in replies} == {403} and not backend.seen
+    assert b"size cannot be known (previous_response_id" in replies[0].body
+
+    large = pinned("openai", allow=["stored-data"])
+    backend.may_finish.clear()
+    for end in reversed(open_stream(large, *call)):
+        end.close()
+    assert large.charges(1)[0] > 900_000
+
+
+def test_a_sandboxs_own_history_is_charged_at_its_size(backend, pinned):
+    gateway, fields = pinned("openai", budget={"tokens": 1000}), {"max_output_tokens": OUTPUT}
+    first = json.loads(gateway.post(*backend.call("openai", {"input": "hi", **fields})).body)
+    fields |= {"input": "more", "previous_response_id": first["id"]}
+    url, document = backend.call("openai", fields, stream=True)
+    backend.may_finish.clear()
+    for end in reversed(open_stream(gateway, url, document)):
+        end.close()
+    assert gateway.charges(2)[1] == TOKENS + len(json.dumps(document)) + OUTPUT
+
+
+def test_a_call_that_only_fills_the_cache_keeps_its_limit(backend, pinned):
+    gateway = pinned("anthropic", budget={"tokens": 50_000})
+    for limit in (0, 64_000):
+        gateway.post(*backend.call("anthropic", {"max_tokens": limit}))
+    kept, lowered = (json.loads(seen.body)["max_tokens"] for seen in backend.seen)
+    assert kept == 0 and lowered < 50_000
+    gateway.charges(2)
+    altered = [event.get("altered") for event in gateway.events]
+    assert altered == [None, [f"lowered the limit on the reply to {lowered}"]]
+
+
+_START = {"type": "message_start", "message": {"usage": {"input_tokens": 10, "output_tokens": 1}}}
+_RUNNING = {"choices": [{"delta": {}}], "usage": {"prompt_tokens": 10, "completion_tokens": 1}}
+_SO_FAR = {"usageMetadata": {"promptTokenCount": 10, "totalTokenCount": 11}}
+
+
+@pytest.mark.parametrize("last", [{"type": "error", "error": {"message": "no"}}, {}], ids=len)
+@pytest.mark.parametrize(
+    "api, first", [("anthropic", _START), ("openai", _RUNNING), ("openai", {}), ("gemini", _SO_FAR)]
+)
+def test_a_stream_that_fails_or_stops_short_is_charged_as_broken(api, first, last, backend, pinned):
+    events = first, {"text": "word " * 20_000}, last
+    reply = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode()
+    backend.handler = lambda seen: (200, {"content-type": "text/event-stream"}, reply)
+    gateway = pinned(api)
+    limits = {"max_tokens": 30_000, "generationConfig": {"maxOutputTokens": 30_000}}
+    assert gateway.post(*backend.call(api, limits, stream=True)).body == reply
+    assert gateway.charges(1)[0] >= 30_010 and gateway.events[-1]["estimated"]

@@ -78,6 +78,39 @@ def test_the_agents_other_credentials_are_dropped_in_scope_only(origin, start):
     assert "own" in outside.path and outside.headers["cookie"] == "own"
 
 
+@pytest.mark.parametrize("passes", [False, True])
+def test_a_short_lived_token_is_swapped_and_reported_unless_it_may_pass(passes, origin, start):
+    gateway, url = start(**{"pass-own": passes}), origin.url("/repos?access_token=issued")
+    gateway.request("GET", url, None, {"authorization": "Bearer issued"})
+    assert origin.seen[0].headers.get_all("authorization") == [
+        "Bearer issued" if passes else f"Bearer {SECRET}"
+    ]
+    assert ("issued" in origin.seen[0].path) == passes
+    (event,) = until(lambda: gateway.events)
+    removed = ["removed the header authorization", "removed the parameter access_token"]
+    reported = (None, None) if passes else (removed, "pass-own: true")
+    assert (event.get("altered"), event.get("hint")) == reported
+    assert "issued" not in str(event)
+
+
+@pytest.mark.parametrize("sent", [{}, {"authorization": basic(f"me:{STAND_IN}")}])
+@pytest.mark.parametrize("passes", [False, True])
+def test_a_placeholder_gets_the_key_and_no_report(sent, passes, origin, start):
+    gateway = start(**{"pass-own": passes})
+    gateway.request("GET", origin.url("/repos"), None, sent)
+    expected = basic(f"me:{SECRET}") if sent else f"Bearer {SECRET}"
+    assert origin.seen[0].headers.get_all("authorization") == [expected]
+    assert "altered" not in until(lambda: gateway.events)[0]
+
+
+@pytest.mark.parametrize("own, above", [(True, False), (False, True), (None, False), (True, True)])
+def test_a_token_of_its_own_must_pass_the_ceiling_too(own, above, origin, keyed, text):
+    inner = text() if own is None else text({"pass-own": own})
+    gateway = keyed(inner, {**origin.env, "TOKEN": SECRET}, ceiling=text({"pass-own": above}))
+    gateway.request("GET", origin.url("/repos"), None, {"authorization": "Bearer issued"})
+    assert (origin.seen[0].headers["authorization"] == "Bearer issued") == bool(own and above)
+
+
 def test_nothing_is_added_outside_the_scope(origin, start):
     gateway = start()
     paths = ("/", "/reposx", "/repos/../admin", "/repos/..%2fadmin", "/repos/..;/admin")

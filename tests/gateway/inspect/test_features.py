@@ -3,13 +3,14 @@ import json
 import pytest
 
 from sandbox_gateway.http.messages import Refusal
+from sandbox_gateway.inspect.cost import Stored
 from sandbox_gateway.inspect.document import parse
 from sandbox_gateway.inspect.features import Findings
 from sandbox_policy.endpoints import FEATURES
 from support.exits import EXITS, HONEST, URL
 
 
-def features(api, document, own=()):
+def features(api, document, own=None):
     return set(Findings(api, parse(json.dumps(document).encode()), own).features)
 
 
@@ -90,11 +91,16 @@ def test_every_model_name_is_found(api, document):
 
 
 @pytest.mark.parametrize(
-    "document", [{"previous_response_id": "mine"}, {"input": [{"id": "mine"}]}]
+    "document",
+    [
+        {"previous_response_id": "mine"},
+        {"input": [{"id": "mine"}]},
+        {"input": [{"type": "reasoning", "id": "mine"}]},
+    ],
 )
 def test_a_sandbox_may_refer_to_its_own_replies_only(document):
-    assert features("openai", document, own={"mine"}) == set()
-    assert features("openai", document, own={"another"}) == {"stored-data"}
+    assert features("openai", document, own={"mine": Stored(1)}) == set()
+    assert features("openai", document, own={"another": Stored(1)}) == {"stored-data"}
 
 
 def test_a_url_does_not_hide_in_a_name_or_type_that_is_skipped_elsewhere():

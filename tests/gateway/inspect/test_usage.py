@@ -89,3 +89,40 @@ def test_the_last_call_is_cut_to_what_is_left(endpoint, document, fitted):
     assert cost.fit(400)
     cost.write(document)
     assert document == fitted
+
+
+@pytest.mark.parametrize("endpoint", ["messages", "chat"])
+def test_a_limit_of_zero_is_never_raised(endpoint):
+    cost = Cost(endpoint, b"", {"max_tokens": 0})
+    assert cost.output == (0 if endpoint == "messages" else LONGEST_REPLY)
+    assert not cost.fit(50_000)
+
+
+@pytest.mark.parametrize("other", ["MAX_TOKENS", "n_predict"])
+def test_a_limit_under_another_spelling_is_charged_and_lowered(other):
+    document = {"max_completion_tokens": 1, other: 9000}
+    cost = Cost("chat", b"", document)
+    assert cost.output == 9000 and cost.fit(400)
+    cost.write(document)
+    assert document == {"max_completion_tokens": 1, other: 400}
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r\n"])
+def test_only_the_chunk_of_usage_is_hidden_wherever_the_stream_is_cut(end):
+    text = sse({"choices": [], "usage": None}, {"choices": [{"delta": {}}], "usage": None}, end=end)
+    done = b"data: [DONE]"
+    reply = text + sse({"choices": [], "usage": {"total_tokens": 7}}, end=end) + done
+    for cut in range(len(reply)):
+        meter = Meter("openai", 1 << 20, hide=True)
+        assert meter.feed(reply[:cut]) + meter.feed(reply[cut:]) + meter.end() == text + done
+        assert meter.tokens == 7
+
+
+@pytest.mark.parametrize("bulk", [[0] * 200_000, "x" * (2 << 20)], ids=["values", "bytes"])
+def test_of_a_huge_reply_only_a_usage_at_its_top_level_is_read(bulk):
+    usage = {"usage": {"total_tokens": 7}}
+    for rest, tokens in [({**usage, "tier": "a"}, 7), ({"metadata": usage}, None)]:
+        meter = Meter("openai", 1 << 20)
+        meter.feed(json.dumps({"data": bulk, **rest}).encode())
+        meter.end()
+        assert (meter.tokens, meter.failed) == (tokens, tokens is None)

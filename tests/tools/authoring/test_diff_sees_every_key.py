@@ -67,6 +67,12 @@ ONE_WAY = [
         rules(READ, credentials=[TOKEN | {"for": "api.example.com/"}]),
         "with the secret from $TOKEN",
     ),
+    (
+        rules(READ, credentials=[TOKEN]),
+        rules(READ, credentials=[TOKEN | {"pass-own": True}]),
+        "a credential of its own to api.example.com/a",
+    ),
+    (backend(), backend(headers=["X-Session-Id"]), "x-session-id to https://llm.example.com"),
     (rules(limits={"body": "1MiB"}), {}, "past 1MiB"),
     (rules(limits={"ask": "1m"}), {}, "past 1m"),
     ({}, process(daemons={"allow": ["tmux"]}), "leave tmux running"),
@@ -164,9 +170,9 @@ def test_a_new_key_cannot_be_added_without_teaching_diff():
         "digest",
         "source",
     }
-    assert types.Credential._fields == ("env", "key", "scopes", "header", "user")
+    assert types.Credential._fields == ("env", "key", "scopes", "header", "user", "pass_own")
     assert types.KeySource._fields == ("env", "file", "command", "ttl")
-    assert types.Backend._fields[6:] == ("key", "models", "allow", "routes")
+    assert types.Backend._fields[6:] == ("key", "models", "allow", "routes", "headers")
     assert types.Rule._fields[7:] == ("action", "tools", "refs", "graphql")
 
 

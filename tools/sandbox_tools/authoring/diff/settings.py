@@ -5,15 +5,24 @@ from functools import reduce
 from typing import Any
 
 from sandbox_policy.canonical import join_authority
-from sandbox_policy.sealed import Budget, Limits, NetworkLimits, OnViolation, Policy
+from sandbox_policy.sealed import (
+    Backend,
+    Budget,
+    Credential,
+    Limits,
+    NetworkLimits,
+    OnViolation,
+    Policy,
+)
 from sandbox_policy.units import format_duration, format_size
 from sandbox_tools.authoring.diff.widening import Widening
 
-_Compare = Callable[[Any, Any], Iterator[tuple[str, str, str]]]
+_Found = Iterator[tuple[str, str, str]]
+_Compare = Callable[[Any, Any], _Found]
 
 
 def _added(example: str, name: Callable[[Any], str] = str) -> _Compare:
-    def compare(old: Sequence[Any], new: Sequence[Any]) -> Iterator[tuple[str, str, str]]:
+    def compare(old: Sequence[Any], new: Sequence[Any]) -> _Found:
         for item in new:
             if name(item) not in map(name, old):
                 yield example.format(name(item)), "not listed", "listed"
@@ -30,7 +39,7 @@ def _removed(example: str, before: str, after: str) -> _Compare:
 def _changed(example: str, unset: str = "") -> _Compare:
     """Any other value is a widening. So is no value, if `unset` says what stands in for one."""
 
-    def compare(old: str | None, new: str | None) -> Iterator[tuple[str, str, str]]:
+    def compare(old: str | None, new: str | None) -> _Found:
         if new != old and (new or unset):
             yield example.format(new or unset), old or "not set", new or "not set"
 
@@ -38,7 +47,7 @@ def _changed(example: str, unset: str = "") -> _Compare:
 
 
 def _weaker(example: str, *order: str) -> _Compare:
-    def compare(old: str, new: str) -> Iterator[tuple[str, str, str]]:
+    def compare(old: str, new: str) -> _Found:
         if order.index(new) < order.index(old):
             yield example, old, new
 
@@ -52,11 +61,25 @@ def _raised(name: str) -> _Compare:
     elif name in ("idle", "reply", "ask", "time"):
         show = format_duration
 
-    def compare(old: float, new: float) -> Iterator[tuple[str, str, str]]:
+    def compare(old: float, new: float) -> _Found:
         if new > old:
             yield f"go past {show(old)}", show(old), show(new)
 
     return compare
+
+
+def _own_credentials(old: Sequence[Credential], new: Sequence[Credential]) -> _Found:
+    def scopes(credentials: Sequence[Credential]) -> list[str]:
+        return [str(scope).split()[1] for c in credentials if c.pass_own for scope in c.scopes]
+
+    return _added("send a credential of its own to {}")(scopes(old), scopes(new))
+
+
+def _backend_headers(old: Sequence[Backend], new: Sequence[Backend]) -> _Found:
+    def headers(backends: Sequence[Backend]) -> list[str]:
+        return [f"{name} to {backend.url}" for backend in backends for name in backend.headers]
+
+    return _added("send the header {}")(headers(old), headers(new))
 
 
 # By the path of each field in a sealed policy.
@@ -70,6 +93,8 @@ COMPARED: dict[str, _Compare] = {
     "network.proxy": _changed("use the keys and ceiling of the gateway {}"),
     "network.tunnels": _added("send anything to {}, unread", lambda at: join_authority(*at)),
     "network.publish": _added("serve the host on port {}"),
+    "network.credentials": _own_credentials,  # `network` compares the rest of these two.
+    "inference.backends": _backend_headers,
     **{f"network.limits.{name}": _raised(name) for name in NetworkLimits._fields},
     "process.daemons": _added("leave {} running", str.lower),
     "process.env": _added("read the host's ${}"),
@@ -87,6 +112,8 @@ COMPARED: dict[str, _Compare] = {
     },
 }
 _AS_WRITTEN = {
+    "network.credentials": "network.credentials.pass-own",
+    "inference.backends": "inference.backends.headers",
     "process.values": "process.env",
     "process.allow_syscalls": "process.syscalls.allow",
     "process.deny_syscalls": "process.syscalls.deny",
