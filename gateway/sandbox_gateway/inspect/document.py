@@ -38,6 +38,11 @@ def require_json_type(request: Request) -> None:
         raise Refusal("the body can only be checked as Content-Type: application/json, in UTF-8")
 
 
+def weight(data: bytes) -> int:
+    """A body's size for `by_size`. The parser makes a list at many times the cost of a byte."""
+    return len(data) + 24 * data.count(b"[", 0, 1 << 20)
+
+
 def parse(data: bytes) -> Any:
     """RFC 8259 and nothing more: UTF-8, no NaN, and no key twice."""
     if _has_too_many(data) and _has_too_many(_STRING.sub(b"", data, 2 * _MAX_VALUES)):
@@ -52,7 +57,14 @@ def parse(data: bytes) -> Any:
         return _unique(pairs)
 
     try:
-        return json.loads(data.decode(), object_pairs_hook=build, parse_constant=_no_constant)
+        return json.loads(
+            data.decode(),
+            object_pairs_hook=build,
+            parse_constant=_no_constant,
+            # Only in a call to Python code does the parser let another thread have the GIL.
+            parse_int=lambda text: int(text),
+            parse_float=lambda text: float(text),
+        )
     except RecursionError:
         raise Refusal("the body's JSON is nested too deeply to be checked") from None
     except ValueError as error:

@@ -14,7 +14,7 @@ from sandbox_policy.sealed import Backend
 # What the official SDKs, Claude Code and Codex send.
 _HEADERS = re.compile(
     r"accept|content-type|user-agent|cache-control|pragma|idempotency-key|x-client-request-id"
-    r"|x-stainless-[a-z-]+|x-server-timeout|x-goog-(api-client|upload-[a-z-]+)"
+    r"|if-none-match|x-stainless-[a-z-]+|x-server-timeout|x-goog-(api-client|upload-[a-z-]+)"
     r"|anthropic-(version|beta|client-capabilities|dangerous-direct-browser-access)"
     r"|x-app|x-claude-(code|1p)-[a-z-]+"
     r"|openai-beta|originator|version|(session|thread)[_-]id|x-codex-[a-z-]+"

@@ -9,7 +9,7 @@ from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.inspect import envelope, pinning
 from sandbox_gateway.inspect.budget import Answer, Ledger, reserve
 from sandbox_gateway.inspect.cost import Cost, Stored
-from sandbox_gateway.inspect.document import read_plain
+from sandbox_gateway.inspect.document import read_plain, weight
 from sandbox_gateway.inspect.off_loop import by_size
 from sandbox_gateway.inspect.usage import Meter
 from sandbox_gateway.link.events import Event
@@ -74,7 +74,7 @@ class Call:
         values = self._backends, self._endpoint, request.path, data
         # Work that leaves the loop gets a copy, since replies add to these meanwhile.
         own = self._account.stored_ids.copy()
-        self._reading = await by_size(len(data), pinning.read, *values, own)
+        self._reading = await by_size(weight(data), pinning.read, *values, own)
 
     async def reserve(self, body: Body) -> None:
         account, cost, hides_usage = self._account, self._reading.cost, self._reading.hides_usage
@@ -88,7 +88,7 @@ class Call:
             self.altered.append(f"lowered the limit on the reply to {fitted.limit}")
         if fitted or hides_usage:
             data = await body.whole()
-            body.replace(await by_size(len(data), pinning.rewrite, data, fitted, hides_usage))
+            body.replace(await by_size(weight(data), pinning.rewrite, data, fitted, hides_usage))
 
     def add_key(self, request: Request, secret: bytes) -> None:
         field = b"authorization", b"Bearer " + secret
@@ -107,7 +107,7 @@ class Call:
     def reply_head(self, status: int) -> None:
         self._status = status
         self._meter = Meter(self._api, self._limit, self.hides_usage)
-        if 300 <= status < 400:
+        if 300 <= status < 400 and status != 304:
             raise Refusal(
                 f"the backend answered with a redirect ({status}), which is never followed;"
                 " give its final `url` in the policy",

@@ -6,7 +6,14 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from sandbox_gateway.http.messages import Refusal, Request
-from sandbox_gateway.inspect.document import fields, parse, quote, read_plain, require_json_type
+from sandbox_gateway.inspect.document import (
+    fields,
+    parse,
+    quote,
+    read_plain,
+    require_json_type,
+    weight,
+)
 from sandbox_gateway.inspect.off_loop import by_size
 from sandbox_gateway.proxy.inspection import Body
 from sandbox_policy.rules import Rule
@@ -27,7 +34,7 @@ async def check(rule: Rule, request: Request, body: Body, limit: int) -> None:
         return
     require_json_type(request)
     routing = {name: request.header(name) for name in (b"mcp-method", b"mcp-name")}
-    await by_size(len(data), _check_body, rule, routing, data)
+    await by_size(weight(data), _check_body, rule, routing, data)
 
 
 def _check_body(rule: Rule, routing: _Routing, data: bytes) -> None:

@@ -7,7 +7,8 @@ from sandbox_policy.sealed import Api
 
 _ANTHROPIC_INPUT = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 # A reply is parsed on the loop, so of a larger object or event only the end is read.
-_MAX_BYTES, _MAX_VALUES, _END = 8 << 20, 100_000, 16 << 10
+_MAX_BYTES, _MAX_VALUES, _END = 8 << 20, 50_000, 16 << 10
+_DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits[:20]))  # `int` is quadratic.
 _MODELS_OWN = ("reasoning", "function_call", "custom_tool_call")
 
 
@@ -75,8 +76,7 @@ class Meter:
             # This parses only if the key is the outermost object's, and so is not an echo.
             text = bytearray(b'{"usage') + text[-_END:].rpartition(b'"usage')[2]
         try:
-            # A long number takes quadratic time.
-            document = json.loads(text, parse_int=lambda digits: int(digits[:20]))
+            document = _DECODER.decode(text.decode())
         except (ValueError, RecursionError):
             self.failed |= self._is_stream is False
             return []

@@ -180,6 +180,16 @@ def test_a_redirect_is_refused(status, backend, pinned):
     assert "redirect" in message(reply)
 
 
+def test_a_reply_that_is_not_modified_is_no_redirect(backend, pinned):
+    backend.routes["/v1/models"] = lambda seen: (
+        304 if seen.headers["if-none-match"] else 200,
+        {},
+        b"",
+    )
+    cached = {"if-none-match": '"1"'}
+    assert pinned("anthropic").request("GET", backend.url("/v1/models"), None, cached).status == 304
+
+
 def test_a_websocket_is_refused_even_on_a_listed_route(backend, pinned):
     upgrade = {"connection": "upgrade", "upgrade": "websocket", "sec-websocket-version": "13"}
     upgrade["sec-websocket-key"] = "dGhlIHNhbXBsZSBub25jZQ=="
