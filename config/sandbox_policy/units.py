@@ -21,17 +21,18 @@ _SECONDS = {
 
 
 def parse_size(value: object) -> int:
-    """Bytes. `512M`, `512Mi` and `512MiB` are the same."""
+    """Bytes. `512M`, `512Mi` and `512MiB` are the same, and `512MB` is 512,000,000."""
     match = _SIZE.fullmatch(str(value).strip().lower())
     if match is None:
         raise PolicyError(f"{value!r} is not a size", "write it like 512MiB or 2GiB")
     number, prefix, rest = match.groups()
-    if rest == "b":
-        raise PolicyError(
-            f"{value!r} means powers of 1000 to some tools and of 1024 to others",
-            f"write {number}{prefix.upper()}iB",
-        )
-    return int(float(number) * 1024 ** " kmgt".index(prefix or " "))
+    power = " kmgt".index(prefix or " ")
+    return round(float(number) * 1000**power) if rest == "b" else int(float(number) * 1024**power)
+
+
+def is_decimal_size(value: object) -> bool:
+    match = _SIZE.fullmatch(str(value).strip().lower())
+    return match is not None and match[3] == "b"
 
 
 def parse_duration(value: object) -> float:
@@ -46,10 +47,11 @@ def parse_duration(value: object) -> float:
 
 
 def format_size(size: int) -> str:
-    """The shortest spelling that `parse_size` reads back exactly."""
-    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if size and size % (1 << power) == 0:
-            return f"{size >> power}{unit}"
+    """In the largest unit that `parse_size` reads back exactly."""
+    for power, prefix in ((4, "T"), (3, "G"), (2, "M"), (1, "K")):
+        for length, unit in ((1024**power, "iB"), (1000**power, "B")):
+            if size and size % length == 0:
+                return f"{size // length}{prefix}{unit}"
     return f"{size}B"
 
 

@@ -10,6 +10,7 @@ import yaml
 from sandbox_policy import PolicyError, load_policy, parse_policy
 from sandbox_policy.builtin import builtin_policy
 from sandbox_policy.sealed import GIB, MIB, from_json, to_json
+from sandbox_policy.units import format_size, parse_size
 
 CLEAN = """\
 version: 1
@@ -111,7 +112,12 @@ def test_another_encoding_gives_the_same_seal(tmp_path, text, encoding):
         ("  credentials:", "  private: [10.0.0.1/8]\n  credentials:", 9, "host bits"),
         ("for: shop", "for: http://shop", 10, "unencrypted"),
         ("[LANG, CI=1]", "[MODEL_KEY]", 13, "holds a real key"),
-        ("512MiB", "512MB", 14, "write 512MiB"),
+        ("512MiB", "512 megs", 14, "like 512MiB"),
+        ("  write: [.]", "  write: [!env OUT]", 5, "tag has no meaning"),
+        ("  write: [.]", "  write: &a [&a x]", 5, "anchor is given twice"),
+        ("  write: [.]", "  write: &a [*a]", 5, "no finished value"),
+        ("  write: [.]", "  // the project\n  write: [.]", 6, "comment with `#`"),
+        ("on-violation: log", "---\non-violation: quarantine", 20, "second document"),
         ("512MiB", "512", 14, "with its unit"),
         ("time: 90m", "time: soon", 14, "1h30m"),
         ("time: 90m", "pids: many", 14, "valid integer"),
@@ -226,3 +232,46 @@ def test_json_escapes_mean_what_they_do_in_json():
     paths = ["/a\U0001f600", "/b\\ud83d\\ude00"]
     data = {"filesystem": {"read": paths}, "network": {}, "process": {}, "inference": {}}
     assert list(parse_policy(json.dumps(data)).filesystem.read) == paths
+
+
+AS_JSON = """\
+{
+  "filesystem": {"read": [
+    "/usr/*",
+    "/opt"
+  ]},
+  "network": {"rules": ["GET https://h.test/*/a -> allow"]}, "process": {}, "inference": {}
+}
+"""
+
+
+@pytest.mark.parametrize("comment", ["// why", "/* why */"])
+@pytest.mark.parametrize("line", range(1, 9))
+def test_a_comment_in_json_is_named(comment, line):
+    lines = ["", *AS_JSON.splitlines()]
+    assert seal_of("\n".join(lines))
+    lines[line - 1] += f" {comment}"
+    with pytest.raises(PolicyError, match="starts a comment") as caught:
+        parse_policy("\n".join(lines))
+    assert caught.value.line == line and comment[:2] in caught.value.cause
+
+
+def test_an_alias_is_its_value_again():
+    aliased = CLEAN.replace("read: [", "read: &r [").replace("  write:", "  absent: *r\n  write:")
+    assert seal_of(aliased) == seal_of(
+        CLEAN.replace("  write:", "  absent: [/usr, vendor]\n  write:")
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("512MB", 512_000_000),
+        ("4.35 gb", 4_350_000_000),
+        ("512M", 512 * MIB),
+        ("1.5Gi", 1536 * MIB),
+    ],
+)
+def test_a_size_is_decimal_only_in_kb_mb_gb_or_tb(text, size):
+    assert parse_policy(CLEAN.replace("512MiB", text)).process.limits.memory == size
+    assert parse_size(format_size(size)) == size

@@ -11,8 +11,9 @@ from sandbox_policy.builtin import working_directory
 from sandbox_policy.collector import paused_collector
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.load import model
-from sandbox_policy.load.document import Document, decode
+from sandbox_policy.load.document import Document
 from sandbox_policy.load.resolve import Place, PlacedError, did_you_mean, resolve
+from sandbox_policy.load.source import read_text
 from sandbox_policy.sealed import Policy
 
 StrPath = str | os.PathLike[str]
@@ -29,16 +30,7 @@ _SHAPES = {
 def load_policy(path: StrPath, *, workdir: StrPath | None = None) -> Policy:
     """Read and seal a policy file. Its relative paths start at `workdir`, by default this one."""
     name = os.fspath(path)
-    try:
-        with open(name, "rb") as file:
-            data = file.read()
-    except OSError as error:
-        raise PolicyError(
-            f"the policy cannot be read: {error.strerror}",
-            "check the path; `sandbox-gateway init` writes a first policy",
-            name,
-        ) from None
-    policy = parse_policy(decode(data, name), name=name, workdir=workdir)
+    policy = parse_policy(read_text(name), name=name, workdir=workdir)
     return policy._replace(source=os.path.abspath(name))
 
 

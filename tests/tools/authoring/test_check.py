@@ -109,3 +109,13 @@ def test_the_schema_takes_every_example_and_catches_slips():
     assert validator.is_valid(EMPTY)
     for slip in ({"netwrok": {}}, {"network": {"rules": ["GET a.test/"]}}, {"runtime": "docker"}):
         assert not validator.is_valid(EMPTY | slip)
+
+
+def test_check_says_how_it_read_512mb_and_warns_of_an_idle_value(tmp_path):
+    file = tmp_path / "p.json"
+    file.write_text(json.dumps(EMPTY | {"process": {"limits": {"memory": "512MB", "cpu": 1}}}))
+    done = cli("policy", "check", "--strict", file)
+    assert done.returncode == 0 and "memory: 512MB is 512,000,000 bytes" in done.stderr
+    file.write_text(json.dumps(EMPTY | {"process": {"daemons": {"allow": ["*"]}}}))
+    done = cli("policy", "check", "--strict", file)
+    assert done.returncode == 2 and "`*` allows nothing" in done.stderr

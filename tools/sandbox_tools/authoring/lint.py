@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
 from sandbox_policy.builtin import SYSTEM_PATHS
 from sandbox_policy.canonical import join_authority
 from sandbox_policy.decider import Decider
+from sandbox_policy.notices import Notice, placed_notices
 from sandbox_policy.paths import Pattern
 from sandbox_policy.rules import REFUSING, Rule, covers_host
 from sandbox_policy.sealed import Policy
 from sandbox_policy.trie import Trie
+from sandbox_policy.units import is_decimal_size, parse_size
 from sandbox_tools.authoring.risks import way_out
 from sandbox_tools.authoring.samples import Sampler
 
@@ -18,17 +20,21 @@ from sandbox_tools.authoring.samples import Sampler
 _REACHING = ("mcp", "url-sources", "web-fetch", "web-search", "other-tools")
 
 
-class Finding(NamedTuple):
-    place: tuple[str | int, ...]  # The keys and indexes that lead to it in the file.
-    cause: str
-    fix: str
+def findings(policy: Policy) -> list[Notice]:
+    checks = (placed_notices, _shadowed, _paths, _idle_credentials, _leak)
+    return [finding for check in checks for finding in check(policy)]
 
 
-def findings(policy: Policy) -> list[Finding]:
-    return [*_shadowed(policy), *_paths(policy), *_idle_credentials(policy), *_leak(policy)]
+def decimal_sizes(data: dict[str, Any]) -> Iterator[str]:
+    """How each size in a valid file was read, if some tools would read it otherwise."""
+    for domain in ("network", "process"):
+        for key, value in ((data[domain] or {}).get("limits") or {}).items():
+            if is_decimal_size(value):
+                size = f"{value} is {parse_size(value):,} bytes"
+                yield f"{domain}.limits.{key}: {size}; KiB, MiB and GiB are powers of 1024"
 
 
-def _shadowed(policy: Policy) -> Iterator[Finding]:
+def _shadowed(policy: Policy) -> Iterator[Notice]:
     rules = policy.network.rules
     trie, sampler = Trie(rules), Sampler(rules)
     for index, rule in enumerate(rules):
@@ -40,12 +46,12 @@ def _shadowed(policy: Policy) -> Iterator[Finding]:
         if earlier and index not in winners:
             same = all(r.guard == rule.guard for r in earlier)
             fix = "remove it" if same else "move it above that rule: the first match wins"
-            yield Finding(place, f"`{rule}` can never match: `{earlier[0]}` shadows it", fix)
+            yield Notice(place, f"`{rule}` can never match: `{earlier[0]}` shadows it", fix)
         elif rule.action in REFUSING or rule.guarded:
             for other in earlier:
                 if other.action == "allow" and _detail(other) < _detail(rule):
                     cause = f"`{rule}` is partly shadowed by the broader `{other}`"
-                    yield Finding(place, cause, "move it above that rule: the first match wins")
+                    yield Notice(place, cause, "move it above that rule: the first match wins")
                     break
 
 
@@ -54,13 +60,13 @@ def _detail(rule: Rule) -> tuple[bool, int]:
     return rule.host[0] != "*", named + len(rule.query) + rule.exact
 
 
-def _paths(policy: Policy) -> Iterator[Finding]:
+def _paths(policy: Policy) -> Iterator[Notice]:
     home = os.path.expanduser("~")
     for path in (Pattern(entry).text for entry in policy.filesystem.write):
         # A file that is still to be made shows only in its name.
         named_so = not os.path.exists(path) and os.path.splitext(path)[1][1:].isalpha()
         if os.path.isfile(path) or named_so:
-            yield Finding(
+            yield Notice(
                 ("filesystem", "write"),
                 f"{path} is a single file, so a program that saves by renaming over it will fail",
                 "grant its folder, or keep the program's settings in a private home (`home: NAME`)",
@@ -68,14 +74,14 @@ def _paths(policy: Policy) -> Iterator[Finding]:
     for key in ("read", "write"):
         for path in getattr(policy.filesystem, key):
             if Pattern(path).covers(home):
-                yield Finding(
+                yield Notice(
                     ("filesystem", key),
                     f"{path} holds your whole home folder, with its keys and tokens",
                     "grant the folders that the command needs; it has a private home already",
                 )
 
 
-def _idle_credentials(policy: Policy) -> Iterator[Finding]:
+def _idle_credentials(policy: Policy) -> Iterator[Notice]:
     hosts = {rule.host for rule in policy.network.rules if rule.action not in REFUSING}
     hosts.update(backend.host for backend in policy.inference.backends)
     for index, credential in enumerate(policy.network.credentials):
@@ -84,14 +90,14 @@ def _idle_credentials(policy: Policy) -> Iterator[Finding]:
             for scope in credential.scopes
             for host in hosts
         ):
-            yield Finding(
+            yield Notice(
                 ("network", "credentials", index),
                 f"no rule allows a request to the hosts that {credential.env} is for",
                 "add a rule: a credential allows nothing by itself",
             )
 
 
-def _leak(policy: Policy) -> Iterator[Finding]:
+def _leak(policy: Policy) -> Iterator[Notice]:
     """Text that an agent reads can tell it to send what it can see to where it can write."""
     filesystem, network = policy.filesystem, policy.network
     private = [p for p in (*filesystem.write, *filesystem.read) if p not in SYSTEM_PATHS]
@@ -115,7 +121,7 @@ def _leak(policy: Policy) -> Iterator[Finding]:
             exits.append((("inference", "backends", index), f"the provider's {feature}"))
     if private and exits:
         more = f", and {len(exits) - 1} more" if exits[1:] else ""
-        yield Finding(
+        yield Notice(
             exits[0][0],
             f"this policy joins private data ({private[0]}), untrusted input ({inputs[0]}) and a"
             f" way to write out ({exits[0][1]}{more})",

@@ -9,12 +9,12 @@ examples:
 
 import argparse
 import sys
-from pathlib import Path
 
 from sandbox_policy.errors import PolicyError, printable
-from sandbox_policy.load.document import Document, decode
+from sandbox_policy.load.document import Document
 from sandbox_policy.load.loader import parse_policy
-from sandbox_tools.authoring.lint import findings
+from sandbox_policy.load.source import read_text
+from sandbox_tools.authoring.lint import decimal_sizes, findings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     status = 0
     for name in args.files:
         try:
-            text = decode(Path(name).read_bytes(), name)
+            text = read_text(name)
             policy = parse_policy(text, name=name)
         except PolicyError as error:
             print(error, file=sys.stderr)
@@ -36,6 +36,8 @@ def run(args: argparse.Namespace) -> int:
         source = Document(text, name)
         for place, cause, fix in found:
             print(source.error_at(place, f"warning: {cause}", fix), file=sys.stderr)
+        for note in decimal_sizes(source.data):
+            print(printable(f"{name}: note: {note}"), file=sys.stderr)
         warned = f", {len(found)} warning{'s' * (len(found) != 1)}" if found else ""
         print(printable(f"{name}: valid{warned}; seal {policy.digest}"))
         if found and args.strict:

@@ -11,11 +11,10 @@ examples:
 
 import argparse
 import os
-from pathlib import Path
 
 from sandbox_gateway.link.audit.reader import read_events
-from sandbox_policy.load.document import decode
-from sandbox_policy.load.loader import load_policy, parse_policy
+from sandbox_policy.load.loader import parse_policy
+from sandbox_policy.load.source import read_text
 from sandbox_policy.sealed import Policy
 from sandbox_tools.authoring import document, output
 from sandbox_tools.authoring.suggest import suggest
@@ -33,13 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    policy = load_policy(args.policy) if args.policy else Policy(os.getcwd())
+    text = read_text(args.policy).replace("\r\n", "\n") if args.policy else ""
+    policy = parse_policy(text, name=args.policy) if args.policy else Policy(os.getcwd())
     logged = (e for log in args.logs for e in read_events(log) if events.is_wanted(e, args))
     found = suggest(logged, policy, allowed_too=not args.policy)
     if args.policy:
-        text = decode(Path(args.policy).read_bytes(), args.policy).replace("\r\n", "\n")
-        if found.rules:
-            text = document.add_rules(text, found.rules)
+        text = document.add_rules(text, found.rules) if found.rules else text
     else:
         alone = document.blank(network={"rules": found.rules})
         text = document.write(alone, "Suggested rules, for review.")

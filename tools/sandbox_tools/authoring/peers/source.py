@@ -1,12 +1,12 @@
 """Reading a peer's file, and telling whose it is."""
 
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from sandbox_policy.errors import PolicyError
-from sandbox_policy.load.document import Document, decode
+from sandbox_policy.load.document import Document
+from sandbox_policy.load.source import read_text
 from sandbox_tools.authoring.peers import openshell, srt
 from sandbox_tools.authoring.peers.draft import Draft
 
@@ -15,7 +15,7 @@ _OPENSHELL_KEYS = {"filesystem_policy", "network_policies", "landlock"}
 
 def carry(name: str, *, strict: bool = False) -> Draft:
     """Our counterpart of the file `name`. `strict` leaves out all that would need a warning."""
-    source = Document(decode(Path(name).read_bytes(), name), name)
+    source = Document(read_text(name), name)
     data = _without_nulls(source.data)
     keys = set(data) if isinstance(data, dict) else set()
     try:
