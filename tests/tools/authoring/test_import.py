@@ -242,3 +242,31 @@ def test_the_command_prints_the_policy_and_lists_the_rest_apart(tmp_path):
     done = cli("policy", "import", "peer", cwd=tmp_path)
     assert rules(parse_policy(done.stdout)) == ["ANY a.test/ -> allow"]
     assert "ripgrep: no counterpart" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (srt({"strictAllowlist": False}), "strictAllowlist"),
+        (srt(credentials={"files": [{"path": "a", "mode": "deny", "odd": 1}]}), "files.odd"),
+        (openshell({"access": "full"}, binaries=[{"path": "/**", "odd": 1}]), "binaries.odd"),
+        (openshell({"access": "full", "tls": "skip"}), "group.endpoints.tls"),
+        (openshell({"rules": [{"allow": {}, "odd": 1}]}), "rules.odd"),
+        (openshell({"deny_rules": [{"path": "/a", "odd": 1}]}), "deny_rules.odd"),
+        (openshell({"access": "full", "ports": [8443]}), "port 443"),
+        (openshell({"access": "full", "rules": [{"allow": {}}]}), "h.test access"),
+        ({"version": 1, "network_policies": {"g": {"endpoint": []}}}, "g.endpoint:"),
+    ],
+)
+def test_nothing_in_a_peers_file_is_dropped_in_silence(convert, data, words):
+    assert words in convert(data)[1]
+
+
+def test_a_query_with_too_many_mixes_of_values_is_left_out_or_denied_whole(convert):
+    def match(names):
+        return {"method": "GET", "path": "/a", "query": {n: {"any": list("0123")} for n in names}}
+
+    assert len(rules(convert(openshell({"rules": [{"allow": match("ab")}]}))[0])) == 16
+    many = match("abcdef")
+    policy, report = convert(openshell({"rules": [{"allow": many}], "deny_rules": [many]}))
+    assert rules(policy) == ["GET,WS h.test/a$ -> deny"] and "broader deny" in report

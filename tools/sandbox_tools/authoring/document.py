@@ -74,7 +74,10 @@ def merge(into: Document, other: Document) -> None:
             merge(into.setdefault(key, {}), value)
         elif isinstance(value, list):
             items = into.setdefault(key, [])
-            items.extend(item for item in value if item not in items)
+            distinct: dict[str, Any] = {}
+            for item in items + value:
+                distinct.setdefault(repr(item), item)
+            items[:] = distinct.values()
         else:
             into.setdefault(key, value)
 

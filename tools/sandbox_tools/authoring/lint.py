@@ -6,13 +6,13 @@ from typing import Any
 
 from sandbox_policy.builtin import SYSTEM_PATHS
 from sandbox_policy.canonical import join_authority
-from sandbox_policy.decider import Decider
 from sandbox_policy.notices import Notice, placed_notices
 from sandbox_policy.paths import Pattern
 from sandbox_policy.rules import REFUSING, Rule, covers_host
 from sandbox_policy.sealed import Policy
 from sandbox_policy.trie import Trie
 from sandbox_policy.units import is_decimal_size, parse_size
+from sandbox_tools.authoring.index import deciders, narrowed, positions
 from sandbox_tools.authoring.risks import way_out
 from sandbox_tools.authoring.samples import Sampler
 
@@ -36,13 +36,13 @@ def decimal_sizes(data: dict[str, Any]) -> Iterator[str]:
 
 def _shadowed(policy: Policy) -> Iterator[Notice]:
     rules = policy.network.rules
-    trie, sampler = Trie(rules), Sampler(rules)
+    tries, sampler, first = narrowed(rules, Trie), Sampler(rules), positions(rules)
     for index, rule in enumerate(rules):
         place = ("network", "rules", index)
         # As written: a deny that catches only other spellings is not doing its job.
         samples = sampler.within(rule._replace(action="allow"))
-        winners = {trie.decide(*sample).index for sample in samples}
-        earlier = [rules[n] for n in sorted(winners) if 0 <= n < index]
+        winners = {first[won] for s in samples if (won := tries(s).decide(*s).rule)}
+        earlier = [rules[n] for n in sorted(winners) if n < index]
         if earlier and index not in winners:
             same = all(r.guard == rule.guard for r in earlier)
             fix = "remove it" if same else "move it above that rule: the first match wins"
@@ -102,13 +102,13 @@ def _leak(policy: Policy) -> Iterator[Notice]:
     filesystem, network = policy.filesystem, policy.network
     private = [p for p in (*filesystem.write, *filesystem.read) if p not in SYSTEM_PATHS]
     private += [f"what {credential.env} opens" for credential in network.credentials]
-    decider, sampler = Decider(policy), Sampler(network.rules)
+    decider, sampler = deciders(policy), Sampler(network.rules)
     inputs: list[str] = []
     exits: list[tuple[tuple[str | int, ...], str]] = []
-    for index, rule in enumerate(network.rules):
+    for rule, index in positions(network.rules).items():
         if rule.action != "allow" or (inputs and not way_out(rule)):
             continue
-        if any(decider.decide(*sample).index == index for sample in sampler.within(rule)):
+        if any(decider(s).decide(*s).rule == rule for s in sampler.within(rule)):
             inputs.append(rule.host)
             if how := way_out(rule):
                 exits.append((("network", "rules", index), f"`{rule}` {how}"))

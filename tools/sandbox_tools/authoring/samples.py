@@ -107,18 +107,18 @@ class Sampler:
         return next(s for s in spellings if s not in self._literals and s != segment)
 
     def _queries(self, rule: Rule, other: Rule) -> list[str]:
-        own = _query(rule.query)
+        own = as_query(rule.query)
         more = tuple(pair for pair in other.query if not query_may_have(own, (pair,)))
         # Given twice, a parameter meets a deny and no allow.
         doubt = tuple((name, self._fresh) for name, _ in more)
-        return list(dict.fromkeys(map(_query, (rule.query + more, rule.query + more + doubt))))
+        return list(dict.fromkeys(map(as_query, (rule.query + more, rule.query + more + doubt))))
 
 
 def _encode(text: str, safe: str = "%!$&'()*+,;=:@\\") -> str:
     return quote(text, safe=safe, errors="surrogateescape")
 
 
-def _query(pairs: Query) -> str:
+def as_query(pairs: Query) -> str:
     return "&".join(f"{_encode(name, '')}={_encode(value, '')}" for name, value in pairs)
 
 

@@ -20,6 +20,7 @@ from sandbox_runner.cli.refused.folding import generalise
 from sandbox_runner.cli.refused.summary import remedy, subject
 from sandbox_runner.plan.heal import is_refusal
 from sandbox_tools.authoring.document import Noted
+from sandbox_tools.authoring.index import decider_with
 from sandbox_tools.authoring.risks import nearness, way_out
 from sandbox_tools.authoring.samples import Sample
 
@@ -129,8 +130,7 @@ def _exact(request: Sample) -> Rule | None:
 
 
 def _with(policy: Policy, rules: list[Rule]) -> Decider:
-    network = policy.network._replace(rules=(*policy.network.rules, *rules))
-    return Decider(policy._replace(network=network))
+    return decider_with(policy, [*policy.network.rules, *rules])
 
 
 def _note(rule: Rule, count: int) -> str:

@@ -1,13 +1,15 @@
 """Requests, credentials, backends and addresses, compared by deciding samples under both policies.
 
 A request is newly allowed by some new rule, and was stopped either by default or by some old
-rule. So it is enough to sample each new rule alone, and where it meets each old restriction.
+rule. So it is enough to sample each new rule alone, and where it meets each old restriction that
+it has overtaken.
 """
 
 import itertools
-from collections import defaultdict
+from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from ipaddress import ip_address, ip_network
+from math import inf
 
 from sandbox_policy.canonical import is_address, join_authority
 from sandbox_policy.decider import Decider, Decision, named_methods
@@ -18,7 +20,8 @@ from sandbox_policy.sealed import Backend, Credential, KeySource, Policy
 from sandbox_policy.trie import Trie
 from sandbox_tools.authoring.diff.widening import Widening
 from sandbox_tools.authoring.globs import uncovered
-from sandbox_tools.authoring.samples import Sample, Sampler, backend_rules
+from sandbox_tools.authoring.index import Index, deciders, narrowed, positions
+from sandbox_tools.authoring.samples import Sample, Sampler, as_query, backend_rules
 
 
 def widenings(old: Policy, new: Policy) -> list[Widening]:
@@ -32,7 +35,8 @@ def widenings(old: Policy, new: Policy) -> list[Widening]:
 class _Comparison:
     def __init__(self, old: Policy, new: Policy) -> None:
         self.old, self.new = Decider(old), Decider(new)
-        self.scans = Scan(old.network.rules), Scan(new.network.rules)
+        self.before, self.after = deciders(old), deciders(new)
+        self.scans = [narrowed(policy.network.rules, Scan) for policy in (old, new)]
         self.sampler = Sampler([*_all_rules(old), *_all_rules(new)])
         self.grants = [rule for rule in new.network.rules if rule.action != "deny"]
         self.grants += [rule for b in new.inference.backends for rule in backend_rules(b)]
@@ -47,15 +51,41 @@ class _Comparison:
             for scheme in ("https", "http")
         ]
         odd = any(map(self.sampler.is_ambiguous, (*self.grants, *limits)))
-        by_host = defaultdict(list)
-        for limit in limits:
-            by_host["*" if limit.host[0] == "*" else limit.host].append(limit)
+        overtaken = self._overtaken(limits)
         for grant in self.grants:
-            near = limits if grant.host[0] == "*" else by_host[grant.host] + by_host["*"]
+            near = overtaken[grant]
             found = list(self._compare(self.sampler.within(grant)))
             for limit in near:
                 found += self._compare(self.sampler.between(grant, limit))
             yield from found or itertools.islice(self._doubts(grant, near) if odd else (), 1)
+
+    def _overtaken(self, limits: list[Rule]) -> dict[Rule, list[Rule]]:
+        """For each grant, the limits that it may meet, which came before it and no longer do.
+
+        Any other limit stops just what it did. That holds where the first match alone decides, so
+        a rule with a second reading or a method override counts as standing in neither policy.
+        """
+        was, now = (
+            {rule: at for rule, at in positions(policy.network.rules).items() if self._plain(rule)}
+            for policy in (self.old.policy, self.new.policy)
+        )
+        index, found = Index(limits), {}
+        ranks = [(was.get(rule, -1), now.get(rule, inf), n) for n, rule in enumerate(limits)]
+        ahead = sorted(ranks, key=lambda rank: rank[1])
+        behind: list[tuple[int, float, int]] = []  # The grant, in the new policy. In the old order.
+        for grant in sorted(self.grants, key=lambda rule: -now.get(rule, -1)):
+            old_at, new_at = was.get(grant, inf), now.get(grant, -1)
+            while ahead and ahead[-1][1] > new_at:
+                insort(behind, ahead.pop())
+            count = bisect_left(behind, (old_at,))
+            near = index.meeting(grant, count)
+            pool = behind[:count] if near is None else [ranks[n] for n in near]
+            numbers = sorted(n for old, new, n in pool if old < old_at and new > new_at)
+            found[grant] = [limits[n] for n in numbers]
+        return found
+
+    def _plain(self, rule: Rule) -> bool:
+        return not self.sampler.is_ambiguous(rule) and not named_methods(as_query(rule.query))
 
     def _doubts(self, grant: Rule, limits: list[Rule]) -> Iterator[Widening]:
         """A rule for a path such as /a%2Fb matches in pieces, which no one sample need show.
@@ -67,7 +97,8 @@ class _Comparison:
                 samples = self.sampler.between(grant, other)
                 for sample, as_written in itertools.product(samples, (True, False)):
                     reading = split(literal(sample.path)), as_written, sample.query
-                    before, after = (scan.first_match(*sample[:4], *reading) for scan in self.scans)
+                    scans = (scan(sample) for scan in self.scans)
+                    before, after = (scan.first_match(*sample[:4], *reading) for scan in scans)
                     wider = before.action in REFUSING or any(_unguarded(before, after))
                     if wider and after.action not in REFUSING:
                         example = f"perhaps a URL that some servers read as {sample}"
@@ -78,7 +109,7 @@ class _Comparison:
             after = self._now(sample)
             if after.action == "deny" or self.old.tunnel(sample.host, sample.port):
                 continue
-            before = self.old.judge(*sample)
+            before = self.before(sample).judge(*sample)
             key = "inference.backends" if after.backend else "network.rules"
             why = _why(before), _why(after)
             if after.action == "drop":
@@ -97,19 +128,21 @@ class _Comparison:
         """An override that fails here may pass on a narrower path, if a grant has its method."""
         named = named_methods(sample.query)
         if all(any(covers_method(grant, method) for grant in self.grants) for method in named):
-            return self.new.decide(*sample)
-        return self.new.judge(*sample)
+            return self.after(sample).decide(*sample)
+        return self.after(sample).judge(*sample)
 
     def _allowed(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         return (s for s in samples if self._now(s).action not in REFUSING)
 
     def credentials(self) -> Iterator[Widening]:
-        earlier = self.old.policy.network.credentials
+        earlier, index = self.old.policy.network.credentials, Index(self.grants)
         for credential in self.new.policy.network.credentials:
             had = Trie([s for c in earlier if _secret(c) == _secret(credential) for s in c.scopes])
             has = Trie(credential.scopes)
             for scope in credential.scopes:
-                samples = (s for grant in self.grants for s in self.sampler.between(grant, scope))
+                near = index.meeting(scope, len(self.grants))
+                grants = self.grants if near is None else [self.grants[n] for n in sorted(near)]
+                samples = (s for grant in grants for s in self.sampler.between(grant, scope))
                 for sample in self._allowed(samples):
                     if has.decide(*sample).action == "allow" != had.decide(*sample).action:
                         yield Widening(

@@ -37,9 +37,19 @@ class Draft:
     def leave(self, what: str, why: str) -> None:
         self.left_out[f"{what}: {why}"] = None
 
-    def leave_others(self, prefix: str, section: Section) -> None:
-        for key in section.others():
-            self.leave(prefix + key, "no counterpart")
+    def leave_others(self, value: object, prefix: str = "") -> None:
+        """List every key, at any depth, that no field names."""
+        if isinstance(value, Section):
+            for key in value.others():
+                self.leave(prefix + key, "no counterpart")
+            for name, field in type(value).model_fields.items():
+                self.leave_others(getattr(value, name), f"{prefix}{field.alias or name}.")
+        elif isinstance(value, dict):
+            for key, item in value.items():
+                self.leave_others(item, f"{prefix}{key}.")
+        elif isinstance(value, list):
+            for item in value:
+                self.leave_others(item, prefix)
 
     def add(self, domain: str, key: str, value: Any) -> None:
         """Add a list item, or leave it out if our policies cannot express it."""
@@ -50,7 +60,7 @@ class Draft:
                 raise
             self.leave(f"{domain}.{key} {value}", error.cause)
         else:
-            document.merge(self.policy, {domain: {key: [value]}})
+            self.policy[domain].setdefault(key, []).append(value)
 
     def allow(self, methods: str, host: str, port: int, rest: str, note: str = "") -> None:
         if is_model_host(host.lower()):
@@ -70,9 +80,11 @@ class Draft:
 
     def text(self, source: str) -> str:
         rules = [Noted(str(rule), note) for rule, note in self.rules]
-        document.merge(self.policy, {"network": {"rules": rules}})
+        policy = document.blank()
+        document.merge(policy, self.policy)
+        document.merge(policy, {"network": {"rules": rules}})
         header = [f"Imported from {source}.", *self.report()]
-        return document.write(self.policy, "\n".join(line.replace("\n", " ") for line in header))
+        return document.write(policy, "\n".join(line.replace("\n", " ") for line in header))
 
     def report(self) -> list[str]:
         lines = [f"warning: {warning}" for warning in self.warnings]

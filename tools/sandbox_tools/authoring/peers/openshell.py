@@ -1,6 +1,7 @@
 """OpenShell's policies. There, paths are whole-path globs, order is free and any deny wins."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple
@@ -16,6 +17,7 @@ _ACCESS = {
     "read-write": "GET,HEAD,OPTIONS,POST,PUT,PATCH",
     "full": "*",
 }
+_MAX_QUERIES = 100  # Each mix of values takes a rule, and a short file can ask for billions.
 _PLAIN = re.compile(r"[\w.~@:+,=-]+", re.ASCII)
 _VALUE = re.compile(r"[\w.~-]+", re.ASCII)
 # Endpoint keys that only add to what OpenShell allows or does, so that ignoring them is safe.
@@ -93,8 +95,7 @@ def carry(file: File, *, strict: bool) -> Draft:
         draft.add("filesystem", "write", ".")
     if named := [p for p in paths.read_only + paths.read_write if p not in SYSTEM_PATHS]:
         draft.leave(", ".join(named), "paths in a container image, not on this host")
-    draft.leave_others("filesystem_policy.", paths)
-    draft.leave_others("", file)
+    draft.leave_others(file)
 
     groups = file.network_policies or {}
     endpoints = [endpoint for group in groups.values() for endpoint in group.endpoints]
@@ -129,9 +130,10 @@ def carry(file: File, *, strict: bool) -> Draft:
             _graphql(draft, name, endpoint, alone=len(graphql) == 1 or _apart(endpoint, graphql))
     for endpoint in graphql:
         _deny(draft, endpoint, "ANY", str(_broad_path(endpoint.path)))
+    guarded = {port for e in endpoints if e.deny_rules for _, port in e.places("")}
     for name, endpoint in usable:
         if endpoint.protocol != "graphql":
-            _allows(draft, name, endpoint, endpoints)
+            _allows(draft, name, endpoint, guarded)
     return draft
 
 
@@ -152,18 +154,22 @@ def _is_usable(draft: Draft, name: str, endpoint: _Endpoint) -> bool:
         why = "it has no port"
     if why:
         draft.leave(f"{name} {endpoint.host}", why)
+    if endpoint.port and endpoint.ports and endpoint.port not in endpoint.ports:
+        draft.leave(f"{name} {endpoint.host} port {endpoint.port}", "`ports` stands in its place")
+    if endpoint.access and endpoint.rules:
+        draft.leave(f"{name} {endpoint.host} access", "`rules` stands in its place")
     for key in endpoint.others():
         if "credential" in key:
             draft.leave(f"{name} {key}", "declare the secret under network.credentials")
     return not why
 
 
-def _allows(draft: Draft, name: str, endpoint: _Endpoint, everything: list[_Endpoint]) -> None:
+def _allows(draft: Draft, name: str, endpoint: _Endpoint, guarded: set[int]) -> None:
     for host, port in endpoint.places(endpoint.host.replace("**.", "*.")):
         if endpoint.protocol != "tcp":
             for methods, rest in _requests(draft, name, endpoint):
                 draft.allow(methods, host, port, rest, name)
-        elif any(e.deny_rules and ("", port) in e.places("") for e in everything):
+        elif port in guarded:
             draft.leave(f"{name} {host}:{port}", "a tunnel would bypass the deny rules on its port")
         else:
             draft.add("network", "tunnels", f"{host}:{port}")
@@ -297,7 +303,7 @@ def _meet(a: _Path | None, b: _Path | None) -> _Path | None:
 
 
 def _queries(matchers: dict[str, Any]) -> list[str] | None:
-    """One `?name=value` text for each way to meet `matchers`; None if one is a real pattern."""
+    """One `?name=value` text for each way to meet `matchers`; None for a pattern, or too many."""
     choices = []
     for name, matcher in matchers.items():
         values = (
@@ -308,4 +314,6 @@ def _queries(matchers: dict[str, Any]) -> list[str] | None:
         if not all(isinstance(text, str) and _VALUE.fullmatch(text) for text in (name, *values)):
             return None
         choices.append([f"{name}={value}" for value in values])
+    if math.prod(map(len, choices)) > max([_MAX_QUERIES, *map(len, choices)]):
+        return None
     return ["?" + "&".join(pairs) if pairs else "" for pairs in itertools.product(*choices)]

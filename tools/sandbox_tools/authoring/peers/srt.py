@@ -69,9 +69,7 @@ def carry(settings: Settings, *, strict: bool) -> Draft:
     _paths(draft, settings.filesystem, hidden, strict)
     _hosts(draft, settings.network)
     _secrets(draft, settings)
-    draft.leave_others("", settings)
-    for name in ("network", "filesystem", "credentials"):
-        draft.leave_others(f"{name}.", getattr(settings, name))
+    draft.leave_others(settings)
     return draft
 
 
@@ -173,15 +171,20 @@ def _hosts(draft: Draft, network: _Network) -> None:
                 f"deniedResolvedAddresses {text}", "no rule denies a range: no host is allowed"
             )
             denied.append(("*", None))
-    allowed = []
+    if not network.strict_allowlist:
+        draft.leave(
+            "network.strictAllowlist: false", "nobody is asked about a host that is not listed"
+        )
+    allowed, closed = [], {port for host, port in denied if host == "*"}
     for entry in network.allowed_domains:
         host, port = _split(entry)
-        if any(h == "*" and p in (None, port or 443) for h, p in denied):
+        if closed & {None, port or 443}:
             draft.leave(f"allowedDomains {entry}", "a deny of every host covers it")
         else:
             allowed.append((host, port or 443))
+    ports = sorted({port for _, port in allowed})
     for host, only in denied:
-        for port in sorted({port for _, port in allowed}):
+        for port in ports:
             if host != "*" and only in (None, port):
                 draft.deny("ANY", host, port, "/")
     for host, port in allowed:
