@@ -8,7 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from support.sandbox import wait_for
+from support.sandbox import SYSTEM_PATH, wait_for
 
 GIT = "git -c user.name=a -c user.email=a@example.com"
 STRICT = {"on-violation": "quarantine"}
@@ -81,7 +81,7 @@ def test_node_runs_workers_children_and_a_server(user):
             worker.on("exit", () => { console.log(String(text)); process.exit(); });
         });
     """)
-    node = Path(shutil.which("node")).resolve()
+    node = Path(shutil.which("node", path=SYSTEM_PATH)).resolve()
     assert works(user, f"{node} main.js", read=[node.parent]) == "served\n"
 
 

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from sandbox_policy.load.loader import load_policy, parse_policy
 from sandbox_tools.authoring.init import presets, starter
 from sandbox_tools.authoring.lint import findings
 from support.authoring import action, cli
+from support.sandbox import SYSTEM_PATH
 
 
 @pytest.fixture
@@ -17,6 +19,7 @@ def project(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.lower().startswith(("pip_", "npm_config_")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("PATH", SYSTEM_PATH)  # Not a version manager's shims.
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     monkeypatch.setenv("npm_config_userconfig", str(tmp_path / "npmrc"))
     monkeypatch.setenv("npm_config_globalconfig", str(tmp_path / "global-npmrc"))
@@ -131,11 +134,16 @@ def test_a_remote_that_is_not_a_plain_address_makes_no_rule(project, remote):
     assert rules(starter(project, ["git"])) == []
 
 
-def test_the_github_preset_covers_one_repository(project):
+def test_the_github_preset_covers_one_repository_and_says_where_it_cannot(project):
     assert "--repo" in cli("init", "-p", "github").stderr
     assert cli("init", "--repo", "acme/*").returncode == 2
     origin("git@github.com:acme/widgets.git")
-    policy = parse_policy(starter(project, ["git", "github"]).text)
+    made = starter(project, ["git", "github"])
+    policy = parse_policy(made.text)
+    wide = [rule for rule in policy.network.rules if "acme" not in rule.segments]
+    assert [rule.segments[0] for rule in wide] == ["repositories", "graphql"]
+    assert all(re.search(rf"# .* ANY.*\n +- \S+ \S+/{r.segments[0]}", made.text) for r in wide)
+    assert "two rules" in made.notes[-1] and "acme/widgets alone" in made.notes[-1]
     assert action(policy, "POST https://api.github.com/repos/acme/widgets/pulls") == "allow"
     assert action(policy, "GET https://api.github.com/repos/acme/other") == "deny"
     assert action(policy, "PUT https://api.github.com/repos/acme/widgets/pulls/1/merge") == "deny"

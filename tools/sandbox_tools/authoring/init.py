@@ -1,7 +1,7 @@
 """A first policy for a project, made of presets expanded to plain rules.
 
 A preset is a policy fragment in `presets/`, with a `preset` header: `about`, the project files
-that `detect` it, the `programs` it needs to read, and a command to `run`.
+that `detect` it, the `programs` it needs to read, a command to `run` and a `note` to show.
 """
 
 import re
@@ -73,6 +73,8 @@ def starter(project: Path, names: Sequence[str], repo: str | None = None) -> Sta
         document.merge(policy, fragment)
         for program in header.get("programs", ()):
             document.merge(policy, host.program(program))
+        if "note" in header:
+            host.notes.append(header["note"])
         if "run" in header:
             commands.append(("inference" not in fragment, header["run"]))
     used = ", ".join(chosen) or "none"
