@@ -54,12 +54,24 @@ class Pattern:
 
     def regex(self, base: str) -> str:
         """What it matches, given the real path of its `base`."""
-        steps = ("(?:/[^/]+)*" if part == "**" else "/" + name_regex(part) for part in self.parts)
-        return re.escape(base.rstrip("/")) + "".join(steps)
+        runs = [""]
+        for part in self.parts:
+            if part == "**":
+                runs.append("")
+            else:
+                runs[-1] += f"/{name_regex(part)}(?![^/])"
+        return re.escape(base.rstrip("/")) + _with_gaps(runs, "(?:/[^/]+)*")
 
     def covers(self, path: str, base: str = "") -> bool:
         return re.match(self.regex(base or self.base) + "/", f"{path}/") is not None
 
 
 def name_regex(part: str) -> str:
-    return re.escape(re.sub(r"\*+", "*", part)).replace(r"\*", "[^/]*").replace(r"\?", "[^/]")
+    return _with_gaps([re.escape(run).replace(r"\?", "[^/]") for run in part.split("*")], "[^/]*")
+
+
+def _with_gaps(runs: list[str], gap: str) -> str:
+    """A middle run keeps its earliest match, or a name that a command chose could stall us."""
+    first, *rest = runs
+    middle = "".join(f"(?>{gap}?{run})" for run in rest[:-1])
+    return first + middle + "".join(gap + run for run in rest[-1:])

@@ -26,6 +26,8 @@ def user():
     with account("unprivileged") as user:
         (user.base / "temp").mkdir()
         (user.base / "mocks").mkdir()
+        for name in ("sandbox-run", "sandbox-gateway"):  # Ahead of any that is installed.
+            (user.base / "mocks" / name).symlink_to(BIN / name)
         user.env |= {
             "PATH": f"{user.base}/mocks:{SYSTEM_PATH}:{BIN}",
             "GITHUB_ACTION_PATH": str(CHECKOUT),

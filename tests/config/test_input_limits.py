@@ -26,8 +26,8 @@ def test_a_large_file_an_endless_one_and_a_dead_pipe_are_refused(tmp_path):
     with large.open("w") as file:
         file.truncate(60_000_000)
     os.mkfifo(pipe)
-    done = capped("check", large, "/dev/zero", pipe)
-    assert done.returncode == 2
+    done = capped("check", large, "/dev/zero", pipe, "/dev/null")
+    assert done.returncode == 2 and "/dev/null: this is empty" in done.stderr
     assert done.stderr.count("larger than 16MiB") == 2 and "nothing writes to" in done.stderr
 
 

@@ -69,3 +69,9 @@ def test_review_knows_the_homes_own_files_when_the_home_is_the_project(monkeypat
 def test_check_sees_the_whole_home_in_a_pattern(monkeypatch, entry, warns):
     monkeypatch.setenv("HOME", "/h/me")
     assert any("whole home" in f.cause for f in findings(sealed("/w", read=[entry]))) == warns
+
+
+@pytest.mark.parametrize(("piece", "name"), [("*a", "a"), ("**/a/", "a/")])
+def test_no_name_makes_a_pattern_backtrack_without_end(piece, name):
+    pattern = Pattern(f"/{piece * 20}*b")
+    assert pattern.covers(f"/{name * 200}b") and not pattern.covers(f"/{name * 200}c")

@@ -1,7 +1,7 @@
 """Fuzz one target with coverage guidance: PYTHONPATH=tests python -m fuzz.run NAME SECONDS DIR
 
 SECONDS are of CPU time, so a busy machine takes longer and tests no less. DIR keeps the corpus,
-and any input that fails.
+and any input that fails: by an error, by taking over 10 s, or by taking the process past 1 GiB.
 """
 
 import os
@@ -11,7 +11,8 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["sandbox_gateway", "sandbox_policy"]):
+with atheris.instrument_imports(include=["sandbox_gateway", "sandbox_policy", "sandbox_tools"]):
+    from fuzz import files  # noqa: F401
     from fuzz.targets import TARGETS
 
 name, seconds, folder = sys.argv[1], float(sys.argv[2]), Path(sys.argv[3])
@@ -26,10 +27,11 @@ def one(data):
     global runs
     runs += 1
     function(data)
-    if runs % 256 == 0 and time.process_time() > end:
+    if time.process_time() > end:
         print(f"{name}: {runs} inputs in {seconds:g} s, no fault", flush=True)
         os._exit(0)  # libFuzzer offers no way to stop on CPU time.
 
 
-atheris.Setup([name, str(folder), "-max_len=3000", f"-artifact_prefix={folder}/"], one)
+caps = ["-max_len=3000", "-timeout=10", "-rss_limit_mb=1024"]
+atheris.Setup([name, str(folder), *caps, f"-artifact_prefix={folder}/"], one)
 atheris.Fuzz()

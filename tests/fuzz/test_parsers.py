@@ -8,9 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from fuzz import files  # noqa: F401
 from fuzz.targets import TARGETS
 
 WORDS = [b"\r\n", b"\n", b"\r", b"\0", b" ", b"\t", b":", b"%", b"/", b"..", b";", b"\xff", b"0"]
+
+
+def fuzz(*words):
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    command = [sys.executable, "-m", *words]
+    return subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
 
 
 def mutate(chance, data, seeds):
@@ -33,10 +40,16 @@ def test_mutated_seeds(name):
 
 
 @pytest.mark.long
-@pytest.mark.timeout(0)
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_piece_repeated_to_64_kib_stays_within_the_caps(name):
+    """Guided inputs are short, and work that grows with the square shows only in long ones."""
+    result = fuzz("fuzz.repeat", name)
+    assert result.returncode == 0, result.stdout[-300:] + result.stderr[-3000:]
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)  # A busy machine takes longer to give ten minutes of CPU time.
 @pytest.mark.parametrize("name", TARGETS)
 def test_ten_minutes_of_guided_fuzzing(name, tmp_path):
-    command = [sys.executable, "-m", "fuzz.run", name, "600", tmp_path]
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    result = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
+    result = fuzz("fuzz.run", name, "600", tmp_path)
     assert "no fault" in result.stdout, result.stderr[-3000:]

@@ -32,10 +32,8 @@ _PASTED = {
     "\xa0": "replace the no-break spaces with plain ones",
     r"(?m)^[ \t]*/[/*]": "start a comment with `#`",
 }
-_STARTS_AS_JSON = re.compile(r'\s*+(/[/*]|\{\s*+("|/[/*]))')
-_STRING_OR_COMMENT = re.compile(
-    r"""  "(?:[^"\\]++|\\.)*+"? | \#.* | (?<![\w:/.*])(/[/*])  """, re.X
-)
+_STARTS_AS_JSON = re.compile(r'\s*(/[/*]|\{\s*("|/[/*]))')
+_STRING_OR_COMMENT = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|#.*|(?<![\w:/.*])(/[/*])')
 _MAY_HOLD_SECRET = re.compile(r"""(key|token|secret|password)["']?\s*[:=]|//[^/\s]*@""", re.I)
 _SURROGATE_PAIR = re.compile(r"\\\\|\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", re.I)
 

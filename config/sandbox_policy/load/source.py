@@ -27,6 +27,8 @@ def read_text(name: str) -> str:
         ) from None
     if not ready and not data:
         raise PolicyError("this is a pipe that nothing writes to", "name a policy file", name)
+    if not data:
+        raise PolicyError("this is empty", "check whatever should have written it", name)
     if len(data) > MAX_SIZE:
         raise too_large(name)
     return decode(data, name)
