@@ -46,7 +46,7 @@ class Document:
             raise too_large(name)
         self._text, self._name = text.removeprefix("\ufeff"), name
         self._values_left, self._aliased_left = MAX_VALUES, MAX_SIZE - len(text)
-        self._anchors: dict[str, tuple[Any, Any]] = {}  # The first event, and the value.
+        self._anchors: dict[object, tuple[Any, Any]] = {}  # The first event, and the value.
         self._named: set[str] = set()
         self._refuse_json_comments()
         is_json = self._text.lstrip().startswith("{")
