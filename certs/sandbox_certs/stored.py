@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import stat
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -16,6 +17,7 @@ from sandbox_policy.errors import PolicyError
 _VERSION_PREFIX = b"sandbox-gateway CA, version "
 _VERSION = b"1"
 KEY_HEADER = _VERSION_PREFIX + _VERSION + b"\n"
+_MAX_FILE = 1 << 20
 
 _Key = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
@@ -37,16 +39,22 @@ def load_or_create(
         os.close(lock)
 
 
+def read_pem(path: str, fix: str) -> bytes:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_FILE:
+            raise PolicyError(f"this is not a file of at most {_MAX_FILE >> 20} MiB", fix, path)
+        with open(path, "rb") as file:
+            return file.read(_MAX_FILE)
+    except OSError as error:
+        raise PolicyError(f"cannot read the CA: {error.strerror}", fix, path) from None
+
+
 def _load(key_path: str, cert_path: str) -> tuple[x509.Certificate, _Key]:
     key_name, cert_name = map(os.path.basename, (key_path, cert_path))
     fix = f"restore {cert_name} and {key_name}, or name an empty folder to get a new CA"
-    try:
-        with open(key_path, "rb") as key_file, open(cert_path, "rb") as cert_file:
-            key_pem, cert_pem = key_file.read(), cert_file.read()
-            mode = os.fstat(key_file.fileno()).st_mode
-    except OSError as error:
-        raise PolicyError(f"cannot read the CA: {error.strerror}", fix, error.filename) from None
-    if mode & 0o006:
+    key_pem, cert_pem = read_pem(key_path, fix), read_pem(cert_path, fix)
+    if os.stat(key_path).st_mode & 0o006:
         raise PolicyError("every user can reach the CA's key", "chmod 600 it", key_path)
     first = key_pem.partition(b"\n")[0].strip()
     if first.startswith(_VERSION_PREFIX) and first != _VERSION_PREFIX + _VERSION:

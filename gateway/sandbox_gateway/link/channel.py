@@ -95,7 +95,7 @@ class UnixChannel(Channel):
         self.arrived.set()
         try:
             # To the end: if the peer died with data unread, uvloop calls this once and never again.
-            while self.inbox.receive(self._sock):
+            while self.inbox.receive(self._sock) and not self.inbox.overflows():
                 pass
         except BlockingIOError:
             return

@@ -18,6 +18,7 @@ SAME_RELEASE = "use the same release of sandbox-gateway on both sides"
 Message = dict[str, Any]
 
 _LENGTH = struct.Struct("!I")
+_AHEAD = 4 << 20
 _FDS_PER_SEND = 200  # The kernel takes 253 at most.
 
 
@@ -66,9 +67,9 @@ def _frame(message: Mapping[str, object]) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
-def _nonsense() -> LinkError:
+def _nonsense(more: str = "") -> LinkError:
     return LinkError(
-        "the other side does not speak the gateway's protocol",
+        f"the other side does not speak the gateway's protocol{more}",
         "use the address that `sandbox-gateway serve` printed",
     )
 
@@ -94,12 +95,16 @@ class Inbox:
     def feed(self, data: bytes) -> None:
         self._buffer += data
 
+    def overflows(self) -> bool:
+        """Whether the peer sends on and on, without waiting for answers."""
+        return len(self._buffer) > self._limit + _AHEAD
+
     def missing(self) -> int:
         """How many more bytes the first length, or else the first message, needs."""
         size = _LENGTH.unpack_from(self._buffer)[0] if len(self._buffer) >= _LENGTH.size else 0
         if _LENGTH.size + size > self._limit:
             self._buffer.clear()
-            raise _nonsense()
+            raise _nonsense(f", or sent a message of over {self._limit >> 10:,} KiB")
         return _LENGTH.size + size - len(self._buffer)
 
     def take(self) -> Message | None:

@@ -64,7 +64,7 @@ class Attachment:
             record=self.record,
             inspector=self._inspector(store or gateway.store),
             probing=tell is not None,
-            audit_error=self._logs[0].fault if len(self._logs) == 1 else self.fault,
+            audit_error=self.fault,
         )
         ATTACHED.add(self)
         if tell:
@@ -97,8 +97,11 @@ class Attachment:
         return self._allowance.wait() if self._allowance else 0.0
 
     def fault(self) -> str | None:
+        """Why no further request may leave: the logs must have room for all that are under way."""
+        session = self.session
+        requests = 0 if session.verdicts.probing else len(session.table.exchanges) + 1
         for log in self._logs:
-            if fault := log.fault():
+            if fault := log.fault(requests):
                 return fault
         return None
 

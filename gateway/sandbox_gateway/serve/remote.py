@@ -14,6 +14,7 @@ from typing import Any, cast
 import aiofastnet
 
 from sandbox_certs.authority import Authority
+from sandbox_certs.stored import read_pem
 from sandbox_gateway.inspect.budget import MemoryLedger
 from sandbox_gateway.link.channel import Channel
 from sandbox_gateway.link.client import LINK_PROTOCOL, PROXY_PROTOCOL, REMOTE_NAME, SERVED
@@ -34,12 +35,13 @@ def remote_context(authority: Authority, client_ca: str) -> ssl.SSLContext:
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.verify_mode = ssl.CERT_REQUIRED
     context.num_tickets = 0  # Each connection shows its certificate, so an expired one ends.
+    fix = "give --client-ca the PEM certificate of the CA that signs the sandboxes' own"
+    read_pem(client_ca, fix)  # OpenSSL would read without end.
     try:
         context.load_verify_locations(client_ca)
-    except OSError as error:
-        cause = "it holds no certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        fix = "give --client-ca the PEM certificate of the CA that signs the sandboxes' own"
-        raise PolicyError(f"cannot read the client CA: {cause}", fix, client_ca) from None
+    except OSError:
+        cause = "cannot read the client CA: it holds no certificate"
+        raise PolicyError(cause, fix, client_ca) from None
     return context
 
 
@@ -136,6 +138,8 @@ class _Connection(Channel, asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.inbox.feed(data)
+        if self.inbox.overflows():
+            self._transport.abort()
         self.arrived.set()
 
     def connection_lost(self, error: Exception | None) -> None:

@@ -19,7 +19,7 @@ import tempfile
 from pathlib import Path
 
 from sandbox_certs.authority import CERT_FILE, KEY_FILE, Authority
-from sandbox_gateway.link.audit.writer import AuditWriter, open_log
+from sandbox_gateway.link.audit.writer import AuditWriter, open_log, release_room
 from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.log import note
 from sandbox_gateway.sandbox.shared_budget import WorkersLedger
@@ -88,7 +88,7 @@ def serve(args: argparse.Namespace) -> int:
             sock.close()
         processes.stop(lambda name: name != _ADMIN, args.drain + _GRACE)
         processes.stop(lambda name: name == _ADMIN, _GRACE)
-        return log.close()
+        return log.close(args.audit_log)
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -191,10 +191,11 @@ class _ParentLog:
             if self._writer:
                 self._writer.record(note("worker", f"{name} {cause}"))
 
-    def close(self) -> int:
+    def close(self, path: str) -> int:
         try:
             if self._writer:
                 say(f"audit log closed with hash {self._writer.close(*self._closed)}")
+                release_room(self._writer.fd, path)
         except OSError as error:
             say(f"the audit log is incomplete ({error.strerror})")
             return 1

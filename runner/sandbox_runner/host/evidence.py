@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, cast
 from sandbox_gateway.link.audit.verify import verify as verify_log
 from sandbox_gateway.link.audit.writer import AuditWriter, open_log
 from sandbox_gateway.link.events import Event
-from sandbox_policy.errors import printable
+from sandbox_policy.errors import PolicyError, printable
 from sandbox_policy.sealed import MIB, Policy, to_json
 from sandbox_runner.host import paths
 from sandbox_runner.host.changed import Change
@@ -29,6 +29,7 @@ VERSION = 1
 MAX_CHANGES, MAX_FILE, MAX_TOTAL = 10_000, 8 * MIB, 64 * MIB
 
 _MANIFEST = "manifest.json"
+_MAX_MANIFEST = 8 * MIB
 _REQUIRED = ("policy.json", "events.jsonl", "processes.json", "changes.json")
 _CHAIN_FIELDS = ("v", "time", "sandbox", "policy", "writer", "seq", "at", "hash", "chains")
 
@@ -90,7 +91,10 @@ def verify(path: str, digest: str | None = None) -> list[str]:
     path = os.path.realpath(path)
     try:
         with open(paths.open_file(f"{path}/{_MANIFEST}"), "rb") as file:
-            manifest = json.load(file)
+            text = file.read(_MAX_MANIFEST + 1)
+        if len(text) > _MAX_MANIFEST:
+            return [f"{_MANIFEST} is larger than the limit of {_MAX_MANIFEST // MIB} MiB"]
+        manifest = json.loads(text)
         if manifest["v"] != VERSION:
             return [f"{_MANIFEST} has version {manifest['v']}, and this build reads {VERSION}"]
         listed, sealed = {**manifest["files"]}, manifest["policy"]
@@ -109,8 +113,11 @@ def verify(path: str, digest: str | None = None) -> list[str]:
     if found.get("policy.json", sealed) != sealed:
         faults.append("policy.json is not the policy that the run was sealed with")
     if found.get("events.jsonl"):
-        log = verify_log(f"{path}/events.jsonl")
-        faults += [f"events.jsonl:{fault.line}: {fault.cause}" for fault in log.faults]
+        try:
+            log = verify_log(f"{path}/events.jsonl")
+            faults += [f"events.jsonl:{fault.line}: {fault.cause}" for fault in log.faults]
+        except PolicyError as error:
+            faults.append(f"events.jsonl:{error.line}: {error.cause}")
     return faults
 
 

@@ -100,6 +100,7 @@ class Monitor:
         with self._lock:
             if not (self._stopping or self.ending):
                 self._serve(self._flush_gateway)
+                self._serve(self._new_caps)
         if self.ending:
             self.stop()
 
@@ -198,6 +199,8 @@ class Monitor:
             for event in map(self._link.under_ceiling, source()):
                 self._log.record(event)
                 self._respond(event)
+                if not event.get("probe"):
+                    self._log.require_room()
         except EOFError:
             return False
         except SandboxError as error:
@@ -265,13 +268,12 @@ class Monitor:
     def _note(
         self, kind: Kind, decision: Literal["allow", "deny"], reason: str, more: Event | None = None
     ) -> None:
-        event: Event = {"domain": "process", "decision": decision, "kind": kind, "reason": reason}
-        self._log.record(event | (more or {}))
+        self._log.record(_event(kind, decision, reason) | (more or {}))
 
     def _take_down(self) -> None:
         """Every step is tried, whatever became of the one before."""
         steps = (
-            self._read_caps,
+            self._record_caps,
             self._save_evidence,
             self._boundary.destroy,
             self._save_evidence,  # A background job may have offended in its last moment.
@@ -288,10 +290,18 @@ class Monitor:
                 self._end(Ending("failed", text))
         self._init.close()
 
-    def _read_caps(self) -> None:
-        self.caps_hit = list(self._boundary.caps_hit())
+    def _new_caps(self) -> list[Event]:
+        """An event for each cap that has been reached for the first time."""
+        hit = list(self._boundary.caps_hit())
         if self._init.scratch_full:
-            self.caps_hit.append(describe("scratch", self._plan.policy.process.limits))
+            hit.append(describe("scratch", self._plan.policy.process.limits))
+        new = [sentence for sentence in hit if sentence not in self.caps_hit]
+        self.caps_hit += new
+        return [_event("limit", "deny", sentence) for sentence in new]
+
+    def _record_caps(self) -> None:
+        for event in self._new_caps():
+            self._log.record(event)
 
     def _save_evidence(self) -> None:
         self._serve(self._flush_gateway)  # A command can exit faster than news of its violation.
@@ -313,9 +323,11 @@ class Monitor:
         if not self.gateway_lost:
             with self._gateway():
                 gateway_hash = self._link.detach()
-        for sentence in self.caps_hit:
-            self._note("limit", "deny", sentence)
         if self.ending and self.ending.reason == "time-limit":
             self._note("limit", "deny", self.ending.message)
         self._note("end", "allow", self.ending.reason if self.ending else "finished")
         self.audit_hash = self._log.seal(gateway_hash)
+
+
+def _event(kind: Kind, decision: Literal["allow", "deny"], reason: str) -> Event:
+    return {"domain": "process", "decision": decision, "kind": kind, "reason": reason}

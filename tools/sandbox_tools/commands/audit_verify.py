@@ -34,6 +34,9 @@ def run(args: argparse.Namespace) -> int:
     verdict = verify(args.log, expect=args.hash, live=args.live, excerpt=args.excerpt)
     for line, cause in verdict.faults[:_SHOWN]:
         print(printable(f"{args.log}:{line}: {cause}" if line else f"{args.log}: {cause}"))
+    for line in verdict.breaks[:_SHOWN]:
+        note = "this gateway was lost here, and its last events may be missing"
+        print(printable(f"{args.log}:{line}: {note}"))
     if verdict.faults:
         print(f"not verified: {len(verdict.faults)} fault(s) in {verdict.events} events")
         return 1

@@ -3,14 +3,16 @@
 import argparse
 import contextlib
 import fnmatch
+import functools
 import os
 import re
 import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
+from typing import BinaryIO
 from urllib.parse import urlsplit
 
-from sandbox_gateway.link.audit.reader import parse_event
+from sandbox_gateway.link.audit.reader import events_of, lines_of
 from sandbox_gateway.link.events import Event
 from sandbox_policy.errors import printable
 from sandbox_runner.cli.refused.summary import subject
@@ -82,23 +84,18 @@ def line(event: Event) -> str:
 
 def follow(path: str, wait: Callable[[], object] = lambda: time.sleep(0.2)) -> Iterator[Event]:
     """Each event as it is written, starting again if the log is replaced or emptied."""
+
+    def is_current(file: BinaryIO) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            now = os.stat(path)
+            if not os.path.samestat(now, os.fstat(file.fileno())) or now.st_size < file.tell():
+                return False
+        wait()
+        return True
+
     while True:
         with open(path, "rb") as file:
-            number, partial = 0, b""
-            while True:
-                partial += file.readline()
-                if partial.endswith(b"\n"):
-                    number += 1
-                    if not partial.isspace():
-                        yield parse_event(partial, path, number)
-                    partial = b""
-                    continue
-                with contextlib.suppress(FileNotFoundError):
-                    now = os.stat(path)
-                    same = os.path.samestat(now, os.fstat(file.fileno()))
-                    if not same or now.st_size < file.tell():
-                        break
-                wait()
+            yield from events_of(lines_of(file, functools.partial(is_current, file)), path)
 
 
 def _moment(text: str) -> datetime:

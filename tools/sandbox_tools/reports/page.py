@@ -1,10 +1,10 @@
 """One self-contained HTML page for a log. It has no script and no link, and loads nothing."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jinja2
 
@@ -18,6 +18,10 @@ _ROWS = 200
 _LATEST = 500
 _BARS = 60
 _CELL = 400  # Characters.
+_KEYS = 10_000  # Of each tally, so that memory does not grow with the log.
+_OTHERS = "(others)"
+
+_Key = TypeVar("_Key")
 
 
 class Bar(NamedTuple):
@@ -33,6 +37,7 @@ class Totals:
     sandboxes: set[str] = field(default_factory=set)
     policies: set[str] = field(default_factory=set)
     seconds: Counter[tuple[int, str]] = field(default_factory=Counter)
+    grain: int = 1  # Of `seconds`.
     hosts: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     models: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     refusals: Counter[tuple[str, str, str, str]] = field(default_factory=Counter)
@@ -45,17 +50,26 @@ class Totals:
         if event["domain"] != "audit":
             self.sandboxes.add(event["sandbox"])
         if tokens_of(event):
-            self.models[str(event.get("model", ""))].update(calls=1, tokens=tokens_of(event))
+            model = _key(self.models, _text(event.get("model", "")), _OTHERS)
+            self.models[model].update(calls=1, tokens=tokens_of(event))
         if not (outcome := _outcome(event)):
             return
         self.outcomes[outcome] += 1
         if at := time_of(event):
-            self.seconds[int(at.timestamp()), outcome] += 1
+            self._count_at(int(at.timestamp()), outcome, 1)
+            while len(self.seconds) > _KEYS:
+                finer, self.seconds, self.grain = self.seconds, Counter(), self.grain * 2
+                for when, count in finer.items():
+                    self._count_at(*when, count)
         if host := host_of(event):
-            self.hosts[host][outcome] += 1
+            self.hosts[_key(self.hosts, _text(host), _OTHERS)][outcome] += 1
         if outcome == "refused":
             what = subject(event).partition("?")[0]
-            self.refusals[event["domain"], what, event["reason"], remedy(event)] += 1
+            row = event["domain"], _text(what), _text(event["reason"]), _text(remedy(event))
+            self.refusals[_key(self.refusals, row, ("", _OTHERS, "", ""))] += 1
+
+    def _count_at(self, second: int, outcome: str, count: int) -> None:
+        self.seconds[second - second % self.grain, outcome] += count
 
     def timeline(self) -> tuple[list[Bar], int]:
         """Bars of equal length, and that length in seconds."""
@@ -70,6 +84,10 @@ class Totals:
             Bar(datetime.fromtimestamp(at, UTC), counts[i, "allowed"], counts[i, "refused"])
             for i, at in enumerate(range(first, last + 1, step))
         ], step
+
+
+def _key(tally: Collection[_Key], key: _Key, others: _Key) -> _Key:
+    return key if key in tally or len(tally) < _KEYS else others
 
 
 def _outcome(event: Event) -> str:

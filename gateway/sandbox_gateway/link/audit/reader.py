@@ -4,33 +4,40 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Iterator
-from typing import cast
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO, cast
 
 from sandbox_gateway.link.audit.writer import VERSION
 from sandbox_gateway.link.events import Event
-from sandbox_policy.errors import PolicyError
+from sandbox_policy.errors import PolicyError, printable
+
+MAX_LINE = 8 << 20
+MOST_NAMED = 20  # Bad lines. A file that starts with as many is no log.
 
 _HASH_AT_END = re.compile(rb',"hash":"[0-9a-f]{64}"}')
+_START = b'{"v":1,"time":"'  # Never inside an event, where a quote is escaped.
 _REQUIRED = ("time", "sandbox", "policy", "domain", "decision", "reason")
+_FIX = "name a file that --audit-log wrote; `sandbox-gateway audit verify` checks one"
+
+Lines = Iterator[tuple[int, bytes]]
 
 
 def parse_event(line: bytes | str, file: str | None = None, number: int | None = None) -> Event:
-    fix = "name a file that --audit-log wrote; `sandbox-gateway audit verify` checks one"
     try:
         event = json.loads(line)
     except (ValueError, RecursionError):
         event = None
     if not isinstance(event, dict) or "v" not in event:
-        raise PolicyError("this line is not an audit event", fix, file, number)
+        raise PolicyError("this line is not an audit event", _FIX, file, number)
     if event["v"] != VERSION:
         cause = f"this event has version {event['v']!r}, and this build reads {VERSION}"
         raise PolicyError(cause, "upgrade sandbox-gateway", file, number)
     for field in _REQUIRED:
         if not isinstance(event.get(field), str):
-            raise PolicyError(f"this event has no `{field}`", fix, file, number)
+            raise PolicyError(f"this event has no `{field}`", _FIX, file, number)
     if event["decision"] not in ("allow", "deny"):
-        raise PolicyError("this event's `decision` is neither allow nor deny", fix, file, number)
+        raise PolicyError("this event's `decision` is neither allow nor deny", _FIX, file, number)
     return cast(Event, event)
 
 
@@ -39,23 +46,72 @@ def is_unfinished(line: bytes) -> bool:
     return b'{"v":'.startswith(line[:5]) and not line.endswith(b"\n") and b"\r" not in line
 
 
-def read_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, bytes]]:
-    """Numbered lines as they were written, whatever a copy through a shell did to their ends."""
+def lines_of(file: BinaryIO, wait: Callable[[], bool] = lambda: False) -> Lines:
+    """Numbered lines as they were written, whatever a copy through a shell did to their ends.
+
+    At the end of the file, `wait` says whether to look for more.
+    """
+    number, line = 0, b""
+    while True:
+        line += file.readline(MAX_LINE + 1 - len(line))
+        if len(line) > MAX_LINE:
+            cause = f"this line is longer than {MAX_LINE >> 20} MiB, the limit for an audit event"
+            raise PolicyError(cause, _FIX, str(file.name), number + 1)
+        if not (ended := line.endswith(b"\n")) and wait():
+            continue
+        number += 1
+        text, line = line.rstrip(b"\r\n"), b""
+        if number == 1:
+            text = text.removeprefix(codecs.BOM_UTF8)
+        if (start := text.rfind(_START)) > 0 and b'{"v":'.startswith(text[: min(start, 5)]):
+            yield number, text[:start] + b"\n"  # It was torn, and another writer went on after it.
+            text = text[start:]
+        if text.strip():
+            yield number, text + b"\n" if ended or _HASH_AT_END.match(text[-75:]) else text
+        if not ended:
+            return
+
+
+def read_lines(path: str | os.PathLike[str]) -> Lines:
     with open(path, "rb") as file:
-        for number, line in enumerate(file, 1):
-            text = line.rstrip(b"\r\n")
-            if number == 1:
-                text = text.removeprefix(codecs.BOM_UTF8)
-            if text.strip():
-                ended = line.endswith(b"\n") or _HASH_AT_END.match(text[-75:])
-                yield number, text + b"\n" if ended else text
+        yield from lines_of(file)
 
 
 def read_events(path: str | os.PathLike[str]) -> Iterator[Event]:
-    """Each event in file order. An unfinished last line, which is being written, is left out."""
-    for number, line in read_lines(path):
+    return events_of(read_lines(path), os.fspath(path))
+
+
+def events_of(lines: Iterable[tuple[int, bytes]], file: str) -> Iterator[Event]:
+    """Each event in file order. A bad line is named on stderr, unless the file is no log at all."""
+    early: list[PolicyError] | None = []  # The bad lines, until there is a good one.
+    bad = 0
+    for number, line in lines:
         try:
-            yield parse_event(line, os.fspath(path), number)
-        except PolicyError:
-            if not is_unfinished(line):
-                raise
+            event = parse_event(line, file, number)
+        except PolicyError as error:
+            bad += 1
+            if is_unfinished(line):
+                _say(f"{file}:{number}: this line is torn, or still being written; skipped")
+            elif early is not None:
+                early.append(error)
+                if bad >= MOST_NAMED:
+                    break
+            elif bad <= MOST_NAMED:
+                _skip(error)
+            continue
+        for each in early or ():
+            _skip(each)
+        early = None
+        yield event
+    if early:
+        raise early[0]
+    if bad > MOST_NAMED:
+        _say(f"{file}: {bad} bad lines were skipped in all")
+
+
+def _skip(error: PolicyError) -> None:
+    _say(f"{error.file}:{error.line}: {error.cause}; skipped")
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr)

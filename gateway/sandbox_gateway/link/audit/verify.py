@@ -5,10 +5,11 @@ from collections.abc import Collection
 from hashlib import sha256
 from typing import NamedTuple
 
-from sandbox_gateway.link.audit.reader import is_unfinished, parse_event, read_lines
+from sandbox_gateway.link.audit.reader import MOST_NAMED, is_unfinished, parse_event, read_lines
 from sandbox_policy.errors import PolicyError
 
 _HASH_FIELD = b',"hash":"'
+_MOST_FAULTS = 1000
 
 
 class Fault(NamedTuple):
@@ -21,6 +22,7 @@ class Verdict(NamedTuple):
     closing: list[str]  # The closing hashes that no other chain vouches for: the printed ones.
     unclosed: int
     faults: list[Fault]
+    breaks: list[int]  # The last lines of chains that broke off, for which another vouches.
 
 
 class _Chain(NamedTuple):
@@ -48,6 +50,9 @@ def verify(
     offset = events = 0
     for number, line in read_lines(path):
         start, offset = offset, offset + len(line)
+        if len(faults) >= (_MOST_FAULTS if events else MOST_NAMED):
+            faults.insert(0, Fault(number, "there are too many faults to check from here on"))
+            return Verdict(events, [], 0, faults, [])
         if live and is_unfinished(line):
             break
         try:
@@ -78,7 +83,8 @@ def verify(
             vouched.update(dict.fromkeys(map(str, event["chains"]), number))
 
     closing = dict.fromkeys(chain.hash for chain in chains.values() if chain.closed)
-    unclosed = [chain for chain in chains.values() if not chain.closed]
+    broken = {c.hash: c.line for c in chains.values() if not c.closed and c.hash in vouched}
+    unclosed = [c for c in chains.values() if not c.closed and c.hash not in broken]
     if not live:
         cause = (
             "this writer has no closing record: its tail was cut, or it was killed or still runs"
@@ -89,12 +95,13 @@ def verify(
     faults += [
         Fault(number, f"the chain that closed with {last} is missing or was rewritten")
         for last, number in vouched.items()
-        if last not in closing
+        if last not in closing and last not in broken
     ]
     faults += [
         Fault(None, f"no chain closes with {last}") for last in expect if last not in closing
     ]
-    return Verdict(events, [last for last in closing if last not in vouched], len(unclosed), faults)
+    printed = [last for last in closing if last not in vouched]
+    return Verdict(events, printed, len(unclosed), faults, list(broken.values()))
 
 
 def _break_in(chain: _Chain, line: bytes, seq: int, stated: str) -> str | None:

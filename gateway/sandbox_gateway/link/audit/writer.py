@@ -1,6 +1,8 @@
 """Append hash-chained events to a log. Standard library only: the runner writes with it too."""
 
+import contextlib
 import errno
+import fcntl
 import json
 import os
 import select
@@ -29,7 +31,21 @@ def open_log(path: str | os.PathLike[str]) -> int:
     follow = 0 if os.fspath(path).startswith("/dev/") else os.O_NOFOLLOW
     fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | follow, 0o600)
     os.set_blocking(fd, True)
+    for _ in range(10):  # This keeps `release_room` away. One that is at work takes a moment.
+        with contextlib.suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            break
+        time.sleep(0.01)
     return fd
+
+
+def release_room(fd: int, path: str) -> None:
+    """Free what `room` set aside, unless the log is open elsewhere. Write no more after this."""
+    if not path.startswith("/dev/"):  # Whatever else writes to a stream takes no lock.
+        with contextlib.suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.ftruncate(fd, os.fstat(fd).st_size)
+            fcntl.flock(fd, fcntl.LOCK_UN)
 
 
 def label(sandbox: str, policy: str) -> str:
@@ -58,15 +74,17 @@ class AuditWriter:
         self._schedule = schedule
         self._seq = 0
         self._waiting: list[tuple[float, str, Event]] = []
-        self.unwritten = b""  # What failed writes have left.
+        self.unwritten = b""  # What failed writes have left, in whole lines.
+        self._begun = 0  # How much of the first of them is in the file.
+        self._end = 0  # The file's size after our last write, unless another came between.
 
-    def record(self, event: Event, whose: str | None = None) -> None:
+    def record(self, event: Event, whose: str | None = None, moment: float = 0.0) -> None:
         """Add `event`, which has `domain`, `decision` and `reason`, and must not change later.
 
         The writer adds `v`, `time`, `sandbox` and `policy`; `whose` is a `label` for the last two.
         """
         waiting = self._waiting
-        waiting.append((time.time(), whose or self._label, event))
+        waiting.append((moment or time.time(), whose or self._label, event))
         if self._schedule is None or len(waiting) >= BATCH:
             self.flush()
         elif len(waiting) == 1:
@@ -77,13 +95,11 @@ class AuditWriter:
         try:
             status = os.fstat(self.fd)
             if self._waiting:
-                self.unwritten += self._chain(status.st_size + len(self.unwritten))
+                self.unwritten += self._chain(status.st_size + len(self.unwritten) - self._begun)
             if self.must_stay and not status.st_nlink:
                 raise OSError(errno.ENOENT, "it was deleted")
-            while data := self.unwritten:
-                if not stat.S_ISREG(status.st_mode):  # A longer write can mix with another's.
-                    data = data[: data.rfind(b"\n", 0, select.PIPE_BUF) + 1 or data.find(b"\n") + 1]
-                self.unwritten = self.unwritten[os.write(self.fd, data) :]
+            if self.unwritten:
+                self._write(stat.S_ISREG(status.st_mode), status.st_size)
         except OSError as error:
             self.error = error
             return False
@@ -105,6 +121,21 @@ class AuditWriter:
             raise self.error
         return self.hash
 
+    def _write(self, is_file: bool, size: int) -> None:
+        if is_file and size != self._end:
+            self._begun = 0  # A line of ours that was torn can no longer be finished in place.
+            if size and _ends_torn(self.fd, size):
+                size += os.write(self.fd, b"\n")
+            self._end = size
+        while data := self.unwritten[self._begun :]:
+            if not is_file:  # A longer write can mix with another's.
+                data = data[: data.rfind(b"\n", 0, select.PIPE_BUF) + 1 or data.find(b"\n") + 1]
+            count = os.write(self.fd, data)
+            self._end += count
+            done = self._begun + count
+            whole = self.unwritten.rfind(b"\n", 0, done) + 1
+            self.unwritten, self._begun = self.unwritten[whole:], done - whole
+
     def _chain(self, offset: int) -> bytes:
         lines = []
         last, seq, writer = self.hash, self._seq, self.id
@@ -125,6 +156,15 @@ class AuditWriter:
         self.hash, self._seq = last, seq
         self._waiting.clear()
         return "".join(lines).encode()
+
+
+def _ends_torn(fd: int, size: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/self/fd/{fd}", "rb", buffering=0) as file:
+        if os.pread(file.fileno(), 1, size - 1) != b"\n":
+            # The size grows page by page during another's write. This waits for that to end.
+            file.seek(0, os.SEEK_DATA)
+            return os.fstat(fd).st_size == size
+    return False
 
 
 def _fields_of(events: list[Event]) -> list[str]:
