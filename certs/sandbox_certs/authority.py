@@ -30,8 +30,10 @@ SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 class Authority:
     """Signs a leaf for any host. The extensions satisfy OpenSSL's strict checks (RFC 5280)."""
 
-    def __init__(self, certificate: x509.Certificate, key: SigningKey) -> None:
-        self.certificate = certificate
+    def __init__(
+        self, certificate: x509.Certificate, key: SigningKey, stored: bool = False
+    ) -> None:
+        self.certificate, self.stored = certificate, stored
         self.ca_pem = certificate.public_bytes(serialization.Encoding.PEM)
         self._key = key
         self._leaf_key = ec.generate_private_key(ec.SECP256R1())
@@ -62,7 +64,13 @@ class Authority:
             return made.key_file(), made.ca_pem
 
         key_path, cert_path = (os.path.join(directory, name) for name in (KEY_FILE, CERT_FILE))
-        return cls(*load_or_create(key_path, cert_path, new))
+        return cls(*load_or_create(key_path, cert_path, new), stored=True)
+
+    @classmethod
+    def from_pem(cls, ca_pem: bytes, key_file: bytes) -> Self:
+        key = serialization.load_pem_private_key(key_file, None)
+        assert isinstance(key, SigningKey)
+        return cls(x509.load_pem_x509_certificate(ca_pem), key)
 
     def key_file(self) -> bytes:
         """The contents of `ca.key`."""

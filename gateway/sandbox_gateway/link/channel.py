@@ -57,7 +57,8 @@ class Channel:
         if isinstance(error, LinkError | PolicyError):
             self.send("error", cause=error.cause, fix=error.fix)
         elif isinstance(error, asyncio.CancelledError):
-            self.send("error", cause="the gateway was stopped", fix="start it, then the sandbox")
+            fix = "start it, then the sandbox"
+            self.send("error", cause="the gateway was stopped", fix=fix, stopped=True)
         elif error and not known:
             self.send("error", cause=f"the gateway failed: {error!r}", fix=SAME_RELEASE)
         self.close()

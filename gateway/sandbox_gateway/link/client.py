@@ -22,13 +22,14 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
+from sandbox_certs.memfd import memfd_create
 from sandbox_gateway.link import wire
 from sandbox_gateway.link.spawn import spawn_in_session
 from sandbox_gateway.link.wire import LinkError as LinkError
-from sandbox_gateway.link.wire import Message, Unreachable
+from sandbox_gateway.link.wire import Message, Stopped, Unreachable
 
 if TYPE_CHECKING:
     from sandbox_gateway.link.events import Event
@@ -94,11 +95,14 @@ def open_listener(listener: Listener) -> socket.socket:
 class Link:
     """Use it from one thread at a time. Every method but `close` may raise LinkError."""
 
-    def __init__(self, sock: socket.socket, pid: int | None = None) -> None:
+    def __init__(self, sock: socket.socket, pid: int | None = None, address: str = "") -> None:
         self.pid = pid  # Of an embedded gateway.
+        self.writer = ""  # The id of a shared gateway's chain in the run's log.
+        self.spent = [0, 0]  # Tokens and requests, as a remote gateway last said.
         self.patience = 60.0
         self.lost = "the gateway has stopped", _LOST  # What a hang-up means, and its fix.
-        self._sock = sock
+        self._sock, self._address = sock, address
+        self._kept: tuple[Attach, list[int]] | None = None  # For the next link, with descriptors.
         self._inbox = wire.Inbox()
         self._refusals: list[Event] = []
         self._waiting: list[Event] = []
@@ -130,7 +134,41 @@ class Link:
             "listeners": [listener.kind for listener in listeners],
             "audit": audit_fd is not None,
         }
-        self._send("attach", message, fds if audit_fd is None else [*fds, audit_fd])
+        fds += [] if audit_fd is None else [audit_fd]
+        if self._address and self._reply("hello", keep=True).get("relinks"):
+            message["standing"] = True
+            fds = [*map(os.dup, fds), memfd_create("standing")]
+            self._kept = message, fds
+        self._send("attach", message, fds)
+
+    @property
+    def can_relink(self) -> bool:
+        return self._kept is not None and isinstance(self._error, Stopped)
+
+    def reconnect(self) -> Link:
+        return connect(self._address)
+
+    def attach_as(self, lost: Link) -> None:
+        """Attach the sandbox that `lost` had, exactly as it did."""
+        assert lost._kept
+        if not self._reply("hello", keep=True).get("relinks"):
+            raise LinkError("this gateway cannot take over a live sandbox", wire.SAME_RELEASE)
+        message, fds = self._kept = lost._kept[0], [*map(os.dup, lost._kept[1])]
+        self._send("attach", message, fds)
+
+    def listeners(self) -> Iterator[socket.socket]:
+        """Those that are kept for the next link, each on loan. None blocks."""
+        assert self._kept
+        for fd in self._kept[1][: len(self._kept[0]["listeners"])]:
+            with socket.socket(fileno=os.dup(fd)) as sock:
+                sock.setblocking(False)
+                yield sock
+
+    def let_go(self) -> None:
+        """There will be no next link, so let clients fail at once."""
+        kept, self._kept = self._kept, None
+        for fd in kept[1] if kept else ():
+            os.close(fd)
 
     def attach_remote(self, message: RemoteAttach) -> None:
         self._send("attach", message)
@@ -139,6 +177,7 @@ class Link:
         reply = cast("Setup", self._reply("attached"))
         files = {path: bytes.fromhex(data) for path, data in reply["files"].items()}
         self._responses = reply.get("responses", {})
+        self.writer = reply.get("writer", "")
         return Attached(reply["env"], files)
 
     def under_ceiling(self, event: Event) -> Event:
@@ -188,6 +227,7 @@ class Link:
 
     def close(self) -> None:
         self._sock.close()
+        self.let_go()
         pid, self.pid = self.pid, None
         with contextlib.suppress(ChildProcessError):  # Our host program may reap for itself.
             if pid and not os.waitpid(pid, os.WNOHANG)[0]:
@@ -204,7 +244,8 @@ class Link:
         except OSError:
             while not self._error and self._read(0):  # It may have said why before it closed.
                 pass
-            raise self._error or LinkError(*self.lost) from None
+            self._error = self._error or Stopped(*self.lost)
+            raise self._error from None
 
     def _reply(self, kind: str, keep: bool = False) -> Message:
         deadline = time.monotonic() + self.patience
@@ -228,15 +269,20 @@ class Link:
         try:
             while (message := self._inbox.next()) is not None:
                 if message["type"] == "error":
-                    raise LinkError(message["cause"], message["fix"])
+                    kind = Stopped if message.get("stopped") else LinkError
+                    raise kind(message["cause"], message["fix"])
                 if message["type"] == "refusal":
                     self._refusals.append(message["event"])
                 elif message["type"] == "waiting":
                     self._waiting = [*self._waiting[-99:], message["event"]]
+                elif message["type"] == "spent":
+                    self.spent = message["spent"]
+                    with contextlib.suppress(OSError):  # The next read finds that out.
+                        self._sock.sendall(wire.encode("noted"), socket.MSG_NOSIGNAL)
                 else:
                     self._replies[message["type"]] = message
             if not alive:
-                raise LinkError(*self.lost)
+                raise Stopped(*self.lost)
         except LinkError as error:
             self._error = error
         return True
@@ -273,7 +319,7 @@ def connect(address: str) -> Link:
     if peer_of(sock)[1] not in (0, os.geteuid()) and os.geteuid() != 0:
         sock.close()
         raise LinkError(f"{address} belongs to another user", "start a gateway as this user")
-    return Link(sock)
+    return Link(sock, address=address)
 
 
 def peer_of(sock: socket.socket) -> tuple[int, int]:

@@ -2,18 +2,20 @@
 
 `hand_over`, `cut`, `flush` and `detach` have none, and each is answered by one of the same type.
 The gateway also sends `hello` (private), `refusal` and `waiting` (event), and `error` (cause, fix).
+An `error` with `stopped` invites a new link. A remote link echoes each `spent` as `noted`.
 """
 
 from typing import NotRequired, TypedDict
 
 
 class Attach(TypedDict):
-    """With a descriptor for each of `listeners`, and then the log's if `audit` is set."""
+    """With a descriptor for each of `listeners`, then those of `audit` and `standing` if set."""
 
     sandbox: str
     policy: str
     listeners: list[str]
     audit: bool
+    standing: NotRequired[bool]  # A memory file for the gateway's use, if `hello` has `relinks`.
 
 
 class RemoteAttach(TypedDict):
@@ -21,6 +23,7 @@ class RemoteAttach(TypedDict):
     proxy: str  # The address that the command will dial.
     etc: str  # Where the trust files will be.
     handed_over: bool
+    spent: NotRequired[list[int]]  # Tokens and requests, from the last message `spent`.
 
 
 class Setup(TypedDict):
@@ -29,3 +32,4 @@ class Setup(TypedDict):
     env: dict[str, str]
     files: dict[str, str]  # In hex, by path.
     responses: NotRequired[dict[str, str]]  # A ceiling's `on-violation`, by domain.
+    writer: NotRequired[str]  # The id of the gateway's chain in the run's log.

@@ -58,6 +58,7 @@ class RemoteLink:
         self._on_refusal = on_refusal
         self._greeting = RemoteAttach(digest="", proxy="", etc="", handed_over=False)
         self._link: Link | None = None
+        self._last: Link | None = None  # Even if it is lost. It knows what has been spent.
         self._server: asyncio.Server | None = None
         self._carrying: set[asyncio.Task[None]] = set()
         self._cut = False
@@ -124,6 +125,7 @@ class RemoteLink:
                 failed.hang_up()
             self._link = None
             link = Link(self._run(self._splice_link()))
+            link.spent = self._greeting["spent"] = self._last.spent if self._last else [0, 0]
             link.patience, link.lost = _PATIENCE, ("the gateway closed the link", _FIX)
             try:
                 link.attach_remote(self._greeting)
@@ -131,7 +133,7 @@ class RemoteLink:
             except BaseException:
                 link.close()
                 raise
-            self._link = link
+            self._link = self._last = link
             threading.Thread(target=self._watch, args=(link,), daemon=True).start()
             return link
 
@@ -148,6 +150,7 @@ class RemoteLink:
             try:
                 while events := link.refusals():
                     for event in events:
+                        self._cut |= "response" in event  # Another replica would not know.
                         self._on_refusal(event)
             except LinkError:
                 if self._link is link:

@@ -37,6 +37,10 @@ class Unreachable(LinkError):
     """No gateway answered. One that is still starting may yet."""
 
 
+class Stopped(Unreachable):
+    """The gateway has let go of the sandbox without refusing it, so another may take over."""
+
+
 def encode(kind: str, **fields: object) -> bytes:
     return _frame({"v": VERSION, "type": kind, **fields})
 

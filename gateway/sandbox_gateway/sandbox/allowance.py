@@ -15,10 +15,19 @@ _NOTICE: Final = 60.0
 class Allowance:
     """A bucket of `size` bytes that fills in an hour. `rest` takes the seconds to wait."""
 
-    def __init__(self, size: int, rest: Callable[[float, bool], None]) -> None:
+    def __init__(
+        self,
+        size: int,
+        rest: Callable[[float, bool], None],
+        kept: "memoryview[float] | None" = None,
+    ) -> None:
+        """`kept` has what is left and when, by the machine's monotonic clock, or else zeros."""
         self._size, self._rest = float(size), rest
         self._loop = asyncio.get_running_loop()
         self._left, self._filled = float(size), self._loop.time()
+        self._kept = kept
+        if kept is not None and kept[1]:
+            self._left, self._filled = kept[0], min(kept[1], self._filled)
         self._quiet_until = 0.0
         self._due = False
 
@@ -30,6 +39,8 @@ class Allowance:
             self._left -= _CHAIN + _REQUEST + len(event.get("url", ""))
         else:
             self._left -= _CHAIN + len(json.dumps(event, default=str))
+        if self._kept is not None:
+            self._kept[0], self._kept[1] = self._left, self._filled
         if self._left < 0 and not self._due:
             self._due = True
             self._loop.call_soon(self._overdrawn)  # The event's own request is answered first.

@@ -14,7 +14,7 @@ from sandbox_gateway.proxy.session import Session
 from sandbox_gateway.sandbox.allowance import Allowance
 from sandbox_gateway.sandbox.datagrams import Datagrams
 from sandbox_gateway.sandbox.gateway import Gateway
-from sandbox_gateway.sandbox.log import BatchedLog, note
+from sandbox_gateway.sandbox.log import RECORD, BatchedLog, note
 from sandbox_gateway.sandbox.resolver import Resolver
 from sandbox_gateway.sandbox.stray import StrayWatcher
 from sandbox_policy.ceiling import Bounded
@@ -23,6 +23,7 @@ from sandbox_policy.sealed import OnViolation, Policy
 
 if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
+    from sandbox_gateway.sandbox.standing import Standing
 
 ATTACHED: set[Attachment] = set()  # All that this process serves.
 
@@ -40,6 +41,8 @@ class Attachment:
         tell: Callable[[str, Event], None] | None = None,
         audit_fd: int | None = None,
         store: Store | None = None,
+        standing: Standing | None = None,
+        allowance: memoryview[float] | None = None,
     ) -> None:
         """Without `tell` there is no run behind it: no probe phase, and no key is ever added."""
         self.id, self.policy = sandbox, policy
@@ -50,16 +53,25 @@ class Attachment:
         self._own = None if audit_fd is None else BatchedLog(audit_fd, sandbox, policy.digest)
         self._logs = [log for log in (gateway.log, self._own) if log]
         self._count = gateway.count
+        self._standing = standing
+        self._named: set[str] = set()
+        self._under_way = 0
+        self._longest = RECORD + bounded.limits.url_length
+        if standing:
+            store, allowance = (
+                gateway.store or (lambda sandbox: standing.ledger),
+                standing.allowance,
+            )
         self._allowance: Allowance | None = None
         if tell:
-            self._allowance = Allowance(bounded.limits.log, self._rest)
+            self._allowance = Allowance(bounded.limits.log, self._rest, allowance)
         else:  # --listen clients cannot be told apart, so to slow or cut off one would hit all.
             bounded.on_violation = OnViolation()
         self._watchers: list[Datagrams] = []
         self.was_cut = False  # Once closed: by a violation or by its run, and not by closing.
         self.session = Session(
             bounded,
-            authority=gateway.authority,
+            authority=standing.authority if standing else gateway.authority,
             dialer=gateway.dialer if decider.ports else None,
             record=self.record,
             inspector=self._inspector(store or gateway.store),
@@ -72,19 +84,52 @@ class Attachment:
             self.record(note("attach", "the gateway serves this sandbox") | ceiling)
             self.flush()
 
+    @property
+    def writer(self) -> str:
+        """The id of its chain in the run's log."""
+        return self._own.writer.id if self._own else ""
+
+    def resume(self, listeners: list[tuple[str, socket.socket]]) -> None:
+        """Go on where an earlier link ended. The clients that wait are the command's."""
+        assert self._standing and self.tell
+        self.hand_over()
+        for entry in self._standing.entries:
+            if "name" in entry:  # In this order, each gets the address that clients remember.
+                self._named.add(entry["name"])
+                self.session.names.address_for(entry["name"])
+            if "cut" in entry:
+                self.session.cut()
+                if entry["cut"]:  # The run may never have heard of it.
+                    self.tell("refusal", entry["cut"])
+        self.listen(listeners)
+        if seconds := self.wait():
+            self.session.rest(seconds)
+
+    def cut(self) -> None:
+        if self._standing:
+            self._standing.add(cut=None)
+        self.session.cut()
+
     def listen(self, listeners: list[tuple[str, socket.socket]]) -> None:
         ports = [sock.getsockname()[1] for kind, sock in listeners if kind in ("proxy", "direct")]
         for kind, sock in listeners:
             if kind == "dns":
-                self._watchers.append(Resolver(sock, self.session, self.wait))
+                self._watchers.append(Resolver(sock, self.session, self.wait, self._address_for))
             elif kind == "stray":
                 self._watchers.append(StrayWatcher(sock, self.session, self.wait, ports))
             else:
                 self.session.listeners.add(sock, kind)
 
     def record(self, event: Event) -> None:
+        if self._standing and "response" in event:
+            self._standing.add(cut=event)
+        # A refusal that ends a request under way may be the only record that it left.
+        before, self._under_way = self._under_way, len(self.session.table.exchanges)
+        may_wait = (
+            event["decision"] == "deny" and self._under_way >= before and "probe" not in event
+        )
         for log in self._logs:
-            log.record(event, self._label)
+            log.record(event, self._label, may_wait)
         if self._allowance:
             self._allowance.spend(event)
         if self._count:
@@ -101,8 +146,9 @@ class Attachment:
         session = self.session
         requests = 0 if session.verdicts.probing else len(session.table.exchanges) + 1
         for log in self._logs:
-            if fault := log.fault(requests):
+            if fault := log.fault(requests * self._longest):
                 return fault
+        self._under_way = requests
         return None
 
     def hand_over(self) -> None:
@@ -123,7 +169,15 @@ class Attachment:
             watcher.close()
         self.was_cut = self.session.verdicts.is_cut
         self.session.close()
+        self._standing = self._allowance = None  # They may be the next link's from now on.
         return self._own.close() if self._own else ""
+
+    def _address_for(self, name: str) -> str | None:
+        address = self.session.names.address_for(name)
+        if address and self._standing and name not in self._named:
+            self._named.add(name)
+            self._standing.add(name=name)
+        return address
 
     def _rest(self, seconds: float, news: bool) -> None:
         if self not in ATTACHED:

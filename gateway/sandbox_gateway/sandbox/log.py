@@ -10,10 +10,8 @@ from sandbox_gateway.link.events import Event, Kind
 DELAY: Final = 0.05  # The longest that an event waits in memory, and so the most a crash loses.
 _RETRY: Final = 0.25
 _MAX_BACKLOG: Final = 8 << 20
-# Bytes of room: for a record less its URL, for one with the longest URL, and between two checks.
-_RECORD: Final = 600
-_LONGEST: Final = 66 << 10
-_STRIDE: Final = 512 << 10
+RECORD: Final = 600  # Bytes, about, less its URL.
+_STRIDE: Final = 512 << 10  # What may be written between two looks at the room.
 
 
 class BatchedLog:
@@ -35,11 +33,10 @@ class BatchedLog:
         self._deferred: list[tuple[float, str | None, Event]] = []
         self._deferred_size = 0
 
-    def record(self, event: Event, whose: str | None = None) -> None:
-        writer, size = self.writer, _RECORD + len(event.get("url", ""))
+    def record(self, event: Event, whose: str | None = None, may_wait: bool = False) -> None:
+        writer, size = self.writer, RECORD + len(event.get("url", ""))
         self._room -= size
-        # A request that left was allowed by a rule, even if its reply was then refused.
-        if event["decision"] == "deny" and "rule" not in event and "probe" not in event:
+        if may_wait:
             if self._room < 0 and self._shortage is None:
                 self._make_room(size)
             if self._shortage is not None:
@@ -50,10 +47,10 @@ class BatchedLog:
         else:
             writer.record(event, whose)
 
-    def fault(self, requests: int = 0) -> str | None:
-        """Why the log cannot take the records of that many requests, if it cannot."""
-        if requests and self._room < requests * _LONGEST and self._shortage is None:
-            self._make_room(requests * _LONGEST)
+    def fault(self, size: int = 0) -> str | None:
+        """Why the log cannot take `size` more bytes, if it cannot."""
+        if size and self._room < size and self._shortage is None:
+            self._make_room(size)
         error = self.writer.error or self._shortage
         return f"the audit log cannot be written ({error.strerror})" if error else None
 

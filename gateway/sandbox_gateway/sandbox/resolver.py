@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import socket
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
 
+from sandbox_gateway.proxy.session import Session
 from sandbox_gateway.sandbox.datagrams import Datagrams
 from sandbox_policy.canonical import canonical_host
 from sandbox_policy.errors import UrlError
@@ -17,6 +20,16 @@ _LOCAL_SUFFIXES = (".arpa", ".local", ".localhost", ".localdomain")
 
 class Resolver(Datagrams):
     kind = "dns"
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        session: Session,
+        wait: Callable[[], float],
+        address_for: Callable[[str], str | None],
+    ) -> None:
+        super().__init__(sock, session, wait)
+        self._address_for = address_for
 
     @functools.cached_property
     def _dropped(self) -> set[str]:
@@ -56,7 +69,7 @@ class Resolver(Datagrams):
         if host is None:
             header.rcode = RCODE.NXDOMAIN
         elif (question.qtype, question.qclass) == (QTYPE.A, CLASS.IN):
-            if address := self.session.names.address_for(host):
+            if address := self._address_for(host):
                 reply.add_answer(RR(question.qname, QTYPE.A, ttl=_TTL, rdata=A(address)))
             else:
                 header.rcode = RCODE.SERVFAIL

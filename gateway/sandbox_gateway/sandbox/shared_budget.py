@@ -1,4 +1,4 @@
-"""One budget for the worker processes of one gateway, in a memory file made before they fork."""
+"""A budget that outlives a worker, in a memory file that several processes may have."""
 
 import asyncio
 import contextlib
@@ -17,9 +17,11 @@ _MUTEX, _BUSY = 0, 1
 
 
 class WorkersLedger:
-    def __init__(self) -> None:
-        self._fd = memfd_create("budget")
-        os.ftruncate(self._fd, _COUNTS.size)
+    def __init__(self, fd: int | None = None) -> None:
+        """It owns `fd`, a file that starts with the counts."""
+        if fd is None:
+            os.ftruncate(fd := memfd_create("budget"), _COUNTS.size)
+        self._fd = fd
         self._under_way = 0  # In this process.
 
     async def take(self, budget: Budget, least: int, most: int) -> Answer:
@@ -33,6 +35,8 @@ class WorkersLedger:
             return answer
 
     def settle(self, lease: str, tokens: int, requests: int) -> None:
+        if self._fd < 0:  # The call stays charged in full.
+            return
         with self._counts() as counts:
             counts[0] += tokens
             counts[1] += requests
@@ -42,6 +46,10 @@ class WorkersLedger:
 
     async def changed(self) -> None:
         await asyncio.sleep(0.05)
+
+    def close(self) -> None:
+        os.close(self._fd)
+        self._fd = -1
 
     def _busy(self) -> bool:
         if self._under_way:

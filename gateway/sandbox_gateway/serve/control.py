@@ -25,39 +25,62 @@ _LISTENER_KINDS = {"proxy", "direct", "loopback", "dns", "stray"}
 _MAX_UNREAD = 1 << 20
 LOG_FIX = "free space for the log, or give --audit-log another file"
 
+_Actions = dict[str, Callable[[], None]]  # By the type of message that asks for each.
+
 
 async def serve_run(gateway: Gateway, sock: socket.socket) -> None:
     """Serve the run at the other end of a Unix socket until it detaches or dies."""
     channel = UnixChannel(sock)
     with channel, contextlib.ExitStack() as owned:
-        channel.send("hello", private=gateway.private_paths)
+        channel.send("hello", private=gateway.private_paths, relinks=bool(gateway.policy))
         message = cast("Attach", await channel.expect("attach"))
         fds = channel.inbox.fds  # What is left there closes with the channel.
         kinds = message["listeners"]
-        if len(fds) != len(kinds) + bool(message["audit"]) or not _LISTENER_KINDS.issuperset(kinds):
+        files = bool(message["audit"]) + bool(message.get("standing"))
+        if len(fds) != len(kinds) + files or not _LISTENER_KINDS.issuperset(kinds):
             raise LinkError(
                 "the gateway did not receive the run's listeners",
                 "raise the gateway's limit on open files",
             )
         policy, decider = await gateway.admit(message["policy"])
-        audit_fd = fds[-1] if message["audit"] else None
+        audit_fd = fds[len(kinds)] if message["audit"] else None
         if gateway.policy and audit_fd is not None and _can_block(audit_fd):
             raise LinkError(
                 "a shared gateway writes no run's log to a pipe or terminal, which could stall it",
                 "give --audit-log a file",
             )
+        standing = None
+        if message.get("standing"):
+            from sandbox_gateway.sandbox.standing import Standing  # noqa: PLC0415
+
+            standing = owned.enter_context(contextlib.closing(Standing(fds[-1], gateway)))
         attachment = Attachment(
-            gateway, message["sandbox"], policy, decider, tell=teller(channel), audit_fd=audit_fd
+            gateway,
+            message["sandbox"],
+            policy,
+            decider,
+            tell=teller(channel),
+            audit_fd=audit_fd,
+            standing=standing,
         )
         owned.callback(abandon, attachment)
-        attachment.listen([(kind, socket.socket(fileno=fds.pop(0))) for kind in kinds])
-        await converse(gateway, channel, attachment, f"{EDGE_ADDRESS}:{PROXY_PORT}")
+
+        def listeners() -> list[tuple[str, socket.socket]]:
+            return [(kind, socket.socket(fileno=fds.pop(0))) for kind in kinds]
+
+        more: _Actions = {}
+        if standing and standing.relinked:  # Nobody is served until the run is listening to us.
+            more["hand_over"] = lambda: attachment.resume(listeners())
+        else:
+            attachment.listen(listeners())
+        await converse(gateway, channel, attachment, more, f"{EDGE_ADDRESS}:{PROXY_PORT}")
 
 
 async def converse(
     gateway: Gateway,
     channel: Channel,
     attachment: Attachment,
+    more: _Actions,
     proxy: str,
     etc: str = "/etc",
     resolves: bool = True,
@@ -70,11 +93,13 @@ async def converse(
     setup: Setup = {"env": _environment(policy, proxy, etc, resolves), "files": files}
     if gateway.policy:
         setup["responses"] = gateway.policy.on_violation._asdict()
+        setup["writer"] = attachment.writer
     channel.send("attached", **setup)
     actions = {
         "hand_over": attachment.hand_over,
-        "cut": attachment.session.cut,
+        "cut": attachment.cut,
         "flush": attachment.flush,
+        **more,
     }
     while (kind := (await channel.expect(*actions, "detach"))["type"]) != "detach":
         actions[kind]()

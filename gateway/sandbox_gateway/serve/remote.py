@@ -15,7 +15,6 @@ import aiofastnet
 
 from sandbox_certs.authority import Authority
 from sandbox_certs.stored import read_pem
-from sandbox_gateway.inspect.budget import MemoryLedger
 from sandbox_gateway.link.channel import Channel
 from sandbox_gateway.link.client import LINK_PROTOCOL, PROXY_PROTOCOL, REMOTE_NAME, SERVED
 from sandbox_gateway.link.messages import RemoteAttach
@@ -23,6 +22,7 @@ from sandbox_gateway.link.wire import LinkError
 from sandbox_gateway.proxy.resets import Resets
 from sandbox_gateway.sandbox.attachment import Attachment
 from sandbox_gateway.sandbox.gateway import Gateway
+from sandbox_gateway.sandbox.remote_budget import RemoteLedger
 from sandbox_gateway.serve.control import abandon, converse, teller
 from sandbox_policy.errors import PolicyError
 
@@ -50,8 +50,9 @@ class Remotes:
         self._gateway, self._context = gateway, context
         self._linked: dict[str, tuple[Attachment, Channel]] = {}
         self._cut: set[str] = set()
-        # Linking again must not bring a new budget.
-        self._store = gateway.store or functools.cache(lambda sandbox: MemoryLedger())
+        # Linking again must bring neither a new budget nor a new allowance of log.
+        self._ledger = functools.cache(lambda sandbox: RemoteLedger())
+        self._allowance = functools.cache(lambda sandbox: memoryview(bytearray(16)).cast("d"))
         self._resets = Resets(asyncio.get_running_loop())
 
     async def serve(self, sock: socket.socket) -> None:
@@ -106,13 +107,21 @@ class Remotes:
                     "this sandbox's network was cut", "start one with a new certificate"
                 )
             attachment = Attachment(
-                gateway, sandbox, policy, decider, tell=teller(channel), store=self._store
+                gateway,
+                sandbox,
+                policy,
+                decider,
+                tell=teller(channel),
+                store=gateway.store or self._ledger,
+                allowance=self._allowance(sandbox),
             )
             self._linked[sandbox] = attachment, channel
             owned.callback(self._unlink, attachment)
             if message["handed_over"]:
                 attachment.hand_over()
-            await converse(gateway, channel, attachment, message["proxy"], message["etc"], False)
+            ledger, where = self._ledger(sandbox), (message["proxy"], message["etc"])
+            ledger.link(channel, message.get("spent"))
+            await converse(gateway, channel, attachment, {"noted": ledger.confirm}, *where, False)
 
     def _unlink(self, attachment: Attachment) -> None:
         if self._linked.get(attachment.id, (None,))[0] is attachment:

@@ -166,6 +166,8 @@ def _announce(
         say(f"admin on {show(admin)}")
     for tunnel in policy.network.tunnels:
         say(f"tunnel to {tunnel.host}:{tunnel.port}: its traffic is not inspected")
+    if not args.socket:
+        say("no --socket: a live sandbox will not find this gateway again after a restart")
     if not args.audit_log:
         say("no --audit-log: only the logs of the runs themselves are kept")
 

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from sandbox_gateway.link.client import Link, LinkError
 from sandbox_gateway.link.events import Event, Kind
@@ -22,6 +22,9 @@ from sandbox_runner.plan import heal
 from sandbox_runner.run.commands import Init
 from sandbox_runner.run.log import RunLog
 from sandbox_runner.runtimes.interface import Boundary, Plan
+
+if TYPE_CHECKING:
+    from sandbox_runner.run.relink import Relink
 
 _RECENT = 1000
 
@@ -58,6 +61,7 @@ class Monitor:
         self._log, self._tell = log, tell
         self._recent: collections.deque[Event] = collections.deque(maxlen=_RECENT)
         self._denials = 0
+        self._relink: Relink | None = None
         self._deadline: float | None = None
         self._handed_over_at = 0.0
         self._stopping = self._evidence_tried = False
@@ -160,6 +164,7 @@ class Monitor:
         self.stop()
         for fd in (self._wake, *self._unheard):
             os.close(fd)
+        self._link.close()
 
     @contextmanager
     def _live(self) -> Iterator[None]:
@@ -190,8 +195,9 @@ class Monitor:
         found = ready(dict.fromkeys(self._sources, select.POLLIN), seconds)
         with self._lock:
             for fd in found:
-                if not self.ending and not self._serve(self._sources[fd]):
-                    del self._sources[fd]
+                source = self._sources.get(fd)
+                if source and not self.ending and not self._serve(source):
+                    self._sources.pop(fd, None)
 
     def _serve(self, source: _Source) -> bool:
         """Record and answer the events of one source. False if it has no more to give."""
@@ -245,8 +251,51 @@ class Monitor:
             if not self.gateway_lost:
                 self.gateway_lost = True
                 self._link.hang_up()
-                self._tell.say(f"{error.cause}, so the sandbox has lost its network")
-                self._note("gateway", "deny", error.cause, {"domain": "network"})
+                self._lose(error)
+
+    def _lose(self, error: LinkError) -> None:
+        if self._link.can_relink and self._handed_over_at:
+            from sandbox_runner.run.relink import Relink  # noqa: PLC0415
+
+            self._relink = Relink(self._link, self._log)
+            self._sources[self._relink.done] = self._link_again
+            os.eventfd_write(self._wake, 1)
+            self._tell.say(f"{error.cause}, so the sandbox has no network until it is back")
+        else:
+            self._link.let_go()
+            self._tell.say(f"{error.cause}, so the sandbox has lost its network")
+        self._note("gateway", "deny", error.cause, {"domain": "network"})
+
+    def _link_again(self) -> list[Event]:
+        assert self._relink
+        if self._stopping:
+            return []
+        try:
+            link = self._relink.take()
+        except LinkError as error:
+            self._link.let_go()
+            self._tell.say(f"the sandbox has lost its network for good: {error.cause}")
+            self._tell.say(f"fix: {error.fix}")
+            self._note("gateway", "deny", error.cause, {"domain": "network"})
+            return []
+        finally:
+            self._drop_relink()
+        self._sources.pop(self._link.fileno(), None)
+        self._link.close()
+        self._link, self.gateway_lost = link, False
+        self._sources[link.fileno()] = self._from_gateway
+        self._note("gateway", "allow", "linked again", {"domain": "network"})
+        with self._gateway():
+            link.hand_over()
+            self._tell.say("the sandbox is linked to its gateway again")
+        self._serve(self._from_gateway)
+        return []
+
+    def _drop_relink(self) -> None:
+        if relink := self._relink:
+            self._relink = None
+            self._sources.pop(relink.done, None)
+            relink.close()
 
     def _respond(self, event: Event) -> None:
         if event.get("decision") != "deny" or event.get("probe"):
@@ -323,6 +372,7 @@ class Monitor:
         if not self.gateway_lost:
             with self._gateway():
                 gateway_hash = self._link.detach()
+        self._drop_relink()
         if self.ending and self.ending.reason == "time-limit":
             self._note("limit", "deny", self.ending.message)
         self._note("end", "allow", self.ending.reason if self.ending else "finished")

@@ -40,7 +40,7 @@ def faults_of(log, lines, **options):
 
 def test_runs_that_share_a_log_verify_and_give_one_hash_each(log):
     hashes = [write_run(log), write_run(log)]
-    assert verify(log, expect=hashes) == (14, hashes, 0, [])
+    assert verify(log, expect=hashes) == (14, hashes, 0, [], [])
     assert log.stat().st_mode & 0o777 == 0o600
 
 
