@@ -1,3 +1,4 @@
+import os
 import ssl
 import stat
 import subprocess
@@ -103,3 +104,15 @@ def test_trust_files_hold_the_hosts_roots_only_on_request_and_never_a_key(tmp_pa
     bundle = trust_env()["SSL_CERT_FILE"]
     assert trust_files(authority.certificate)[bundle] == authority.ca_pem
     assert trust_files(authority.certificate, public=True)[bundle] == authority.ca_pem + root.ca_pem
+
+
+@pytest.mark.parametrize("name", ["ca.pem", "ca.key"])
+def test_an_endless_file_is_refused_by_its_limit(tmp_path, name):
+    Authority.create(tmp_path)
+    os.truncate(tmp_path / name, 2 << 20)
+    with pytest.raises(PolicyError, match="at most 1 MiB"):
+        Authority.create(tmp_path)
+    (tmp_path / name).unlink()
+    (tmp_path / name).symlink_to("/dev/zero")
+    with pytest.raises(PolicyError, match="at most 1 MiB"):
+        Authority.create(tmp_path)

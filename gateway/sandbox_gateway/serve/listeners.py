@@ -58,8 +58,10 @@ def unix_listener(path: str) -> Iterator[socket.socket]:
         try:
             yield listener
         finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+            listener.close()
+            with contextlib.suppress(OSError):
+                if _is_stale(path):  # A new gateway may have taken the path during our drain.
+                    os.unlink(path)
 
 
 def _is_stale(path: str) -> bool:

@@ -192,12 +192,14 @@ class Monitor:
                 self._take_down()
 
     def _serve_ready(self, seconds: float | None) -> None:
-        found = ready(dict.fromkeys(self._sources, select.POLLIN), seconds)
+        sources = self._sources.copy()
+        found = ready(dict.fromkeys(sources, select.POLLIN), seconds)
         with self._lock:
             for fd in found:
-                source = self._sources.get(fd)
-                if source and not self.ending and not self._serve(source):
-                    self._sources.pop(fd, None)
+                # A new link may have taken the number since.
+                if self._sources.get(fd) == sources[fd] and not self.ending:
+                    if not self._serve(sources[fd]):
+                        del self._sources[fd]
 
     def _serve(self, source: _Source) -> bool:
         """Record and answer the events of one source. False if it has no more to give."""

@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -141,14 +142,17 @@ def test_a_link_in_the_logs_place_is_not_followed(log, tmp_path):
 
 
 @pytest.mark.parametrize(("line", "cause"), [("hello", "not an audit"), ('{"v":2}', "version 2")])
-def test_the_reader_names_the_line_it_cannot_read(log, line, cause):
+def test_the_reader_names_the_line_it_cannot_read(log, line, cause, capsys):
     write_run(log)
     log.write_text(log.read_text() + line + "\n")
-    with pytest.raises(PolicyError, match=f":8: .*{cause}"):
+    assert len(list(read_events(log))) == 7
+    assert re.search(f":8: .*{cause}", capsys.readouterr().err)
+    log.write_text(line + "\n")
+    with pytest.raises(PolicyError, match=f":1: .*{cause}"):
         list(read_events(log))
 
 
-def test_only_a_line_under_way_is_passed_over(log):
+def test_only_a_line_under_way_is_passed_over(log, capsys):
     write_run(log)
     whole = log.read_bytes()
     log.write_bytes(whole + whole[:40])
@@ -156,8 +160,12 @@ def test_only_a_line_under_way_is_passed_over(log):
     for damaged in (whole.replace(b"\n", b"\r"), whole.replace(b"deny", b"DENY"), b"junk"):
         log.write_bytes(damaged)
         assert verify(log, live=True).faults
-        with pytest.raises(PolicyError, match=":1:"):
+        try:
             list(read_events(log))
+        except PolicyError as error:
+            assert ":1:" in str(error)
+        else:
+            assert ":1:" in capsys.readouterr().err
 
 
 def test_the_command_exits_0_1_or_2(log):

@@ -78,3 +78,14 @@ def test_replicas_hold_one_budget_through_the_loss_of_one(tmp_path, backend, val
         assert spend(backend, ports * 2, cluster.gateway.ca_file) == 4
         replicas[0].process.kill()
         assert spend(backend, ports[1:] * 10, cluster.gateway.ca_file) == CALLS - 4
+
+
+def test_a_remote_sandboxs_budget_outlives_its_gateway_without_a_store(tmp_path, backend):
+    with Cluster(tmp_path, backend) as cluster:
+        cluster.start(budgeted(backend))
+        link = cluster.attach("box")
+        link.hand_over()
+        assert spend(backend, [link.port] * 4, cluster.gateway.ca_file) == 4
+        cluster.gateway.stop()
+        cluster.start(budgeted(backend), cluster.gateway.remote_port)
+        assert spend(backend, [link.port] * 10, cluster.gateway.ca_file) == CALLS - 4

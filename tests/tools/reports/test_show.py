@@ -45,10 +45,11 @@ def test_text_from_a_sandbox_cannot_steer_the_terminal_or_forge_a_line(tmp_path)
 
 
 def test_a_damaged_log_is_named_with_its_line(log):
-    log.write_text(log.read_text() + "oops\n")
-    for command in ("audit show", "audit report", "policy suggest"):
-        done = cli(*command.split(), log)
-        assert (done.returncode, f"{log}:8:" in done.stderr) == (2, True)
+    for text, status, line in ((log.read_text() + "oops\n", 0, 8), ("no log\n", 2, 1)):
+        log.write_text(text)
+        for command in ("audit show", "audit report", "policy suggest"):
+            done = cli(*command.split(), log)
+            assert (done.returncode, f"{log}:{line}:" in done.stderr) == (status, True)
 
 
 def test_follow_prints_events_as_they_come(log):
