@@ -10,6 +10,7 @@
     link.close()
 
 Closing the link, or dying, drops the listeners and every connection made through them.
+A shared gateway may come back, so for it the run keeps copies of what it attached (`attach_as`).
 """
 
 from __future__ import annotations
@@ -25,7 +26,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
-from sandbox_certs.memfd import memfd_create
 from sandbox_gateway.link import wire
 from sandbox_gateway.link.spawn import spawn_in_session
 from sandbox_gateway.link.wire import LinkError as LinkError
@@ -136,6 +136,8 @@ class Link:
         }
         fds += [] if audit_fd is None else [audit_fd]
         if self._address and self._reply("hello", keep=True).get("relinks"):
+            from sandbox_certs.memfd import memfd_create  # noqa: PLC0415
+
             message["standing"] = True
             fds = [*map(os.dup, fds), memfd_create("standing")]
             self._kept = message, fds
