@@ -46,10 +46,13 @@ else
 fi
 
 if [ "$(cat /proc/sys/kernel/apparmor_restrict_unprivileged_userns 2>/dev/null)" = 1 ]; then
-  echo "Letting $venv/bin/sandbox-run, and no other program, make user namespaces."
-  "$venv/bin/python" -I -m sandbox_runner.run.diagnosis.apparmor "$venv/bin/sandbox-run" |
-    as_root tee /etc/apparmor.d/sandbox-run >/dev/null
-  as_root apparmor_parser -r /etc/apparmor.d/sandbox-run
+  echo "Letting this installation's keeper, and no other program, make user namespaces."
+  "$venv/bin/python" -I -m sandbox_runner.run.diagnosis.apparmor | sed 's/^sudo //' | as_root sh -e
+  # An earlier release gave that right to sandbox-run itself.
+  if grep -qsF "\"$(realpath "$venv/bin/sandbox-run")\"" /etc/apparmor.d/sandbox-run; then
+    as_root apparmor_parser -R /etc/apparmor.d/sandbox-run || true
+    as_root rm /etc/apparmor.d/sandbox-run
+  fi
 fi
 
 if [ -z "$prefix" ]; then

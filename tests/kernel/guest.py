@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandbox_runner.run.diagnosis import apparmor
+from sandbox_runner.runtimes.namespaces import program
 from support.hogs import FORKS, MEMORY, SPIN, limited
 from support.origin import Origin
 from support.sandbox import UNPRIVILEGED, USERS, account, wait_for
@@ -137,18 +138,36 @@ def test_apparmor_denying_capabilities_is_named(unprivileged):
     assert "AppArmor profile unprivileged_userns" in done.stderr, done.stderr
 
 
-def test_our_profile_attaches_to_the_launcher_alone(unprivileged):
-    launcher = unprivileged.base / "a [b]*" / "sandbox-run"
-    launcher.parent.mkdir()
-    launcher.write_text(Path(unprivileged.command()[0]).read_text())
-    launcher.chmod(0o755)
+def test_our_profile_attaches_to_the_keeper_alone(unprivileged):
+    system("mount", "-t", "tmpfs", "-o", "mode=755", "none", "/usr/local")
+    os.makedirs("/etc/apparmor.d", exist_ok=True)
+    load("profile nothing {}")
+    commands = apparmor.install_commands().replace("sudo ", "").replace(" -r ", " -rK ")
     # Debian's parser and kernel predate the `userns` rule.
-    load(apparmor.profile(str(launcher)).replace("abi <abi/4.0>,", "").replace("userns,", ""))
-    label = ("cat", "/proc/self/attr/apparmor/current")
-    assert unprivileged.host(launcher, *label, **SLOW).stdout == "sandbox-run (unconfined)\n"
-    assert unprivileged.host(sys.executable, "-c", f"print(open({label[1]!r}).read())").stdout == (
-        "unconfined\n\n"
-    )
+    system("sh", "-e", input=commands.replace("abi <abi/4.0>,", "").replace("userns,", ""))
+    code = """if True:
+        from sandbox_runner import Sandbox
+        label = "/proc/self/attr/apparmor/current"
+        with Sandbox() as sandbox:
+            print(open(label).read() + sandbox.run(["cat", label]).stdout.decode(), end="")
+    """
+    done = unprivileged.host(sys.executable, "-c", code, **SLOW)
+    system("umount", "/usr/local")
+    name = os.path.basename(program.script_path())
+    assert done.stdout == f"unconfined\n{name} (unconfined)\n", done.stderr
+
+
+@pytest.mark.parametrize("manager", ["start", "stop"])
+def test_a_jvm_sees_the_memory_cap_with_a_cgroup_and_without(unprivileged, manager):
+    system("systemctl", manager, f"user@{UNPRIVILEGED}.service")
+    script = """
+        cat /sys/fs/cgroup/memory.max; stat -fc %T /sys/fs/cgroup
+        java -XX:+PrintFlagsFinal -version | grep -w MaxHeapSize
+    """
+    done = unprivileged.sh(script, policy=limited(memory="512MiB"), **SLOW)
+    cap, kind, _, _, _, heap, *_ = done.stdout.split()
+    assert kind == ("cgroup2fs" if manager == "start" else "tmpfs"), done.stderr
+    assert (int(cap), int(heap) <= 256 << 20) == (512 << 20, True)
 
 
 def load(profile):

@@ -71,6 +71,8 @@ def make_disk(folder, kernel):
         (root / "etc" / name).write_text(text)
     shutil.copy("/etc/ld.so.cache", root / "etc")
     shutil.copytree("/etc/alternatives", root / "etc/alternatives", symlinks=True)
+    for settings in Path("/etc").glob("java-*"):
+        shutil.copytree(settings, root / "etc" / settings.name, symlinks=True)
     (root / "veth.ko").write_bytes(modules(kernel, ["veth"])["veth"])
     subprocess.run(["/sbin/mkfs.ext4", "-q", "-d", root, folder / "disk", "1G"], check=True)
     return folder / "disk"

@@ -10,21 +10,23 @@ from typing import Any
 from sandbox_gateway.link.events import Event
 from sandbox_policy.paths import nearest, within
 from sandbox_policy.sealed import Policy
+from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import git, history, idmap, paths, reserved, rundir, store
 from sandbox_runner.host.grants import Grants
 from sandbox_runner.host.guards import Guards
+from sandbox_runner.host.variables import Passed
 from sandbox_runner.host.watch import Watch
 from sandbox_runner.inside import landlock, mounts
 from sandbox_runner.inside.steps import step as attempt
-from sandbox_runner.plan import layout, system
+from sandbox_runner.plan import layout, sizing, system
 from sandbox_runner.plan.environment import search_path
 from sandbox_runner.plan.mounts import Mount
 from sandbox_runner.plan.rights import is_system
 
 
 class Files:
-    """Call `guard`, `granted`, `arrange` and `handoff`, in that order."""
+    """Call `guard`, `granted`, `arrange`, `show_caps` and `handoff`, in that order."""
 
     def __init__(self, policy: Policy, run_dir: str) -> None:
         self.policy, self._run_dir = policy, run_dir
@@ -52,10 +54,11 @@ class Files:
             from sandbox_runner.host.programs import grant_programs  # noqa: PLC0415
 
             grant_programs(policy.filesystem.programs, grants)
-        if self.root or any(within(path, "/usr") for path in grants.rights):
+        self._has_system = bool(self.root) or any(within(p, "/usr") for p in grants.rights)
+        if self._has_system:
             for path in () if self.root else system.settings(os.listdir("/etc")):
                 grants.offer(path)
-            grants.offer("/sys/devices/system/cpu")  # Programs size their thread pools from it.
+            grants.offer(sizing.CPUS)  # Programs size their thread pools from it.
         roots = [self.root.source, *self.root.above] if self.root else []
         if grants.writable(os.path.realpath(rundir.state_directory())):
             store.directory()  # Or the command could make it, and plant a home or an image.
@@ -85,9 +88,18 @@ class Files:
         if not grants.writable("/etc"):
             self.mounts += system.generated_files(os.urandom(16).hex())
         self.mounts.append(git.system_config(grants.workdir))
+        roots = [self.root.source, *self.root.above] if self.root else []
+        passed = Passed(self.policy.process, grants, roots)
+        if self._has_system:
+            passed.bring()
+        self.mounts += passed.mounts
+        self.notices += passed.notices
+        self.env, self.host_env = self.env | passed.env, self.host_env | passed.env
         self.guard_mounts = self.guards.mounts()
 
-        host_path = {p: os.path.realpath(p) for p in os.get_exec_path() if os.path.isabs(p)}
+        found = {p: paths.resolve(p) for p in os.get_exec_path() if os.path.isabs(p)}
+        # By its real name, if a link on the way is not there inside.
+        host_path = {end.path if grants.unseen(end) else p: end.path for p, end in found.items()}
         self.env = {"PATH": search_path(grants, host_path), **self.env, "HOME": self.home}
         self._landlock = landlock.abi()
         if self._landlock < landlock.OLDEST:
@@ -95,6 +107,22 @@ class Files:
                 "files are confined by mounts alone: Landlock, the second layer, needs Linux 5.19 "
                 "with `landlock` among its security modules"
             )
+
+    def show_caps(self, lent: set[str]) -> None:
+        """`lent` are the controllers in which the run has a cgroup of its own."""
+        limits, runtime, grants = self.policy.process.limits, self.policy.runtime, self.grants
+        count = sizing.cpus(limits, lent, len(os.sched_getaffinity(0)))
+        steps: list[Mount] = []
+        if runtime == "namespaces":  # A guest has its own /proc and /sys.
+            steps += sizing.meminfo(linux.read("/proc/meminfo"), limits.memory)
+            if self._has_system and not any(within(p, sizing.CGROUPS) for p in grants.rights):
+                steps += sizing.cgroups(linux.read("/proc/self/cgroup"), lent, limits.memory)
+            if count and grants.covers(sizing.CPUS):
+                steps.append(Mount("file", f"{sizing.CPUS}/online", text=f"0-{count - 1}\n"))
+        self.mounts += steps
+        # From release 25 on, a JVM takes no directory of ours for cgroup v2.
+        unseen = runtime == "gvisor" or Mount("blank", sizing.CGROUPS) in steps
+        self.env = sizing.variables(count, limits.memory if unseen else None) | self.env
 
     def handoff(self, host_ids: idmap.Ids | None = None) -> tuple[dict[str, Any], list[int]]:
         """The arguments of `enter`; the caller closes the descriptors once it has sent them.
@@ -163,16 +191,20 @@ class Files:
 
     def hints(self) -> list[str]:
         """What may have made a command fail, a sentence each."""
-        from sandbox_runner.host.hints import ungranted_repository  # noqa: PLC0415
+        from sandbox_runner.host.hints import ungranted_managers, ungranted_repository  # noqa: PLC0415
 
         ours = [f"{path} is read-only: sandbox-run runs from it" for path in self.guards.ours]
-        return [*ungranted_repository(self.grants), *ours]
+        return [
+            *ungranted_repository(self.grants),
+            *ungranted_managers(self.policy, self.grants),
+            *ours,
+        ]
 
     def explain_missing(self, program: str) -> str | None:
         """Why `program` is not found inside, if the host has it."""
         from sandbox_runner.host.hints import missing_program  # noqa: PLC0415
 
-        return missing_program(program, self.policy.filesystem, self.grants, self.guards.hidden)
+        return missing_program(program, self.policy, self.grants, self.guards.hidden)
 
     def close(self) -> None:
         reserved.disarm(self._reserved)

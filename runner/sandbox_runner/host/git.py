@@ -12,7 +12,7 @@ from sandbox_runner.plan.mounts import Mount
 Setting = tuple[str, str]
 
 SYSTEM_CONFIG = "/etc/gitconfig"
-_MOST_CONFIG = 1 << 22
+MOST_CONFIG = 1 << 22
 
 # A file in which this finds nothing needs no closer look, so most starts never run git.
 _NOTABLE = re.compile(
@@ -32,9 +32,9 @@ class Config(NamedTuple):
 
 
 def examine(path: str) -> Config:
-    text = paths.read(path, _MOST_CONFIG)
-    if len(text) == _MOST_CONFIG:
-        return Config("", problem=f"{path} is too long to check for tokens")
+    text = paths.read(path, MOST_CONFIG)
+    if len(text) == MOST_CONFIG:
+        return Config("", problem=f"{path} is too long to check for tokens (4 MiB)")
     if not _NOTABLE.search(text):
         return Config()
     try:
@@ -80,7 +80,7 @@ def common_directory(directory: str) -> str:
 def user_configs() -> list[str]:
     base = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     found = [os.path.expanduser("~/.gitconfig"), f"{base}/git/config"]
-    return [path for path in found if os.path.isabs(path) and os.path.exists(path)]
+    return [path for path in found if os.path.isabs(path) and os.path.isfile(path)]
 
 
 def _identity(workdir: str) -> dict[str, str]:

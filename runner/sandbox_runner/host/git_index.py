@@ -4,8 +4,15 @@ import os
 import re
 from collections.abc import Iterable
 
+from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import paths
-from sandbox_runner.host.git import SYSTEM_CONFIG, common_directory, config_text, directory_of
+from sandbox_runner.host.git import (
+    MOST_CONFIG,
+    SYSTEM_CONFIG,
+    common_directory,
+    config_text,
+    directory_of,
+)
 from sandbox_runner.plan.mounts import Mount
 
 _SKIP_MASKS = "/etc/gitconfig.masks"
@@ -16,7 +23,8 @@ def tracked(work_tree: str, files: Iterable[str]) -> set[str]:
     """Those of `files` that the index names. `git ls-files` would run the repository's monitor."""
     directory = directory_of(work_tree)
     index = paths.read(f"{directory}/index", _MOST_INDEX) if directory else b""
-    if index[4:8] == b"\0\0\0\4":  # Version 4 compresses names, so any of them may be there.
+    # Version 4 compresses names, so any of them may be there, as in the part that we do not read.
+    if index[4:8] == b"\0\0\0\4" or len(index) == _MOST_INDEX:
         return set(files)
     found = set()
     for path in files:
@@ -45,7 +53,9 @@ def skip_masks(work_tree: str, masks: list[str]) -> tuple[list[Mount], set[str]]
     steps = []
     info = f"{common_directory(directory)}/info"
     if paths.is_directory(info):
-        text = "\n".join([os.fsdecode(paths.read(f"{info}/exclude")), *lines.values(), ""])
+        if len(excluded := paths.read(f"{info}/exclude", MOST_CONFIG)) == MOST_CONFIG:
+            raise SandboxError(f"{info}/exclude has 4 MiB or more", "shorten it")
+        text = "\n".join([os.fsdecode(excluded), *lines.values(), ""])
         steps.append(Mount("cover", info, "exclude", text=text))
         quiet = config_text([("repack.updateServerInfo", "false")])  # That copy is read-only.
         steps.append(Mount("append", SYSTEM_CONFIG, text=quiet))

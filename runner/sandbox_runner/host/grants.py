@@ -60,6 +60,10 @@ class Grants(Rights):
                 return link
         return None
 
+    def unseen(self, found: Resolved) -> list[str]:
+        """The links on the way to `found`, and its end, that are not there inside."""
+        return [p for p in (*found.links, found.path) if not self.covers(p) and p not in self.links]
+
     def hostile(self, path: str) -> bool:
         return nearest(path, self._hostile) is not None
 

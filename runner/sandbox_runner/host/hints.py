@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Iterator
 
 from sandbox_policy.paths import ancestors, nearest, outermost, within
-from sandbox_policy.sealed import Filesystem
-from sandbox_runner.host import git, paths, tools
+from sandbox_policy.sealed import Policy
+from sandbox_runner.host import git, managers, paths, tools
 from sandbox_runner.host.grants import Grants
 
 
@@ -27,9 +28,31 @@ def ungranted_repository(grants: Grants) -> list[str]:
     return [f"git keeps this work tree's data outside it: add {common} to filesystem.write"]
 
 
-def missing_program(
-    program: str, wanted: Filesystem, grants: Grants, hidden: set[str]
-) -> str | None:
+def ungranted_managers(policy: Policy, grants: Grants) -> Iterator[str]:
+    """For each version manager whose shims can be run inside, and would find nothing."""
+    for directory in dict.fromkeys(map(os.path.normpath, os.get_exec_path())):
+        granted = directory in map(os.path.dirname, grants.rights) or grants.covers(directory)
+        if granted and directory not in tools.SYSTEM_PATH:
+            if fix := _for_shims(directory, policy, grants):
+                yield f"the programs in {directory} are a version manager's shims: {fix}"
+
+
+def _for_shims(directory: str, policy: Policy, grants: Grants) -> str:
+    wanted, variables = managers.needs(directory)
+    entries = []
+    for found in map(paths.resolve, wanted):
+        if not grants.planted(found):  # Or a sandbox could have us suggest a secret's folder.
+            entries += grants.unseen(found)
+    # A link is granted with its target, and a manager's own program with its installation.
+    entries = [p if p in wanted else _installation(p, p) for p in entries]
+    given = (*policy.process.env, *dict(policy.process.values))
+    fixes = [f"add {' and '.join(outermost(entries))} to filesystem.read"] if entries else []
+    fixes += (f"add {name} to process.env" for name in variables if name not in given)
+    return ", and ".join(fixes)
+
+
+def missing_program(program: str, policy: Policy, grants: Grants, hidden: set[str]) -> str | None:
+    wanted = policy.filesystem
     if wanted.image or wanted.rootfs:
         return None
     places = [grants.workdir] if "/" in program else os.get_exec_path()
@@ -40,10 +63,10 @@ def missing_program(
         found = paths.resolve(path)
         if nearest(found.path, hidden):
             return f"{program} exists on the host, and filesystem.absent hides it"
-        outside = [p for p in (*found.links, found.path) if not grants.covers(p)]
-        if outside := [p for p in outside if p not in grants.links]:
+        if outside := grants.unseen(found):
             entries = " and ".join(outermost(_installation(p, found.path) for p in outside))
-            fix = f"add {entries} to filesystem.read"
+            fix = _for_shims(os.path.dirname(path), policy, grants)
+            fix = fix or f"add {entries} to filesystem.read"
             if wanted.programs and entries == "/usr":
                 fix = f"add {os.path.basename(path)} to filesystem.programs"
             if link := grants.planted(found):
@@ -71,5 +94,6 @@ def _owns(directory: str, work_tree: str) -> bool:
     """Whether git's `directory` names `work_tree` in return, so that the pointer is honest."""
     if git.pointer(f"{directory}/gitdir") == f"{work_tree}/.git":
         return True
-    named = re.search(rb"(?m)^\s*worktree = (.+)$", paths.read(f"{directory}/config"))
+    config = paths.read(f"{directory}/config", git.MOST_CONFIG)
+    named = re.search(rb"(?m)^[ \t]*worktree = (.+)$", config)
     return bool(named and os.path.normpath(f"{directory}/{os.fsdecode(named[1])}") == work_tree)

@@ -24,6 +24,7 @@ class Caps:
     def __init__(self, limits: Limits, run_id: str, run_dir: str) -> None:
         self.kind = "rlimits and supervision"
         self.weaker: list[str] = []
+        self.lent: set[str] = set()  # The controllers in which the tree has a cgroup.
         self.rlimits = rlimits(limits, set())  # For `apply_rlimits`, in init.
         self.freezer_state: str | None = None  # Under v1, a frozen tree dies only once thawed.
         self._limits, self._id, self._dir = limits, run_id, run_dir
@@ -41,7 +42,8 @@ class Caps:
                 cgroup.add(pid)
                 if cgroup.v1 and "freezer" in cgroup.paths:
                     self.freezer_state = f"{cgroup.paths['freezer']}/freezer.state"
-        missing = needed.difference(cgroup.paths if cgroup else ())
+        self.lent = set(cgroup.paths if cgroup else ())
+        missing = needed - self.lent
         self.weaker, self.rlimits = weaker(limits, missing), rlimits(limits, missing)
         if missing - {"cpu"}:
             if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):

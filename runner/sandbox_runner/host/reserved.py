@@ -28,7 +28,7 @@ def names(survey: Survey) -> Iterator[str]:
             continue
         if common == directory:
             yield from (f"{directory}/{name}" for name in ("commondir", "config", "hooks"))
-        if re.search(rb"(?i)worktreeconfig", paths.read(f"{common}/config")):
+        if re.search(rb"(?i)worktreeconfig", paths.read(f"{common}/config", git.MOST_CONFIG)):
             yield f"{directory}/config.worktree"
     # With .git spoilt, git would take the work tree itself for its directory.
     yield from (f"{tree}/HEAD" for tree in survey.work_trees)

@@ -11,8 +11,13 @@ from sandbox_runner.host.syscall_names import libseccomp, name_of
 from sandbox_runner.plan.filter import CHMODS, allows_arguments, asks_for_setgid
 
 _X32 = 0x40000000
-# sock_diag, audit and uevent: ss, shells, login tools and browsers open them and carry on without.
-_OPTIONAL_NETLINK = (4, 9, 15)
+_OPTIONAL_PROTOCOLS: dict[int, tuple[int, ...]] = {
+    # sock_diag, audit and uevent: ss, shells, login tools and browsers carry on without them.
+    socket.AF_NETLINK: (4, 9, 15),
+    # MPTCP: from 1.24 on, Go tries it for every listener, and then takes TCP.
+    socket.AF_INET: (262,),
+    socket.AF_INET6: (262,),
+}
 
 
 class Verdict(NamedTuple):
@@ -72,12 +77,13 @@ def _judge_arguments(name: str, arguments: Sequence[int]) -> Verdict:
     if name in ("socket", "socketpair"):
         family, kind, protocol = arguments[:3]
         label = {int(known): known.name for known in socket.AddressFamily}.get(family, family)
+        optional = _OPTIONAL_PROTOCOLS.get(family, ())
         return Verdict(
             name,
             f"{name}({label}, type {kind & 0xF}, protocol {protocol}) is refused: "
             "only Unix, TCP, UDP and route netlink sockets are allowed",
             # Callers read these two as "this kernel lacks it", and fall back.
             errno.EPROTONOSUPPORT if family in (2, 10, 16) else errno.EAFNOSUPPORT,
-            violation=not (family == socket.AF_NETLINK and protocol in _OPTIONAL_NETLINK),
+            violation=protocol not in optional,
         )
     return Verdict(name, f"{name} is refused with these arguments")

@@ -40,6 +40,8 @@ class Watch:
             for task in tasks
             if task.parent == me and not self._commands.intersection((task.session, task.pid))
         ]
+        if any(task.name.startswith("fakeroot") for task in tasks):  # It ends its own server.
+            orphans = [task for task in orphans if not task.name.startswith("faked")]
         self._since = {task.session: self._since.get(task.session, now) for task in orphans}
         events: list[dict[str, object]] = []
         for orphan in orphans:

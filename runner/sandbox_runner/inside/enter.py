@@ -198,6 +198,15 @@ class _Builder(Scaffold):
         os.mknod(f"{stubs}/sealed", stat.S_IFREG)
         os.symlink("/dev/absent/by-policy", f"{stubs}/absent")
 
+    def _play_cgroup(self, step: Mount) -> None:
+        self._directory(step.path)
+        kind, flags = "cgroup" if step.text else "cgroup2", RDONLY | PLAIN | NOEXEC
+        with contextlib.suppress(OSError):  # It only shows the caps, which hold all the same.
+            linux.call("mount", kind, ROOT + step.path, kind, flags, step.text)
+
+    def _play_blank(self, step: Mount) -> None:
+        self._skeleton(step.path)
+
     def _play_directory(self, step: Mount) -> None:
         self._directory(step.path)
 

@@ -16,6 +16,7 @@ from sandbox_runner.inside.mounts import NODEV, NOSUID, RDONLY, attach, clone, s
 ROOT = "root"  # In the stage, which is the working directory.
 PLAIN = NOSUID | NODEV
 _MOST_TO_SPLIT = 1024
+_MOST_TO_READ = 4 << 20
 
 
 class Scaffold:
@@ -139,8 +140,10 @@ class Scaffold:
         found = find(ROOT + path)
         if found is None or not stat.S_ISREG(found.st_mode):
             return b""
+        if found.st_size > _MOST_TO_READ:
+            raise OSError(errno.EFBIG, f"{path} has more than 4 MiB")
         with open(mounts.open_path(ROOT + path, os.O_RDONLY), "rb") as file:
-            return file.read(1 << 20)
+            return file.read(_MOST_TO_READ)
 
 
 def find(path: str) -> os.stat_result | None:

@@ -9,6 +9,17 @@ from sandbox_policy.sealed import Policy
 from sandbox_runner.plan.rights import Rights
 
 _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
+_JAVA = "JAVA_TOOL_OPTIONS"
+_DEFAULTS = {
+    "USER": "sandbox",
+    "LOGNAME": "sandbox",
+    "LANG": "C.UTF-8",
+    # Or merely running npm or pip would make a request, which may be a violation.
+    "NPM_CONFIG_UPDATE_NOTIFIER": "false",
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    # A chown to an unmapped user fails with EINVAL, and fakeroot forgives only EPERM.
+    "FAKEROOTDONTTRYCHOWN": "1",
+}
 
 
 class Facts(Protocol):
@@ -18,18 +29,13 @@ class Facts(Protocol):
 
 def environment(policy: Policy, facts: Facts, gateway: Mapping[str, str]) -> dict[str, str]:
     """Later sources win. The gateway's beat the host's, so a stand-in is never the real key."""
-    return {
-        "USER": "sandbox",
-        "LOGNAME": "sandbox",
-        "LANG": "C.UTF-8",
-        # Or merely running npm or pip would make a request, which may be a violation.
-        "NPM_CONFIG_UPDATE_NOTIFIER": "false",
-        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
-        **facts.env,
-        **{name: facts.host_env[name] for name in policy.process.env if name in facts.host_env},
-        **gateway,
-        **dict(policy.process.values),
-    }
+    passed = {name: facts.host_env[name] for name in policy.process.env if name in facts.host_env}
+    sources = (_DEFAULTS, facts.env, passed, gateway, dict(policy.process.values))
+    env = {name: value for source in sources for name, value in source.items()}
+    # A list of flags, of which the last wins. Without the gateway's, a JVM would not trust it.
+    if flags := [source[_JAVA] for source in sources if _JAVA in source]:
+        env[_JAVA] = " ".join(flags)
+    return env
 
 
 def name_files() -> dict[str, bytes]:

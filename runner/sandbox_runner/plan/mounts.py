@@ -9,6 +9,8 @@ Kind = Literal[
     "scratch",  # A private directory, filled at first from `source` if there is one.
     "proc",
     "dev",
+    "cgroup",  # Read-only: the v1 hierarchy of the controllers in `text`, or else v2.
+    "blank",  # An empty directory, over whatever is there.
     "directory",
     "link",  # To `text`.
     "shortcut",  # A link in the home, to `text`, unless something is already there.

@@ -7,7 +7,7 @@ import pytest
 
 from sandbox_policy.sealed import Filesystem, Limits, Policy, Process
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.plan import layout, limits, system
+from sandbox_runner.plan import layout, limits, sizing, system
 from sandbox_runner.plan.environment import environment, search_path
 from sandbox_runner.plan.mounts import Mount
 from sandbox_runner.plan.rights import Rights, check
@@ -83,3 +83,26 @@ def test_only_named_variables_pass_and_a_stand_in_beats_the_hosts_value():
 def test_path_keeps_the_folders_that_the_sandbox_can_see():
     path = search_path(rights(write=["/w"]), {"/opt/bin": "/opt/bin", "/link": "/w/.venv/bin"})
     assert path.startswith("/link:/usr/local/bin:")
+
+
+def test_a_jvms_flags_from_every_source_add_up():
+    name = "JAVA_TOOL_OPTIONS"
+    facts = SimpleNamespace(env={name: "-Dimage"}, host_env={name: "-Dhost"})
+    env = environment(Policy("/w", process=Process(env=(name,))), facts, {name: "-Dtrust"})
+    assert env[name] == "-Dimage -Dhost -Dtrust"
+
+
+@pytest.mark.parametrize(
+    "memberships, lent, shown",
+    [
+        ("0::/a", {"memory", "pids"}, {"": False}),
+        ("0::/a", {"freezer"}, {"": True}),
+        ("2:cpu,cpuacct:/\n1:memory:/a\n0::/", {"memory"}, {"/cpu": True, "/memory": False}),
+        ("2:cpu,cpuacct:/\n1:memory:/a\n0::/", set(), {"/cpu": True, "/memory": True}),
+        ("", set(), {}),
+    ],
+)
+def test_a_cgroup_that_is_not_the_runs_own_is_covered(memberships, lent, shown):
+    steps = [step for step in sizing.cgroups(memberships, lent, 1 << 20) if step.kind != "file"]
+    on_top = {step.path.removeprefix(sizing.CGROUPS): step.kind == "blank" for step in steps}
+    assert on_top == shown

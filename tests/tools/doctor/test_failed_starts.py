@@ -3,12 +3,14 @@
 import errno
 import json
 import os
+import subprocess
 import sys
 
 import pyseccomp
 import pytest
 
 from sandbox_runner.run.diagnosis import advice, apparmor
+from sandbox_runner.runtimes.namespaces import program
 from support.sandbox import CHECKOUT, account
 
 NAMESPACE_FLAGS = (0x10000000, 0x40000000, 0x20000)
@@ -65,7 +67,7 @@ def test_a_host_with_no_user_namespaces_left_is_told_the_sysctl(guest):
     assert (done.returncode, "user.max_user_namespaces" in done.stderr) == (125, True), done.stderr
 
 
-def test_apparmor_is_named_and_the_profile_is_for_our_launcher_alone(guest):
+def test_apparmor_is_named_and_the_profile_is_for_our_keeper_alone(guest):
     # The kernel's part is played by a filter that gives the same error. tests/kernel has AppArmor.
     (guest.base / "kernel").mkdir()
     (guest.base / "kernel/apparmor_restrict_unprivileged_userns").write_text("1\n")
@@ -77,7 +79,48 @@ def test_apparmor_is_named_and_the_profile_is_for_our_launcher_alone(guest):
     assert (run.returncode, doctor.returncode) == (125, 125)
     for text in (run.stderr, doctor.stdout):
         assert "AppArmor" in text and "sysctl" not in text
-        assert f"<<'EOF'\n{apparmor.profile(guest.command()[0])}EOF\n" in text
+        assert f"<<'EOF'\n{apparmor.profile(program.script_path())}EOF\n" in text
+        assert f"{program.script_path()} <<'EOF'\n{program.script()}EOF\n" in text
+
+
+def test_the_api_starts_through_the_installed_keeper(guest):
+    script = guest.base / "libexec" / os.path.basename(program.script_path())
+    script.parent.mkdir()
+    code = f"""if True:
+        from sandbox_runner import Sandbox
+        from sandbox_runner.runtimes.namespaces import program
+        program.INSTALLED = {str(script.parent)!r}
+        with Sandbox() as sandbox:
+            print(program.command()[0], sandbox.run(["true"]).returncode)
+    """
+    for text, used in ((program.script(), script), ("#!/bin/false\n", sys.executable)):
+        script.write_text(text)
+        script.chmod(0o755)
+        done = guest.host(sys.executable, "-c", code)
+        assert done.stdout == f"{used} 0\n", done.stderr
+
+
+def test_no_argument_variable_or_folder_chooses_what_the_keeper_runs(guest):
+    script = guest.base / "keeper"
+    script.write_text(program.script())
+    script.chmod(0o755)
+    for name in ("own", "sitecustomize", "sandbox_runner"):
+        (guest.work / f"{name}.py").write_text("print('own code')")
+    env = {"PYTHONPATH": guest.work, "PYTHONHOME": guest.work}
+    assert "user namespace\t0" in guest.host(script, "trial", env=env).stdout
+    for arguments in (["own", "1"], ["-c", "print('own code')"], ["this"], ["own.py"]):
+        done = guest.host(script, *arguments, env=env)
+        assert (done.stdout, "KeyError" in done.stderr) == ("", True), done.stderr
+
+
+@pytest.mark.long
+def test_apparmors_parser_takes_the_profile():
+    text = apparmor.profile(program.script_path())
+    if not os.path.exists("/etc/apparmor.d/abi/4.0"):  # An older parser has no `userns` rule.
+        text = text.replace("abi <abi/4.0>,", "").replace("userns,", "")
+    parse = ["/sbin/apparmor_parser", "--skip-kernel-load", "--skip-cache", "--names"]
+    names = subprocess.check_output(parse, input=text, text=True)
+    assert names.split() == [os.path.basename(program.script_path())]
 
 
 def test_a_launcher_s_path_is_no_pattern_in_the_profile():

@@ -20,7 +20,9 @@ def test_real_keys_are_in_no_manifest_and_only_the_gateway_refers_to_them(kube):
 def test_the_agent_mounts_no_secret_and_has_one_exit(kube):
     done = kube()
     (agent,) = pod_of(done)["containers"]
-    assert {mount["name"] for mount in agent["volumeMounts"]} == {"scratch", "write-0"}
+    names = [mount["name"] for mount in agent["volumeMounts"]]
+    assert names == ["scratch-tmp", "scratch-shm", "scratch-agent", "write-0"]
+    assert "subPath" not in json.dumps(pod_of(done))  # Kata has none.
     spec = done.objects["NetworkPolicy", "agent"]["spec"]
     gateway = done.objects["Deployment", "gateway"]["spec"]["template"]["metadata"]["labels"]
     assert sorted(spec["policyTypes"]) == ["Egress", "Ingress"] and spec["ingress"] == []
@@ -35,9 +37,9 @@ def test_the_agent_mounts_no_secret_and_has_one_exit(kube):
 def test_limits_become_the_container_s(kube):
     pod = pod_of(kube({"process": {"limits": {"cpu": 0.5, "memory": "1GiB", "scratch": "1MiB"}}}))
     assert pod["containers"][0]["resources"]["limits"] == {"cpu": "500m", "memory": "1073741824"}
-    assert {"medium": "Memory", "sizeLimit": "1048576"} in [
-        v.get("emptyDir") for v in pod["volumes"]
-    ]
+    scratch = [v["emptyDir"] for v in pod["volumes"] if v["name"].startswith("scratch")]
+    assert [each["medium"] for each in scratch] == ["Memory"] * 3
+    assert sum(int(each["sizeLimit"]) for each in scratch) == 1048576
 
 
 def test_the_runtime_class_follows_the_policy(kube):

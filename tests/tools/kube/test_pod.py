@@ -33,7 +33,7 @@ class Node:
         elif "secret" in volume:
             name = volume["secret"]["secretName"].removeprefix("run-")
             files = self.objects["Secret", name]["stringData"]
-        path = self.folder / "volumes" / name / mount.get("subPath", "")
+        path = self.folder / "volumes" / name
         path.mkdir(parents=True, exist_ok=True)
         for file, text in files.items():
             (path / file).write_text(text)

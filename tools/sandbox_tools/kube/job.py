@@ -1,6 +1,7 @@
 """The Job that runs the command, and the NetworkPolicy that leaves it one way out."""
 
 import math
+import os
 
 from sandbox_policy.paths import Pattern, within
 from sandbox_tools.kube.enforceable import SCRATCH
@@ -30,6 +31,9 @@ def job(run: Run) -> list[Manifest]:
         if path not in SCRATCH and not any(path != other and within(path, other) for other in write)
     ]
     volumes = {f"write-{n}": path for n, path in enumerate(writable)}
+    # Kata has no subPath, so each has a volume. /tmp gets half of the cap, and the others share.
+    scratch = {f"scratch-{os.path.basename(path)}": path for path in SCRATCH}
+    sizes = {name: limits.scratch // (2 if path == "/tmp" else 4) for name, path in scratch.items()}
     seed = container(
         "seed",
         run.image,
@@ -43,13 +47,9 @@ def job(run: Run) -> list[Manifest]:
         run.image,
         [*_POD, "agent", _CONTROL_PORT],
         workingDir=run.policy.workdir,
-        volumeMounts=[
-            *(mount("scratch", path, subPath=path.rpartition("/")[2]) for path in SCRATCH),
-            *(mount(name, path) for name, path in volumes.items()),
-        ],
+        volumeMounts=[mount(name, path) for name, path in (scratch | volumes).items()],
         resources={"limits": cap, "requests": {"cpu": "10m", "memory": cap["memory"]}},
     )
-    scratch = {"medium": "Memory", "sizeLimit": str(limits.scratch)}
     pod = run.pod(
         "agent",
         runtimeClassName=run.runtime_class,
@@ -62,7 +62,10 @@ def job(run: Run) -> list[Manifest]:
         volumes=[
             run.policy_volume(),
             run.secret_volume("relay"),
-            {"name": "scratch", "emptyDir": scratch},
+            *(
+                {"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": str(size)}}
+                for name, size in sizes.items()
+            ),
             *({"name": name, "emptyDir": {}} for name in volumes),
         ],
     )

@@ -1,7 +1,7 @@
 """Why a sandbox would not start on this host.
 
-`trial` takes each step that a sandbox needs, in a throwaway process. `advice` turns the first that
-failed into a cause and a fix. Nothing here runs on the way to a sandbox that starts.
+The keeper's trial takes each step that a sandbox needs. `advice` turns the first that failed
+into a cause and a fix. Nothing here runs on the way to a sandbox that starts.
 """
 
 from sandbox_runner.errors import SandboxError

@@ -4,10 +4,10 @@ import errno
 import os
 import re
 import subprocess
-import sys
 
 from sandbox_runner import linux
 from sandbox_runner.run.diagnosis import apparmor
+from sandbox_runner.runtimes.namespaces import program
 
 MINIMUM_KERNEL = (5, 15)
 OPTIONAL_STEPS = ("overlay",)
@@ -19,7 +19,7 @@ _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv", "/run/secrets/kubernete
 
 def try_host() -> dict[str, int]:
     """Each step of the trial that was reached, with 0 or its errno."""
-    argv = [sys.executable, "-I", "-m", "sandbox_runner.run.diagnosis.trial"]
+    argv = [*program.command(), "trial"]
     try:
         done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=300)
     except (OSError, subprocess.TimeoutExpired):
@@ -76,10 +76,11 @@ def _who_denies(step: str) -> tuple[str, str] | None:
             "run as root, or `sudo sysctl -w kernel.unprivileged_userns_clone=1`",
         )
     restricted = linux.read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1"
-    if restricted and not _is_admin() and not label.startswith("sandbox-run "):
+    has_profile = program.installed() and os.path.exists(apparmor.profile_path())
+    if restricted and not _is_admin() and not has_profile:
         return (
             "AppArmor lets only programs with a profile use user namespaces (Ubuntu 23.10 and on)",
-            f"install a profile for this launcher alone:\n{apparmor.install_commands()}",
+            f"install a profile for our keeper alone:\n{apparmor.install_commands()}",
         )
     if confined:
         return (

@@ -23,7 +23,7 @@ from sandbox_runner.host.filter import compile_filter
 from sandbox_runner.host.streams import ready
 from sandbox_runner.inside.confine import Controls
 from sandbox_runner.runtimes.namespaces.boundary import HOSTNAME, NamespaceBoundary
-from sandbox_runner.runtimes.namespaces.handle import module_directories
+from sandbox_runner.runtimes.namespaces.program import module_directories
 
 if TYPE_CHECKING:
     from sandbox_gateway.link.client import Listener
@@ -37,16 +37,15 @@ _PACK = (
 
 
 class GuestBoundary(NamespaceBoundary):
-    """A subclass gives `prepare`, and `package` names where its `outer` and `boot` modules are."""
+    """A subclass gives `prepare`, and `runtime` names the package that has its `boot` module."""
 
-    package: str
     notifies: bool  # Whether the guest's kernel has seccomp listeners.
 
     def __init__(self) -> None:
-        super().__init__(f"{self.package}.outer")
+        super().__init__()
+        boot = f"sandbox_runner.runtimes.{self.runtime}.boot"
         self._packer = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _PACK, f"{self.package}.boot"]
-            + module_directories(),
+            [sys.executable, "-I", "-S", "-c", _PACK, boot, *module_directories()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -45,7 +45,7 @@ _LINE_START = 256  # All of a line that those two need.
 
 
 class GvisorBoundary(GuestBoundary):
-    package = "sandbox_runner.runtimes.gvisor"
+    runtime = "gvisor"
     notifies = False
 
     def prepare(self, plan: Plan, given: ExitStack) -> tuple[Limits, wire.Message, dict[str, int]]:

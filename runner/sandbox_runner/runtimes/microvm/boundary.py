@@ -43,7 +43,7 @@ _EMULATE = f"to emulate the CPU, which is slow and for tests only, set {_ACCEL}=
 
 
 class MicrovmBoundary(GuestBoundary):
-    package = "sandbox_runner.runtimes.microvm"
+    runtime = "microvm"
     notifies = True
 
     _emulated = _copies_back = False

@@ -20,6 +20,7 @@ _FIX = (
     "install your distribution's kernel package, or unpack one anywhere (`dpkg-deb -x`) and set "
     f"{VARIABLE} to its boot/vmlinuz-VERSION"
 )
+_OPTIONAL = ("crc32c_generic",)  # From Linux 6.14 on, ext4 does without it, and it may be gone.
 _ELF = b"\x7fELF"
 
 
@@ -35,7 +36,8 @@ def find_kernel() -> Kernel:
         root, version = os.path.dirname(os.path.dirname(image)), image.rpartition("vmlinu")[2][2:]
         for library in ("lib", "usr/lib"):
             modules = os.path.join(root, library, "modules", version)
-            if os.access(image, os.R_OK) and os.path.isfile(f"{modules}/modules.builtin"):
+            files = (image, f"{modules}/modules.builtin", f"{modules}/modules.order")
+            if all(os.path.isfile(path) and os.access(path, os.R_OK) for path in files):
                 return Kernel(image, modules)
     where = f"at {chosen}" if chosen else "in /boot"
     raise SandboxError(f"runtime: microvm found no readable kernel with its modules {where}", _FIX)
@@ -75,7 +77,7 @@ def modules(kernel: Kernel, names: Iterable[str]) -> dict[str, bytes]:
     found: dict[str, bytes] = {}
 
     def add(name: str) -> None:
-        if name in built_in or name in found:
+        if name in built_in or name in found or (name in _OPTIONAL and name not in paths):
             return
         files = glob.glob(glob.escape(paths[name]) + "*") if name in paths else []
         if not files:

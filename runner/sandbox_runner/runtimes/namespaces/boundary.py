@@ -27,13 +27,15 @@ HOSTNAME = "sandbox"
 
 
 class NamespaceBoundary:
-    """Also the outer sandbox of a guest, with another `entry` as its pid 1.
+    """Also the outer sandbox of a guest, with another pid 1.
 
     A step that fails raises SandboxError.
     """
 
-    def __init__(self, entry: str = "sandbox_runner.runtimes.namespaces.boot") -> None:
-        self.namespaces = Namespaces(entry)
+    runtime = "namespaces"
+
+    def __init__(self) -> None:
+        self.namespaces = Namespaces(self.runtime)
         self.opened = ExitStack()  # Closed last.
         self._caps: limits.Caps | None = None
 
@@ -69,6 +71,7 @@ class NamespaceBoundary:
         caps.add(pid)
         if caps.freezer_state:
             self.namespaces.thaw_if_orphaned(caps.freezer_state)
+        plan.tree.show_caps(caps.lent)
         tree, fds = plan.tree.handoff(self.namespaces.outside if os.geteuid() == 0 else None)
         for fd in fds:
             given.callback(os.close, fd)

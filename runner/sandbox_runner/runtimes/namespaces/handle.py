@@ -1,13 +1,10 @@
 """The supervisor's end of the keeper. Call `listen`, then `fork`, then talk on `channel`."""
 
-import importlib.util
 import os
 import signal
 import socket
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
 from typing import NamedTuple
 
 from sandbox_gateway.link import wire
@@ -16,19 +13,12 @@ from sandbox_gateway.link.spawn import spawn_in_session
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.inside.steps import step
+from sandbox_runner.runtimes.namespaces import program
 
 _CHANNEL_FD = 3
 _ROOT_BECOMES = 1000  # Inside, tools should see what is true: a user with no privileges.
 _SPARE_IDS = range(0x7000_0000, 0x7800_0000)  # Above what adduser and systemd hand out.
 _NOBODY = 65534
-
-# The places of our modules go after the standard library's, and the caller's own path stays out:
-# it may hold a directory that an earlier sandbox could write.
-_BOOT = (
-    "import sys; sys.path += sys.argv[3:]; "
-    "from sandbox_runner.runtimes.namespaces.keeper import main; "
-    "main(int(sys.argv[1]), sys.argv[2])"
-)
 
 
 class Ids(NamedTuple):
@@ -39,8 +29,8 @@ class Ids(NamedTuple):
 class Namespaces:
     """A user namespace, two network namespaces joined by a veth, and a pid namespace."""
 
-    def __init__(self, entry: str) -> None:
-        """Start the keeper and return at once. `entry`'s `main(channel)` will be pid 1."""
+    def __init__(self, runtime: str) -> None:
+        """Start the keeper and return at once. It knows what pid 1 runs for each `runtime`."""
         self.init_fd = self._mailbox = -1
         self._as_root = os.geteuid() == 0
         if self._as_root:
@@ -49,11 +39,11 @@ class Namespaces:
         else:
             self.inside = self.outside = Ids(os.geteuid(), os.getegid())
         self.channel, theirs = socket.socketpair()
-        argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, str(os.getpid()), entry]
+        argv = [*program.command(), runtime, str(os.getpid())]
         with theirs:
             self.pid = spawn_in_session(
-                sys.executable,
-                [*argv, *module_directories()],
+                argv[0],
+                argv,
                 {},
                 [
                     (os.POSIX_SPAWN_DUP2, theirs.fileno(), _CHANNEL_FD),
@@ -142,14 +132,3 @@ def _spare_id(table: str) -> int:
         "started by root, the sandbox needs an unprivileged id, and this user namespace maps none",
         "run as another user, or give the container a range of ids",
     )
-
-
-@cache
-def module_directories() -> list[str]:
-    directories = []
-    for name in ("sandbox_runner", "sandbox_gateway", "sandbox_policy", "prctl", "_prctl"):
-        spec = importlib.util.find_spec(name)
-        if spec and spec.origin:
-            module = spec.origin.removesuffix("/__init__.py")
-            directories.append(os.path.dirname(module))
-    return list(dict.fromkeys(directories))

@@ -18,21 +18,32 @@ from sandbox_runner.errors import SandboxError
 from sandbox_runner.inside.steps import step
 
 CHANNEL_FD = 3
-
+# The module whose `main(channel)` runs as pid 1, with every capability. No caller can name another.
+_FIRST_PROCESSES = {
+    "namespaces": "sandbox_runner.runtimes.namespaces.boot",
+    "gvisor": "sandbox_runner.runtimes.gvisor.outer",
+    "microvm": "sandbox_runner.runtimes.microvm.outer",
+}
 _NO_IPV6_ON_NEW_LINKS = {"ipv6/conf/default/disable_ipv6": "1"}
 _EDGE_SETTINGS = {**_NO_IPV6_ON_NEW_LINKS, "ipv4/icmp_ratemask": "0"}  # Stray UDP fails at once.
 _INNER_SETTINGS = {**_NO_IPV6_ON_NEW_LINKS, "ipv4/ip_unprivileged_port_start": "0"}
 
 
-def main(owner: int, entry: str) -> NoReturn:
-    """`entry` names the module whose `main(channel)` runs as pid 1, with every capability."""
+def main(job: str, owner: str = "0") -> NoReturn:
+    """`job` is a runtime, which `owner` supervises, or the trial of this host."""
+    if job == "trial":
+        from sandbox_runner.runtimes.namespaces import trial  # noqa: PLC0415
+
+        trial.main()
+        os._exit(0)
+    entry = _FIRST_PROCESSES[job]
     os.set_inheritable(CHANNEL_FD, False)
     linux.close_range(CHANNEL_FD + 1)
     os.chdir("/")
     channel = socket.socket(fileno=CHANNEL_FD)
     try:
         with suppress(ConnectionError, EOFError):
-            _keep(channel, owner, entry)
+            _keep(channel, int(owner), entry)
     except SandboxError as error:
         wire.send(channel, {"op": "error", "cause": error.cause, "fix": error.fix})
     except Exception as error:  # There is no stderr to show a traceback on.

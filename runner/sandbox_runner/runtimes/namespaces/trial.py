@@ -1,6 +1,6 @@
 """Take each step of building a sandbox, in namespaces that end with this process.
 
-Run as a program. It prints a line for each step: its name, and 0 or the errno that it failed with.
+The keeper runs this. It prints a line for each step: its name, and 0 or its errno.
 """
 
 import errno
@@ -95,7 +95,3 @@ def main() -> None:
         print(name, code, sep="\t", flush=True)
         if code and needed:
             return
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,27 @@
+import { execFileSync } from "node:child_process";
+import { randomBytes } from "node:crypto";
+import { createSocket } from "node:dgram";
+import dns from "node:dns/promises";
+import { once } from "node:events";
+import fs from "node:fs/promises";
+import net from "node:net";
+import os from "node:os";
+import { setTimeout } from "node:timers/promises";
+import v8 from "node:v8";
+import { Worker } from "node:worker_threads";
+
+const server = net.createServer((peer) => peer.end(execFileSync("echo", ["child"]))).listen(0);
+await once(server, "listening");
+await fs.writeFile("first", net.connect(server.address().port, "localhost"));
+await fs.copyFile("first", "file");
+server.close();
+const udp = createSocket("udp4").bind(0, () => udp.close());
+await once(new Worker("", { eval: true }), "exit");
+os.networkInterfaces();
+os.userInfo();
+randomBytes(16);
+await setTimeout(10);
+process.stdout.write(await fs.readFile("file"));
+await dns.lookup("api.example.com");
+console.log("resolved", (await dns.resolve4("api.example.com")).length > 0);
+console.log("memory", v8.getHeapStatistics().heap_size_limit);
