@@ -13,10 +13,10 @@ import os
 import re
 import secrets
 import sys
-from pathlib import Path
 
 from sandbox_policy.errors import PolicyError
 
+_MOST_POLICY = 1 << 20
 _CLASSES = {"namespaces": "gvisor", "gvisor": "gvisor", "microvm": "kata-qemu"}
 
 
@@ -49,7 +49,10 @@ def run(args: argparse.Namespace) -> int:
 
     if args.replicas < 1 or not os.path.isabs(args.workdir):
         raise PolicyError("an option is out of range", "give --replicas 1 or more, --workdir /DIR")
-    text, host = decode(Path(args.policy).read_bytes(), args.policy), dict(os.environ)
+    with open(args.policy, "rb") as file:
+        if len(data := file.read(_MOST_POLICY + 1)) > _MOST_POLICY:
+            raise PolicyError("the policy does not fit in a ConfigMap of 1 MiB", "use fewer rules")
+    text, host = decode(data, args.policy), dict(os.environ)
     os.environ["HOME"] = HOME  # In a pod's policy, `~` is the pod's.
     policy = parse_policy(text, name=args.policy, workdir=args.workdir)
     for place, cause, fix in enforceable.faults(policy):
