@@ -16,7 +16,6 @@ import sys
 
 from sandbox_policy.errors import PolicyError
 
-_MOST_POLICY = 1 << 20
 _CLASSES = {"namespaces": "gvisor", "gvisor": "gvisor", "microvm": "kata-qemu"}
 
 
@@ -41,18 +40,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import yaml  # noqa: PLC0415
 
-    from sandbox_policy.load.document import Document, decode  # noqa: PLC0415
+    from sandbox_policy.load.document import Document  # noqa: PLC0415
     from sandbox_policy.load.loader import parse_policy  # noqa: PLC0415
+    from sandbox_policy.load.source import read_text  # noqa: PLC0415
     from sandbox_tools.kube import enforceable, services  # noqa: PLC0415
     from sandbox_tools.kube.manifests import manifests  # noqa: PLC0415
     from sandbox_tools.kube.run import HOME, Run  # noqa: PLC0415
 
     if args.replicas < 1 or not os.path.isabs(args.workdir):
         raise PolicyError("an option is out of range", "give --replicas 1 or more, --workdir /DIR")
-    with open(args.policy, "rb") as file:
-        if len(data := file.read(_MOST_POLICY + 1)) > _MOST_POLICY:
-            raise PolicyError("the policy does not fit in a ConfigMap of 1 MiB", "use fewer rules")
-    text, host = decode(data, args.policy), dict(os.environ)
+    text, host = read_text(args.policy), dict(os.environ)
     os.environ["HOME"] = HOME  # In a pod's policy, `~` is the pod's.
     policy = parse_policy(text, name=args.policy, workdir=args.workdir)
     for place, cause, fix in enforceable.faults(policy):
