@@ -157,7 +157,9 @@ def test_only_a_line_under_way_is_passed_over(log, capsys):
     whole = log.read_bytes()
     log.write_bytes(whole + whole[:40])
     assert len(list(read_events(log))) == 7 and not verify(log, live=True).faults
-    for damaged in (whole.replace(b"\n", b"\r"), whole.replace(b"deny", b"DENY"), b"junk"):
+    log.write_bytes(whole.replace(b"\n", b"\r"))
+    assert len(list(read_events(log))) == 7 and verify(log, live=True).faults
+    for damaged in (whole.replace(b"deny", b"DENY"), b"junk"):
         log.write_bytes(damaged)
         assert verify(log, live=True).faults
         try:

@@ -64,8 +64,9 @@ def lines_of(file: BinaryIO, wait: Callable[[], bool] = lambda: False) -> Lines:
         if number == 1:
             text = text.removeprefix(codecs.BOM_UTF8)
         if (start := text.rfind(_START)) > 0 and b'{"v":'.startswith(text[: min(start, 5)]):
-            yield number, text[:start] + b"\n"  # It was torn, and another writer went on after it.
-            text = text[start:]
+            # It was torn, and another writer went on after it.
+            *torn, text = filter(None, text.replace(_START, b"\n" + _START).split(b"\n"))
+            yield from ((number, part + b"\n") for part in torn)
         if text.strip():
             yield number, text + b"\n" if ended or _HASH_AT_END.match(text[-75:]) else text
         if not ended:

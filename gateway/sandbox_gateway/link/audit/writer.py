@@ -32,10 +32,11 @@ def open_log(path: str | os.PathLike[str]) -> int:
     fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | follow, 0o600)
     os.set_blocking(fd, True)
     for _ in range(10):  # This keeps `release_room` away. One that is at work takes a moment.
-        with contextlib.suppress(OSError):
+        try:
             fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            break
-        time.sleep(0.01)
+            return fd
+        except OSError:
+            time.sleep(0.01)
     return fd
 
 
