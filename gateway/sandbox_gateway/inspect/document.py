@@ -16,6 +16,7 @@ _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _MAX_VALUES = 500_000  # Three bytes of JSON can take a hundred once parsed.
 # Folding can make a key 18 times as long, and takes time with the square of its length.
 _MAX_KEY, _MAX_NON_ASCII = 256, 1 << 20
+_MAX_DIGITS = 400  # Converting them takes time with the square of this. A double has 309 at most.
 
 
 async def read_plain(request: Request, body: Body, limit: int) -> bytes:
@@ -39,8 +40,9 @@ def require_json_type(request: Request) -> None:
 
 
 def weight(data: bytes) -> int:
-    """A body's size for `by_size`. The parser makes a list at many times the cost of a byte."""
-    return len(data) + 24 * data.count(b"[", 0, 1 << 20)
+    """A body's size for `by_size`. A list or a number costs many times what a byte of text does."""
+    start = data[: 1 << 20]
+    return len(data) + 24 * start.count(b"[") + 8 * start.count(b",")
 
 
 def parse(data: bytes) -> Any:
@@ -62,7 +64,7 @@ def parse(data: bytes) -> Any:
             object_pairs_hook=build,
             parse_constant=_no_constant,
             # Only in a call to Python code does the parser let another thread have the GIL.
-            parse_int=lambda text: int(text),
+            parse_int=_integer,
             parse_float=lambda text: float(text),
         )
     except RecursionError:
@@ -112,6 +114,12 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(value) != len(pairs):
         raise Refusal("the body has a duplicate JSON key, and servers differ on which counts")
     return value
+
+
+def _integer(text: str) -> int:
+    if len(text) > _MAX_DIGITS:
+        raise _too_large(f"a number of over {_MAX_DIGITS} digits")
+    return int(text)
 
 
 def _no_constant(name: str) -> None:

@@ -85,13 +85,9 @@ class Inspected(Inspection):
         self._head_only = request.method == "HEAD"
 
     async def _check_option(self, rule: Rule, request: Request, body: Body) -> None:
-        if rule.tools:
-            from sandbox_gateway.inspect.mcp import check  # noqa: PLC0415
-        elif rule.refs:
-            from sandbox_gateway.inspect.git import check  # noqa: PLC0415
-        elif rule.graphql:
-            from sandbox_gateway.inspect.graphql import check  # noqa: PLC0415
-        else:
+        # The GraphQL parser takes a tenth of a second to import.
+        check = await off_loop.in_thread(_checker, rule) if rule.graphql else _checker(rule)
+        if check is None:
             return
         try:
             await check(rule, request, body, self._limit)
@@ -176,6 +172,18 @@ class Inspected(Inspection):
         reason = f"the upstream's reply {fault}, so it cannot be checked"
         event: Event = {"domain": "inference"} if self._call else {}
         return Refusal(reason, 502, violation=False, event=event)
+
+
+def _checker(rule: Rule) -> Callable[[Rule, Request, Body, int], Awaitable[None]] | None:
+    if rule.tools:
+        from sandbox_gateway.inspect.mcp import check  # noqa: PLC0415
+    elif rule.refs:
+        from sandbox_gateway.inspect.git import check  # noqa: PLC0415
+    elif rule.graphql:
+        from sandbox_gateway.inspect.graphql import check  # noqa: PLC0415
+    else:
+        return None
+    return check
 
 
 def _removals(headers: Headers, query: str, request: Request) -> list[str]:

@@ -27,6 +27,7 @@ class Meter:
         self.ids: list[tuple[str, bool]] = []
         self._api, self._limit, self._hide = api, min(limit, _MAX_BYTES), hide
         self._pending = bytearray()
+        self._passed = 0  # How much of that has been passed on, with `hide`.
         self._is_stream: bool | None = None
         self._cut = self._hiding = False
         self._anthropic: dict[str, Any] = {}
@@ -42,20 +43,27 @@ class Meter:
         passed = []
         if self._is_stream and b"\n" in data:
             *lines, self._pending = self._pending.split(b"\n")
-            passed = [line + b"\n" for line in lines if self._line(line)]
+            passed = [self._unpassed(line) + b"\n" for line in lines if self._line(line)]
+        if self._hide and len(self._pending) > _END:  # Too long to be the chunk of usage.
+            passed.append(self._unpassed(self._pending))
+            self._passed = len(self._pending)
         if len(self._pending) > self._limit:
-            passed.append(self._pending[:-_END])
             del self._pending[:-_END]
-            self._cut = True
+            self._cut, self._passed = True, min(self._passed, len(self._pending))
         return b"".join(passed) if self._hide and self._is_stream else data
 
     def end(self) -> bytes:
         """Returns whatever was kept back."""
         self.ended = True
-        if self._is_stream:
-            return bytes(self._pending) if self._line(self._pending) and self._hide else b""
-        self._read(self._pending)
+        if not self._is_stream:
+            self._read(self._pending)
+        elif self._line(self._pending) and self._hide:
+            return bytes(self._unpassed(self._pending))
         return b""
+
+    def _unpassed(self, line: bytearray) -> bytearray:
+        passed, self._passed = self._passed, 0
+        return line[passed:]
 
     def _line(self, line: bytearray) -> bool:
         """Whether the client asked for this line."""
@@ -68,7 +76,7 @@ class Meter:
         self._hiding = False
         if b'"usage' in line or b'"error"' in line:
             events = self._read(line[5:])
-            self._hiding = any(map(_is_only_usage, events))
+            self._hiding = not self._passed and any(map(_is_only_usage, events))
         return not self._hiding
 
     def _read(self, text: bytearray) -> list[dict[str, Any]]:

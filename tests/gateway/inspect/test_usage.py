@@ -118,6 +118,16 @@ def test_only_the_chunk_of_usage_is_hidden_wherever_the_stream_is_cut(end):
         assert meter.tokens == 7
 
 
+@pytest.mark.parametrize("limit", [30_000, 1 << 20])
+def test_a_long_line_is_not_kept_back_to_hide_usage(limit):
+    text = sse({"choices": [{"delta": {"content": "word " * 20_000}}], "usage": None})
+    reply = text + sse({"choices": [], "usage": {"total_tokens": 7}})
+    meter = Meter("openai", limit, hide=True)
+    pieces = [meter.feed(reply[at : at + 999]) for at in range(0, len(reply), 999)]
+    assert b"".join(pieces) + meter.end() == text and meter.tokens == 7
+    assert max(map(len, pieces)) < 20_000
+
+
 @pytest.mark.parametrize("bulk", [[0] * 200_000, "x" * (2 << 20)], ids=["values", "bytes"])
 def test_of_a_huge_reply_only_a_usage_at_its_top_level_is_read(bulk):
     usage = {"usage": {"total_tokens": 7}}
