@@ -1,3 +1,4 @@
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -31,3 +32,15 @@ def test_an_official_sdk_streams_answers_uses_a_tool_and_shows_a_refusal(api, ca
     events = [event for event in user.events() if not event.get("probe")]
     assert [event["tokens"] for event in events if "tokens" in event] == [TOKENS] * 4
     assert sum(event["decision"] == "deny" for event in events) == 1  # So it did not retry.
+
+
+def test_a_runs_own_gateway_can_check_a_large_call(user):
+    with StandIn(user.base / "backend") as backend:
+        url, call = backend.call("anthropic", {"system": "word " * 400_000})
+        (user.work / "call.json").write_text(json.dumps(call))
+        policy = {
+            "network": {"private": ["127.0.0.0/8"]},
+            "inference": {"backends": [backend.entry("anthropic")]},
+        }
+        done = user.run("curl", "-sS", "-d", "@call.json", url, policy=policy, env=backend.env)
+    assert TEXT in done.stdout, done.stderr
