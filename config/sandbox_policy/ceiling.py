@@ -5,6 +5,7 @@ from sandbox_policy.matching import Decision
 from sandbox_policy.sealed import Budget, NetworkLimits, OnViolation
 
 _CEILING = "the gateway's own policy: "
+_MODEL_REPLY = 3600.0  # As long as the providers let one call take.
 _MILDEST_FIRST = ("log", "rebuild", "quarantine")  # After a rebuild, the command runs again.
 
 
@@ -21,6 +22,9 @@ class Bounded:
         self.policies = [decider.policy for decider in self._all]
         first, last = self.policies[0], self.policies[-1]
         self.limits = NetworkLimits._make(map(min, first.network.limits, last.network.limits))
+        # How long a model call may be silent. A seal does not tell a default from a written value.
+        replies = first.network.limits.reply, last.network.limits.reply
+        self.model_reply = min([_MODEL_REPLY if r == NetworkLimits().reply else r for r in replies])
         self.budget = Budget._make(map(min, first.inference.budget, last.inference.budget))
         self.on_violation = OnViolation._make(
             max(pair, key=_MILDEST_FIRST.index)

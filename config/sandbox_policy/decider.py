@@ -25,6 +25,7 @@ _NOT_A_ROUTE: Final = Decision(
 )
 _AMBIGUOUS_ROUTE: Final = AMBIGUOUS._replace(domain="inference")
 _BY_BACKEND: Final = Decision("allow", "allowed by an inference backend")
+_MOST_NAMED: Final = 3  # Each costs a decision.
 _is_model_host: Final = lru_cache(maxsize=4096)(is_model_host)
 
 
@@ -64,7 +65,11 @@ class Decider:
         first = self.decide(method, scheme, host, port, path, query)
         if not (query or overrides) or first.action in REFUSING:
             return first
-        for named in sorted(named_methods(query, overrides)):
+        methods = sorted(named_methods(query, overrides))
+        if len(methods) > _MOST_NAMED:
+            reason = f"the request asks to be read as over {_MOST_NAMED} methods"
+            return Decision("deny", reason, domain=first.domain)
+        for named in methods:
             other = self.decide(named, scheme, host, port, path, query)
             if (other.action, other.rule, other.endpoint) == (
                 first.action,

@@ -3,6 +3,7 @@
 The trie and the plain scan differ only in how they find the first rule that matches.
 """
 
+import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -30,6 +31,8 @@ class Decision(NamedTuple):
     endpoint: str | None = None
 
 
+FirstMatch = Callable[[list[str], bool], Decision]
+_SCOPE = re.compile(r"/(@[^/%]+)%2F").search
 NO_RULE = Decision("deny", "no rule allows it")
 AMBIGUOUS = Decision("deny", "servers read this URL in different ways, and not all are allowed")
 _REASONS = {
@@ -92,16 +95,27 @@ def verdict(
     return None
 
 
-def over_readings(path: str, first_match: Callable[[list[str], bool], Decision]) -> Decision:
+def _on_reading(path: str, literal: bool, first_match: FirstMatch) -> Decision:
+    """npm writes the package `@scope/name` as one segment. A rule that names the scope has it."""
+    decision = first_match(split(path), literal)
+    if decision.action == "allow" or decision is AMBIGUOUS or (scope := _SCOPE(path)) is None:
+        return decision
+    scoped = first_match(split(f"{path[: scope.end(1)]}/{path[scope.end() :]}"), literal)
+    if scoped.rule is None or scope[1] not in scoped.rule.segments:
+        return decision
+    return scoped if decision.rule is None or scoped.index < decision.index else decision
+
+
+def over_readings(path: str, first_match: FirstMatch) -> Decision:
     """The strictest of the decisions on each reading of `path`."""
     found = readings(path)
     if found is None:
         return AMBIGUOUS
-    result = first_match(split(found[0]), True)
+    result = _on_reading(found[0], True, first_match)
     if result.action in REFUSING:
         return result
     for reading in found[1:]:
-        other = first_match(split(reading), False)
+        other = _on_reading(reading, False, first_match)
         if other.rule is None:
             return AMBIGUOUS
         if other.action in REFUSING:

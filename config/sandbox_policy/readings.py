@@ -6,11 +6,14 @@ more than once, so the readings of a path are all that any sequence of them give
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 
 from sandbox_policy.canonical import resolve_dots
 
 MAX_READINGS = 128
+_MOST_TEXT = 48 * 1024  # In all the readings of one path, which bounds the time that they take.
 Query = tuple[tuple[str, str], ...]
+_Pairs = set[tuple[str, str]]
 
 _ESCAPES = re.compile(r"(?:%[0-9A-Fa-f]{2})+")
 # Escapes of # % / ; ? and backslash: the ones whose decoding changes a path's structure.
@@ -58,25 +61,28 @@ _STEPS: tuple[Callable[[str], str], ...] = (
     decode,  # nginx, WSGI and Go; twice over behind a proxy.
     resolve_dots,
     lambda path: path.replace("\\", "/"),  # IIS and WHATWG URL parsers.
-    lambda path: _SLASHES.sub("/", path),
+    lambda path: _SLASHES.sub("/", path) if "//" in path else path,
     lambda path: _PARAMETERS.sub("", path),  # Servlet containers.
-    lambda path: _AUTHORITY.sub("/", path),  # `new URL("//a/b", base)` has the path /b.
+    # `new URL("//a/b", base)` has the path /b.
+    lambda path: _AUTHORITY.sub("/", path) if path.startswith("//") else path,
     lambda path: _QUERY.sub("", path),  # A proxy that forwards the path decoded.
     _compatible,
 )
 
 
+@lru_cache(maxsize=1)  # A ceiling, a backend and each credential ask about the same path in turn.
 def readings(path: str) -> list[str] | None:
     """Every reading of a canonical path, the literal one first; None if there are too many."""
     found = [literal(path)]
     if is_unusual(path):
-        seen = set(found)
+        seen, size = set(found), len(path)
         for reading in found:
             for step in _STEPS:
                 if (other := step(reading)) not in seen:
                     seen.add(other)
                     found.append(other)
-            if len(found) > MAX_READINGS:
+                    size += len(other)
+            if len(found) > MAX_READINGS or (size > _MOST_TEXT and len(found) > 2):
                 return None
     return found
 
@@ -94,18 +100,14 @@ def fold(text: str) -> str:
 
 def query_surely_has(query: str, wanted: Query) -> bool:
     """Whether each parameter is present, and has its value every time, however it is read."""
-    plain = _parameters(query.split("&"))
-    possible = _possible_parameters(query)
-    return all(
-        (name, value) in plain and all(v == value for n, v in possible if n == _fold_name(name))
-        for name, value in wanted
-    )
+    plain, possible, _ = _read_query(query)
+    return all(pair in plain and possible.get(_fold_name(pair[0])) == {pair[1]} for pair in wanted)
 
 
 def query_may_have(query: str, wanted: Query) -> bool:
     """Whether each parameter occurs at least once in some reading."""
-    possible = {(name, _fold_value(value)) for name, value in _possible_parameters(query)}
-    return all((_fold_name(name), _fold_value(value)) in possible for name, value in wanted)
+    folded = _read_query(query)[2]
+    return all((_fold_name(name), _fold_value(value)) in folded for name, value in wanted)
 
 
 def parse_query(query: str) -> Query:
@@ -118,11 +120,16 @@ def _parameters(items: list[str]) -> list[tuple[str, str]]:
     return [(decode(name), decode(value)) for name, _, value in pairs]
 
 
-def _possible_parameters(query: str) -> list[tuple[str, str]]:
-    items = query.split("&")
-    if ";" in query:  # Older servers split on it too.
-        items += query.replace(";", "&").split("&")
-    return [(_fold_name(name), value) for name, value in _parameters(items)]
+@lru_cache(maxsize=1)  # Each rule with a query asks, for each reading of the path.
+def _read_query(query: str) -> tuple[_Pairs, dict[str, set[str]], _Pairs]:
+    """The plain parameters, every value that a folded name may have, and those folded too."""
+    plain = set(_parameters(query.split("&")))
+    # Older servers split on a semicolon too.
+    older = _parameters(query.replace(";", "&").split("&")) if ";" in query else []
+    possible: dict[str, set[str]] = {}
+    for name, value in plain.union(older):
+        possible.setdefault(_fold_name(name), set()).add(value)
+    return plain, possible, {(n, _fold_value(v)) for n, values in possible.items() for v in values}
 
 
 def _fold_name(name: str) -> str:

@@ -62,7 +62,7 @@ class Trie:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._hosts: dict[_Origin, _Node] = {}
         self._suffixes: dict[_Origin, _Node] = {}  # `*.example.com` is under "example.com".
-        rank = 0
+        rank = self._depth = 0
         with paused_collector():
             for index, rule in enumerate(rules):
                 decision = by_rule(rule, index)
@@ -76,6 +76,7 @@ class Trie:
         table = self._suffixes if rule.host[0] == "*" else self._hosts
         origin = (rule.host.removeprefix("*."), rule.port, rule.scheme)
         node = table.get(origin) or table.setdefault(origin, _Node())
+        self._depth = max(self._depth, len(pattern))
         simple = literal and not rule.exact and not rule.query
         for segment in pattern:
             if segment is None:
@@ -107,7 +108,7 @@ class Trie:
 
     def _decide_unusual(self, method: str, origin: _Origin, path: str, query: str) -> Decision:
         def first_match(segments: list[str], literal: bool) -> Decision:
-            keys = [fold(segment) for segment in segments]
+            keys = [fold(segment) for segment in segments[: self._depth]]
             return self._walk(method, origin, keys, segments, literal, query)
 
         return over_readings(path, first_match)

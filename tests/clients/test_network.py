@@ -69,6 +69,45 @@ def test_a_localhost_rule_reaches_the_host_and_other_ports_stay_inside(lab):
     assert lab.refused() == [ruled.url("/other", "localhost")]
 
 
+OWN_SERVER = """
+import http.server, os, socket, subprocess, sys, threading, urllib.request
+import httpx, requests
+
+class Server(http.server.ThreadingHTTPServer):
+    address_family = socket.AF_INET6
+
+def curl(url):
+    command = ["curl", "-sgI", "-o/dev/null", "-w%{http_code}", url]
+    return int(subprocess.run(command, capture_output=True).stdout)
+
+CLIENTS = {
+    "curl": curl,
+    "requests": lambda url: requests.get(url).status_code,
+    "httpx": lambda url: httpx.get(url).status_code,
+    "urllib": lambda url: urllib.request.build_opener().open(url).status,
+}
+server = Server(("::", 0), http.server.SimpleHTTPRequestHandler)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+assert os.environ["http_proxy"]
+for _ in ("with the proxy's variables", "without"):
+    for client, host in map(str.split, sys.argv[1:]):
+        print(client, host, CLIENTS[client](f"http://{host}:{server.server_address[1]}/"))
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        del os.environ[name]
+"""
+OWN_NAMES = ["localhost", "127.0.0.1", "0.0.0.0"]
+# No spelling in no_proxy serves every client for these: docs/clients.md has the rest.
+OWN_FOR_SOME = ["curl [::1]", "requests [::1]", "httpx [::1]"]
+
+
+def test_calls_to_a_sandboxs_own_servers_go_as_they_do_with_no_proxy(lab):
+    calls = [f"{c} {name}" for c in ("curl", "requests", "httpx", "urllib") for name in OWN_NAMES]
+    calls += OWN_FOR_SOME
+    said = lab.output(lab.python(), "-c", OWN_SERVER, *calls)
+    assert said.splitlines() == [f"{call} 200" for call in calls] * 2
+    assert lab.refused() == []
+
+
 def test_a_sandbox_loses_the_network_with_its_gateway_and_says_so(lab, tmp_path):
     lab.allow("GET", lab.origin.url())
     get = f"curl -s -o reply -w '%{{http_code}}\\n' {lab.origin.url()}"
@@ -119,6 +158,17 @@ def test_a_parent_proxy_carries_what_was_allowed_and_its_password_stays_outside(
     assert (seen.path, seen.headers["proxy-authorization"]) == (url, f"Basic {secret}")
     everything = done.stdout + done.stderr + lab.user.log.read_text()
     assert "200 OK" in everything and "hunter22" not in everything and secret not in everything
+
+
+def test_a_socks_parent_stops_a_run_that_would_need_it(lab):
+    env = {"ALL_PROXY": "socks5://127.0.0.1:1", "NO_PROXY": "", "no_proxy": ""}
+    env |= dict.fromkeys(["all_proxy", "https_proxy", "HTTPS_PROXY"], "")
+    lab.allow("GET", "http://localhost:1234")
+    assert lab.output("echo", "ran", env=env) == "ran\n"
+    lab.allow("GET", lab.origin.url())
+    done = lab.run("echo", "ran", env=env)
+    assert (done.returncode, done.stdout) == (125, "")
+    assert "ALL_PROXY of the gateway" in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -97,6 +97,32 @@ def test_a_path_with_endless_readings_is_refused(decide):
     assert decide(["GET a.test/ -> allow"], f"GET a.test/%{'25' * 3}41").action == "allow"
 
 
+def test_the_readings_of_a_path_are_bounded_in_size_too(decide):
+    rules, tail = ["GET a.test/ -> allow"], "/a%2fb;c//d%5ce"
+    assert decide(rules, f"GET a.test/{'x' * 1000}{tail}").action == "allow"
+    assert decide(rules, f"GET a.test/{'x' * 16000}/a%2fb").action == "allow"
+    assert decide(rules, f"GET a.test/{'x' * 16000}{tail}").action == "deny"
+
+
+@pytest.mark.parametrize("last", [[], ["ANY npm.test/ -> deny"], ["ANY npm.test/ -> ask"]])
+def test_one_rule_allows_an_npm_scope(decide, last):
+    rules = ["GET npm.test/@acme/secret -> deny", "GET npm.test/@acme -> allow"]
+    rules += ["GET npm.test/group -> allow", "GET npm.test/users/*/face -> allow", *last]
+    allowed = "@acme%2fui @acme%2Fui/1.0 %40acme%2fui @acme/ui/-/ui.tgz @acme%2fui;v=1"
+    refused = "@acme%2fsecret @acme%2fSECRET @acme%2f%2fsecret @acme%2fx%2f..%2fsecret @acme2%2fui"
+    refused += " @acme%2fsecret;x @acme%2f..%2fother @acme%2f%252e%252e/other @ACME%2fui"
+    refused += " @acme%2f..%5cother group%2fapp users/@me%2fface"
+    for paths, passes in ((allowed, True), (refused, False)):
+        for path in paths.split():
+            assert (decide(rules, f"GET npm.test/{path}").action == "allow") == passes, path
+
+
+@pytest.mark.parametrize("denied", ["/@acme%2Fui", "/@acme/ui", "/*$", "/"])
+def test_an_earlier_deny_of_any_reading_holds_within_a_scope(decide, denied):
+    rules = [f"GET npm.test{denied} -> deny", "GET npm.test/@acme -> allow"]
+    assert decide(rules, "GET npm.test/@acme%2fui").index == 0
+
+
 def test_a_second_reading_keeps_the_body_check(decide):
     assert decide(RULES, "POST shop.test/api//tools").rule.tools == ("read",)
 

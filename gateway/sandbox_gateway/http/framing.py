@@ -2,6 +2,7 @@
 
 Nothing that frames a request is passed on as it came: the gateway writes the length and the
 chunks again, so an upstream cannot find a message boundary where the gateway saw none.
+A request must be strict. A reply may be sloppy, and is then written anew too.
 """
 
 import re
@@ -14,6 +15,10 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, Htt
 from sandbox_gateway.http.messages import Failure, Headers, Refusal
 
 END: Final = b"\r\n\r\n"
+LARGEST_HEAD: Final = 256 * 1024  # Of a reply.
+MOST_FIELDS: Final = 2000  # In one head: HTTP/2 takes tens of microseconds over each.
+_BLOCK: Final = 16 * 1024
+_CHUNKED_HEAD: Final = b"POST / HTTP/1.1\r\nConnection: close\r\nTransfer-Encoding: chunked" + END
 HAS_BODY: Final = ("POST", "PUT", "PATCH")  # Servers want a length for these, even one of 0.
 
 # RFC 9110 section 7.6.1, and what is addressed to a proxy.
@@ -47,6 +52,7 @@ NOT_REPLIED: Final = HOP_BY_HOP | {b"alt-svc", b"sandbox-gateway"}
 
 _REPLY_SPECIAL: Final = NOT_REPLIED | {b"content-length"}
 _STATUS_LINE: Final = re.compile(rb"HTTP/1\.[01] [1-9]\d\d(?: [\t -~\x80-\xff]*)?").fullmatch
+_BLANK_LINE: Final = re.compile(rb"\n\r?\n").search
 _TOKEN: Final = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+").fullmatch
 _CONTROL: Final = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]").search
 _STANDARD: Final = {status.value: status.phrase.encode() for status in HTTPStatus}
@@ -138,6 +144,8 @@ class Fields:
 
 def sort_fields(received: list[bytes]) -> Fields:
     """Act on the fields that are meant for the gateway, and keep the rest. All are well formed."""
+    if len(received) > MOST_FIELDS:
+        raise Refusal(f"the head has over {MOST_FIELDS} fields", 431, violation=False)
     fields = Fields()
     kept = fields.kept
     overrides: list[str] = []
@@ -224,6 +232,7 @@ class Reply:
 
     `headers` are its end-to-end fields, Content-Length among them. If it came as HTTP/1, `kept`
     has their lines, `head` has its text, and `verbatim` says that this may go on as it is.
+    `rest` is what came after it, and `faults` is what was mended in it.
     """
 
     def __init__(self, status: int, headers: Headers | None, length: int | None) -> None:
@@ -231,6 +240,8 @@ class Reply:
         self.chunked = self.closes = self.verbatim = False
         self.head = self.note = b""  # The note follows the reason phrase.
         self.kept: list[bytes] = []
+        self.rest = b""
+        self.faults: tuple[str, ...] = ()
 
     @property
     def headers(self) -> Headers:
@@ -243,17 +254,40 @@ class Reply:
         return b"HTTP/1.1 %d %b%b\r\n%b%b\r\n" % (self.status, phrase, self.note, fields, own)
 
 
-def read_reply(heads: Heads, head: bytes, to_head: bool) -> Reply:
-    """Parse an HTTP/1 reply's head, blank line included. `to_head`: it answers a HEAD."""
+def read_reply(heads: Heads, data: bytes, to_head: bool) -> Reply | None:
+    """The HTTP/1 reply that `data` begins, once its head is whole. `to_head`: it answers a HEAD."""
+    head, blank, rest = data.partition(END)
+    if blank and len(head) <= LARGEST_HEAD:
+        try:
+            return _read_strictly(heads, head + blank, rest, to_head)
+        except ValueError:
+            pass
+    end = _BLANK_LINE(data, 0, LARGEST_HEAD)
+    if not b"HTTP/".startswith(data[:5]) or (end is None and len(data) > LARGEST_HEAD):
+        raise Failure("the upstream's reply is not valid HTTP/1, or its head is too large")
+    if end is None:
+        return None
+    from sandbox_gateway.http.sloppy import mend  # noqa: PLC0415
+
     try:
-        first, fields = heads.read(head)
+        head, rest = data[: end.end()], data[end.end() :]
+        if head.count(b"\n") > MOST_FIELDS + 2:
+            raise ValueError(f"it has over {MOST_FIELDS} fields")
+        head, faults = mend(head)
+        reply = _read_strictly(heads, head, rest, to_head)
     except ValueError as error:
         raise Failure(f"the upstream's reply is malformed: {error}") from None
+    reply.faults, reply.closes = tuple(faults or ["a malformed framing field"]), True
+    return reply
+
+
+def _read_strictly(heads: Heads, head: bytes, rest: bytes, to_head: bool) -> Reply:
+    first, fields = heads.read(head)
     status = _STANDARD_LINES.get(first) or (int(first[9:12]) if _STATUS_LINE(first) else 0)
-    if not status:
-        raise Failure("the upstream's reply is not valid HTTP/1")
+    if not status or len(fields) > MOST_FIELDS:
+        raise ValueError("it is not valid HTTP/1")
     reply = Reply(status, None, None)
-    reply.head, reply.verbatim = head, head[7] == ord("1")
+    reply.head, reply.rest, reply.verbatim = head, rest, head[7] == ord("1")
     reply.closes = not reply.verbatim
     named: list[bytes] = []
     for line in fields:
@@ -266,12 +300,12 @@ def read_reply(heads: Heads, head: bytes, to_head: bool) -> Reply:
         value = line[len(name) + 1 :].strip()
         if name == b"content-length":
             if not value.isdigit() or len(value) > 20:
-                raise Failure("the upstream's reply has a malformed length")
+                raise ValueError("its length is not a number")
             reply.length = int(value)
             reply.kept.append(line)
         elif name == b"transfer-encoding":
             if reply.chunked or value.lower() != b"chunked":
-                raise Failure("the upstream used a transfer coding other than chunked")
+                raise ValueError("it has a transfer coding other than chunked")
             reply.chunked = True
         elif name != b"connection":
             reply.verbatim = False
@@ -282,57 +316,95 @@ def read_reply(heads: Heads, head: bytes, to_head: bool) -> Reply:
         dropped = set(named) - {b"content-length"}
         reply.closes |= b"close" in dropped
         reply.kept = _without(reply.kept, dropped)
+    if status == 204 and (reply.length or reply.chunked):
+        raise ValueError("a 204 has no body")
     if to_head or status < 200 or status == 204 or status == 304:
         reply.length, reply.chunked = 0, False
     elif reply.length is None and not reply.chunked:
         reply.closes, reply.verbatim = True, False
+    elif rest and reply.length == len(rest):
+        heads.skip(rest)
     return reply
 
 
-class Chunked:
-    """Decodes one chunked body. Raises ValueError if it is malformed."""
+class _Body:
+    """llhttp, inside a chunked body. Its head says `close`, so it reads no message after it."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self) -> None:
         self.done = False
-        self.trailers: Headers = []
-        self._pieces: list[bytes] = []
-        self.on_body = self._pieces.append
-        self._limit, self._overhead = limit, 0
-        self._parser: HttpRequestParser | None = HttpRequestParser(self)
-        self._parser.feed_data(b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
-        self.trailers.clear()
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self.trailers.append((name, value.rstrip(b" \t")))
 
     def on_message_complete(self) -> None:
         self.done = True
 
+    def begin(self) -> HttpRequestParser:
+        parser = HttpRequestParser(self)
+        parser.feed_data(_CHUNKED_HEAD)
+        return parser
+
+
+class Chunked(_Body):
+    """Decodes one chunked body. Raises ValueError if it is malformed.
+
+    llhttp says neither where a message ended nor whether it had to be lenient. So a second, strict
+    parser follows the one that reads, and takes the last block line by line.
+    """
+
+    def __init__(self, limit: int, lenient: bool = False) -> None:
+        super().__init__()
+        self.sloppy = False  # If so, what follows the body's end is not known.
+        self.trailers: Headers = []
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append
+        self._limit, self._lenient = limit, lenient
+        self._overhead = self._trailer_size = 0
+        self._strict = _Body()
+        self._follower = self._strict.begin()
+        parser = self.begin()
+        # Not the switch for bare line feeds: with it, a chunk's data can lose its first byte.
+        parser.set_dangerous_leniencies(lenient_spaces_after_chunk_size=lenient)
+        self._parser: HttpRequestParser | None = parser
+        self.trailers.clear()
+        self._trailer_size = 0
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.trailers.append((name, value.rstrip(b" \t")))
+        self._trailer_size += len(name) + len(value) + 4
+
     def feed(self, data: bytes) -> tuple[bytes, bytes]:
         """The body's bytes in `data`, and whatever follows the body's end."""
         assert self._parser is not None
-        # llhttp does not say where a message ended. It can only be after a blank line, which may
-        # have begun in the last read, so it is fed no further than that at a time.
         start, view = 0, memoryview(data)
         while start < len(data) and not self.done:
-            if start < 3:
-                stop = start + 1
-            else:
-                stop = data.find(END, start - 3) + 4
-                stop = stop if stop > 3 else len(data)
+            stop = min(start + _BLOCK, len(data))
             try:
                 self._parser.feed_data(view[start:stop])
             except (HttpParserError, HttpParserUpgrade) as error:
-                raise ValueError(f"bad chunked body: {error}") from None
-            start = min(stop, len(data))
+                if not self.done:
+                    raise ValueError(f"bad chunked body: {error}") from None
+            if self._trailer_size > self._limit or len(self.trailers) > MOST_FIELDS:
+                raise ValueError("the trailers exceed network.limits.header-size, or are too many")
+            while start < stop and not (self.sloppy or self._strict.done):
+                step = (data.find(b"\n", start, stop) + 1 or stop) if self.done else stop
+                self._follow(view[start:step])
+                start = step
+            if self.sloppy:
+                start = stop
         body = b"".join(self._pieces)
         self._pieces.clear()
         self._overhead = 0 if body else self._overhead + start
-        if self._overhead > self._limit or len(lines(self.trailers)) > self._limit:
+        if self._overhead > self._limit:
             raise ValueError("chunk extensions or trailers exceed network.limits.header-size")
         if self.done:
             self._parser = None  # It refers back to this object.
         return body, data[start:]
+
+    def _follow(self, data: memoryview) -> None:
+        try:
+            self._follower.feed_data(data)
+        except (HttpParserError, HttpParserUpgrade) as error:
+            if not self._lenient:
+                raise ValueError(f"bad chunked body: {error}") from None
+            self.sloppy = True
 
 
 def chunk(data: bytes, end: bool, trailers: Headers | None) -> bytes:

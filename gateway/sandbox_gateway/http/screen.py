@@ -30,8 +30,8 @@ def canonical_request(
     method: str, url: bytes, fields: Fields, length: int | None, target: Target, policy: Bounded
 ) -> Request:
     """Raises Refusal unless every name that the client gave for the server is the same."""
-    if len(url) > policy.limits.url_length:
-        raise over(policy.limits, "url-length", "the URL", 414)
+    if (refusal := too_long(url, policy)) is not None:
+        raise refusal
     if not url.isascii():
         url = _NOT_ASCII.sub(lambda byte: b"%%%02X" % byte[0][0], url)
     text = url.decode()
@@ -54,6 +54,11 @@ def canonical_request(
             raise malformed("a WebSocket upgrade must be a GET")
         method = "WS"
     return Request(method, scheme, host, port, path, query, fields, length)
+
+
+def too_long(url: bytes, policy: Bounded) -> Refusal | None:
+    limits = policy.limits
+    return over(limits, "url-length", "the URL", 414) if len(url) > limits.url_length else None
 
 
 def unreadable(error: UrlError) -> Refusal:
@@ -97,9 +102,22 @@ def decide(policy: Bounded, request: Request, fields: Fields) -> list[Decision]:
     if refuses(decisions[-1]):
         raise _denied(decisions[-1], request)
     if request.length != 0 and method in BODILESS:
-        event: Event = {"domain": decisions[0].domain}
-        raise Refusal(f"a {method} request may not carry a body", event=event)
+        _check_body(policy, request, fields, decisions)
     return decisions
+
+
+def _check_body(
+    policy: Bounded, request: Request, fields: Fields, decisions: list[Decision]
+) -> None:
+    """A GET may carry what a POST in its place could, unless its rule checks only a POST's body."""
+    reason = f"a {request.method} request may not carry a body"
+    rules = [decision.rule for decision in decisions if decision.rule]
+    if request.method == "GET" and not any(r.tools or r.refs or r.graphql for r in rules):
+        place = request.scheme, request.host, request.port, request.path, request.query
+        if not refuses(policy.judge("GET", *place, (*fields.overrides, "POST"))[-1]):
+            return
+        reason += " unless POST is allowed there too"
+    raise Refusal(reason, event={"domain": decisions[0].domain})
 
 
 def _denied(decision: Decision, request: Request) -> Refusal:

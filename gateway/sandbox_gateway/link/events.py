@@ -44,7 +44,6 @@ class Event(TypedDict, total=False):
     rule: str
     status: int
     error: str
-    mended: str
     host: str
     port: int
     protocol: str

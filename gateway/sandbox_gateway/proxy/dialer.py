@@ -12,6 +12,7 @@ from sandbox_gateway.http.messages import Failure, Refusal
 from sandbox_gateway.proxy.resolver import Resolver, family_of, is_own, plain_address
 from sandbox_gateway.proxy.tls import alpn
 from sandbox_policy.ceiling import Bounded
+from sandbox_policy.sealed import Policy
 
 _PARENTS = ("http_proxy", "https_proxy", "all_proxy")
 _PATIENCE = 30.0
@@ -27,6 +28,13 @@ class Dialer:
         self._environ = dict(environ)
         self._has_parent = any(name.lower() in _PARENTS for name in environ)
         self._contexts: dict[bool, ssl.SSLContext] = {}
+
+    def check(self, policy: Policy) -> None:
+        """Raise PolicyError if `policy` needs a parent proxy that cannot be used."""
+        if self._has_parent:
+            from sandbox_gateway.proxy.parent import check_parents  # noqa: PLC0415
+
+            check_parents(self._environ, policy)
 
     def tls_context(self, h2: bool) -> ssl.SSLContext:
         """Made on first use, since reading the system's store would slow every start."""

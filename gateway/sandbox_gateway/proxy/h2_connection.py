@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,13 +13,14 @@ from typing import Any, Generic, TypeVar, cast
 from h2 import events
 from h2.config import H2Configuration
 from h2.errors import ErrorCodes
-from h2.exceptions import ProtocolError
+from h2.exceptions import DenialOfServiceError, ProtocolError
 from h2.settings import SettingCodes, Settings
 
 from sandbox_gateway.http.messages import Headers
 from sandbox_gateway.proxy.h2_workarounds import Machine
 from sandbox_gateway.proxy.memory import Memory
 from sandbox_gateway.proxy.pipeline import Exchange
+from sandbox_gateway.proxy.sides import TURN
 from sandbox_gateway.proxy.tls import FULL_READ, read_on
 
 # A stream's window is what a stalled one can leave in memory. It starts small and doubles while
@@ -27,6 +29,8 @@ _WINDOW, _LARGEST_WINDOW, _ALLOWANCE = 128 << 10, 8 << 20, 64 << 20
 _CONNECTION_WINDOW = 1 << 28  # Never the limit, so a stalled stream cannot stall the others.
 _FRAME = 128 << 10
 _BATCH = 64 << 10
+_HEAD_FRAMES, _CONTINUATION, _PREFACE = (1, 5, 9), 9, 24  # RFC 9113 sections 4.3 and 3.4.
+_SPARE_HEAD = 64 << 10
 _UNSENT = 1 << 20  # Only a peer that asks for answers and reads none gets this far.
 
 
@@ -170,6 +174,9 @@ class Multiplexer(asyncio.Protocol, Generic[S]):
         )
         self.machine = Machine(config)
         self._header_size = header_size
+        self.behind = False  # Whole frames wait for the next turn of the loop.
+        self._unread = b""
+        self._frame_left, self._head_size = 0 if client_side else _PREFACE, 0
 
     def start(self, transport: asyncio.Transport, streams: int) -> None:
         self.transport = transport
@@ -187,7 +194,7 @@ class Multiplexer(asyncio.Protocol, Generic[S]):
         # were announced, so that one request too many or too large gets an answer of its own.
         values[SettingCodes.MAX_CONCURRENT_STREAMS] = 2 * streams + 256
         machine.local_settings = Settings(machine.config.client_side, values)
-        machine.decoder.max_header_list_size = 4 * self._header_size
+        machine.decoder.max_header_list_size = self._header_size + _SPARE_HEAD
         machine.max_inbound_frame_size = _FRAME
         self._open_window()
         self.flush_soon()
@@ -197,11 +204,43 @@ class Multiplexer(asyncio.Protocol, Generic[S]):
             return
         if len(data) >= FULL_READ:
             read_on(self.transport)
+        self._unread += data
+        if not self.behind:
+            self._take_turn()
+
+    def _parse(self) -> list[events.Event]:
+        """Frame by frame, for one turn: a single read can hold seconds of the library's work."""
+        data, at, until = self._unread, 0, time.thread_time() + TURN
+        happened: list[events.Event] = []
+        while len(data) - at > (0 if self._frame_left else 3):
+            if at and time.thread_time() >= until:
+                self.behind = True
+                break
+            if not self._frame_left:
+                size, kind = int.from_bytes(data[at : at + 3]), data[at + 3]
+                self._frame_left = 9 + size
+                self._head_size = size + (self._head_size if kind == _CONTINUATION else 0)
+                if kind in _HEAD_FRAMES and self._head_size > self._header_size + _SPARE_HEAD:
+                    raise DenialOfServiceError
+            piece = data[at : at + self._frame_left]
+            at, self._frame_left = at + len(piece), self._frame_left - len(piece)
+            happened += self.machine.receive_data(piece)
+        self._unread = data[at:]
+        return happened
+
+    def _take_turn(self) -> None:
+        was_behind, self.behind = self.behind, False
+        if self.closed:
+            return
         try:
-            happened = self.machine.receive_data(data)
+            happened = self._parse()
         except ProtocolError as error:
             self.broken(type(error).__name__)  # Its text may quote a field, and so a key.
             return
+        if self.behind:
+            self.loop.call_soon(self._take_turn)
+        if (self.behind or was_behind) and not (self._deaf or self.transport.is_closing()):
+            (self.transport.pause_reading if self.behind else self.transport.resume_reading)()
         wake = False
         for event in _joined(happened):
             if self.closed:

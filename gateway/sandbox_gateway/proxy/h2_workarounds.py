@@ -3,10 +3,23 @@
 from typing import Any
 
 from h2 import events
+from h2.config import H2Configuration
 from h2.connection import H2Connection
+from hpack import Encoder
+
+
+class _Plain(Encoder):
+    """The library's Huffman coder takes time by the square of a field's length."""
+
+    def encode(self, headers: Any, huffman: bool = False) -> bytes:
+        return super().encode(headers, huffman)
 
 
 class Machine(H2Connection):
+    def __init__(self, config: H2Configuration) -> None:
+        super().__init__(config)
+        self.encoder = _Plain()
+
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
         """The library would close at once, but streams up to the named one go on (RFC 9113 6.8)."""
         event = events.ConnectionTerminated()

@@ -12,6 +12,9 @@ from urllib.parse import unquote, urlsplit
 from sandbox_gateway.http.framing import END
 from sandbox_gateway.http.messages import Failure
 from sandbox_policy.canonical import join_authority
+from sandbox_policy.errors import PolicyError
+from sandbox_policy.rules import REFUSING
+from sandbox_policy.sealed import Policy
 
 _STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})").match
 
@@ -23,12 +26,13 @@ class Parent(NamedTuple):
 
 
 def parent_for(environ: Mapping[str, str], scheme: str, host: str, port: int) -> Parent | None:
-    name = f"{scheme}_proxy"
-    url = _variable(environ, name) or _variable(environ, "all_proxy")
-    if not url or _bypassed(_variable(environ, "no_proxy"), host, port):
+    """Raises Failure if the variable that applies cannot be used."""
+    name = _first_set(environ, f"{scheme}_proxy", "all_proxy")
+    if not name or _bypassed(environ.get(_first_set(environ, "no_proxy"), ""), host, port):
         return None
+    url = environ[name]
     # The URL may have a password, so no message quotes it.
-    unusable = Failure(f"{name.upper()} of the gateway must read http://[user:password@]host:port")
+    unusable = Failure(f"{name} of the gateway must read http://[user:password@]host:port")
     try:
         parts = urlsplit(url if "://" in url else "http://" + url)
         if parts.scheme != "http" or not parts.hostname:
@@ -42,8 +46,26 @@ def parent_for(environ: Mapping[str, str], scheme: str, host: str, port: int) ->
         raise unusable from None
 
 
-def _variable(environ: Mapping[str, str], name: str) -> str:
-    return environ.get(name) or environ.get(name.upper(), "")
+def check_parents(environ: Mapping[str, str], policy: Policy) -> None:
+    """Raise PolicyError if a host that the policy opens could never be reached."""
+    network = policy.network
+    places = {(r.scheme, r.host, r.port) for r in network.rules if r.action not in REFUSING}
+    places.update((b.scheme, b.host, b.port) for b in policy.inference.backends)
+    places.update(("https", *tunnel) for tunnel in network.tunnels)
+    for scheme, host, port in sorted(places):
+        try:
+            parent_for(environ, scheme, host, port)
+        except Failure as failure:
+            raise PolicyError(
+                f"{failure.reason}, so {host} cannot be reached",
+                f"SOCKS and https:// proxies are not supported: set {scheme}_proxy to an http://"
+                " one, list the host in no_proxy, or unset the variable",
+            ) from None
+
+
+def _first_set(environ: Mapping[str, str], *names: str) -> str:
+    """The variable's name as it is spelt, or ""."""
+    return next((n for name in names for n in (name, name.upper()) if environ.get(n)), "")
 
 
 def _bypassed(no_proxy: str, host: str, port: int) -> bool:

@@ -22,7 +22,7 @@ from sandbox_policy.matching import NO_RULE
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.backlog import Backlog
-    from sandbox_gateway.proxy.websocket import Messages
+    from sandbox_gateway.proxy.websocket import Messages, Paced
 
 _IDEMPOTENT: Final = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "WS"})
 _REPLAY: Final = 64 * 1024  # A body is kept for a retry up to this size.
@@ -95,10 +95,13 @@ class Exchange:
         self._backlog: Backlog | None = None
         self._task: asyncio.Task[None] | None = None
         self._messages: Messages | None = None
+        self._outward: Paced | None = None
+        self._inward: Paced | None = None
         self._trailers: Headers | None = None
         self._replay: bytes | None = None
         self._status = 0  # Of the reply, once its head has gone to the client.
         self._retries = 0
+        self._mended: tuple[str, ...] = ()  # What was wrong with the reply, until the log has it.
         self._age = self._quiet = 0.0
 
     def begin(
@@ -231,18 +234,22 @@ class Exchange:
         if self._replay is not None:
             fits = len(self._replay) + len(data) <= _REPLAY
             self._replay = self._replay + data if fits else None
-        if self._messages is not None:
+        if self._outward is not None:
+            self._outward.add(data, end)
+        else:
+            self.upstream.send_data(data, end, self._trailers)
+
+    def _pass_frames(self, data: bytes, end: bool) -> None:
+        if self._messages is not None and self.upstream is not None:
             try:
-                data = self._messages.outward(data)
+                self.upstream.send_data(self._messages.outward(data), end, None)
             except Refusal as refusal:
                 self.refuse(refusal)
-                return
-        self.upstream.send_data(data, end, self._trailers)
 
     def client_blocked(self, blocked: bool) -> None:
         self._quiet = 0.0
         if self.upstream is not None:
-            self.upstream.pause(blocked)
+            self.upstream.pause(blocked or (self._inward is not None and self._inward.behind))
 
     def abandon(self, why: str = "the client hung up") -> None:
         """End with no word to the client, which is gone or going."""
@@ -262,7 +269,10 @@ class Exchange:
 
     def upstream_blocked(self, blocked: bool) -> None:
         self._quiet = 0.0
-        self.client.pause(blocked)
+        self.client.pause(blocked or (self._outward is not None and self._outward.behind))
+
+    def mend(self, faults: tuple[str, ...]) -> None:
+        self._mended = tuple(dict.fromkeys(self._mended + faults))
 
     def interim(self, reply: Reply) -> None:
         self._quiet = 0.0
@@ -279,9 +289,12 @@ class Exchange:
             self._upgraded = True
         if trailers:
             trailers = safe_trailers(trailers, of_request=False)
+        frames = b""
         if self.inspection is not None:
             try:
                 reply = self._filter_head(self.inspection, reply)
+                if self._upgraded:
+                    frames, data = data, b""
                 data = self._filter_data(self.inspection, data, end, trailers)
             except Refusal as refusal:
                 self.refuse(refusal)
@@ -292,8 +305,16 @@ class Exchange:
         elif self.inspection is None:
             self._log({}, news=True)
         self.client.send_reply(reply, data, end, trailers)
+        if frames and not self.done:
+            self.reply_data(frames, False)
 
     def reply_data(self, data: bytes, end: bool, trailers: Headers | None = None) -> None:
+        if self._inward is not None:
+            self._inward.add(data, end)
+        else:
+            self._pass_reply(data, end, trailers)
+
+    def _pass_reply(self, data: bytes, end: bool, trailers: Headers | None = None) -> None:
         self._quiet = 0.0
         if end and not self._upgraded:
             self.upstream = None
@@ -329,12 +350,19 @@ class Exchange:
         inspection.reply_head(reply.status, headers)
         length = reply.length
         if self._upgraded and inspection.checks_messages:
-            from sandbox_gateway.proxy.websocket import Messages  # noqa: PLC0415
+            from sandbox_gateway.proxy.websocket import Messages, Paced  # noqa: PLC0415
 
             self._messages = Messages(inspection, self.pipeline.memory)
+            self._outward = Paced(self._pass_frames, self._reconsider)
+            self._inward = Paced(self._pass_reply, self._reconsider)
         elif inspection.changes_length and length != 0:
             headers, length = [field for field in headers if field[0] != b"content-length"], None
         return Reply(reply.status, headers, length)
+
+    def _reconsider(self) -> None:
+        if self.upstream is not None:
+            self.upstream_blocked(self.upstream.blocked)
+            self.client_blocked(self.client.blocked)
 
     def _filter_data(
         self, inspection: Inspection, data: bytes, end: bool, trailers: Headers | None
@@ -355,7 +383,8 @@ class Exchange:
             if self._age >= _UNLOGGED and not self._logged:
                 self._log({})
             self._age += seconds
-        limit = self.pipeline.limits.reply
+        policy = self.pipeline.policy
+        limit = policy.model_reply if self.decision.backend else policy.limits.reply
         if self._quiet >= limit and not self._upgraded:
             self.refuse(Failure(f"nothing moved for {limit:g} s (network.limits.reply)", 504))
         self._quiet += seconds
@@ -411,11 +440,15 @@ class Exchange:
             return {}
         if self._messages is not None:
             self._messages.release()
+        for paced in (self._outward, self._inward):
+            if paced is not None:
+                paced.stop()
+        self._outward = self._inward = None  # They refer back to this object.
         return self.inspection.close()
 
     def _log(self, learnt: Event, news: bool = False) -> None:
         """Record that the request was allowed or, if that is known, what has been learnt since."""
-        if self._logged and not (learnt or news):
+        if self._logged and not (learnt or news or self._mended):
             return
         request, decision = self.request, self.decision
         event: Event = {
@@ -433,5 +466,8 @@ class Exchange:
             event["status"] = self._status
         if learnt:
             event |= learnt
+        if self._mended:
+            mended = [f"mended in the reply: {fault}" for fault in self._mended]
+            event["altered"], self._mended = event.get("altered", []) + mended, ()
         self._logged = True
         self.pipeline.verdicts.record(event)

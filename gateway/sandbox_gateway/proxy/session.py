@@ -52,6 +52,8 @@ class Session:
         if dialer is not None:
             from sandbox_gateway.proxy.pool import Pool  # noqa: PLC0415
 
+            if probing:  # A run is starting, and can still be refused.
+                dialer.check(policy.own.policy)
             pool = Pool(dialer, policy, memory, resets)
         self._authority = authority
         self.names = Names()

@@ -12,7 +12,7 @@ from sandbox_gateway.http.messages import Headers
 Key = tuple[str, str, int]  # An upstream's scheme, host and port.
 IDLE: Final = 50.0  # Below the minute after which most servers and balancers hang up.
 MOST_IDLE: Final = 256
-LARGEST_HEAD: Final = 256 * 1024  # Of a reply.
+TURN: Final = 0.005  # Seconds of parsing, after which other connections go first.
 LINGER: Final = 5.0  # For a client's connection that is closing.
 
 

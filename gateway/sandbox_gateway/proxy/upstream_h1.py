@@ -11,8 +11,8 @@ from typing import Final
 from httptools import HttpResponseParser
 
 from sandbox_gateway.http.framing import (
-    END,
     HAS_BODY,
+    LARGEST_HEAD,
     Chunked,
     Heads,
     Reply,
@@ -22,9 +22,10 @@ from sandbox_gateway.http.framing import (
 )
 from sandbox_gateway.http.messages import Failure, Headers
 from sandbox_gateway.proxy.pipeline import Exchange
-from sandbox_gateway.proxy.sides import IDLE, LARGEST_HEAD, MOST_IDLE, Key
+from sandbox_gateway.proxy.sides import IDLE, MOST_IDLE, Key
 
 _TO_CLOSE: Final = -1  # In place of a length, for a body that ends with the connection.
+_MOST_INTERIM: Final = 32
 _PIECE: Final = 64 * 1024
 _NOTHING: Final = memoryview(b"")
 _WEBSOCKET_GUID: Final = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
@@ -41,7 +42,7 @@ class UpstreamH1(asyncio.Protocol):
         self._decoder: Chunked | None = None
         self._unsent = _NOTHING
         self.blocked = self._full = self._reused = self._heard = self._sent = False
-        self._chunking = self._closes = self._paused = self._upgraded = False
+        self._chunking = self._closes = self._paused = self._upgraded = self._loose = False
 
     def send_request(
         self, exchange: Exchange, data: bytes, end: bool, trailers: Headers | None
@@ -64,6 +65,10 @@ class UpstreamH1(asyncio.Protocol):
             head.append(b"Transfer-Encoding: chunked")
         elif request.length or fields.declared or method in HAS_BODY:
             head.append(b"Content-Length: %d" % request.length)
+        if request.length != 0 and method == "GET":
+            # A server that ignores this body would read it as a request that nobody decided.
+            head.append(b"Connection: close")
+            self._closes = True
         if exchange.expects:
             head.append(b"Expect: 100-continue")
         if fields.websocket:
@@ -136,26 +141,26 @@ class UpstreamH1(asyncio.Protocol):
                 return
             if self._buffer:
                 data, self._buffer = self._buffer + data, b""
-            head, blank, rest = data.partition(END)
-            while blank:
-                reply = read_reply(self.pool.heads, head + blank, exchange.request.method == "HEAD")
-                data = rest
-                if data and reply.length == len(data):
-                    self.pool.heads.skip(data)
+            for _ in range(_MOST_INTERIM):
+                reply = read_reply(self.pool.heads, data, exchange.request.method == "HEAD")
+                if reply is None:
+                    self._buffer = data
+                    return
+                if reply.faults:
+                    self._closes = True
+                    exchange.mend(reply.faults)
+                data = reply.rest
                 if reply.status >= 200 or reply.status == 101:
                     self._begin_reply(exchange, reply, data)
                     return
                 exchange.interim(reply)
-                head, blank, rest = data.partition(END)
-            if len(data) > LARGEST_HEAD or b"\n\n" in data or not b"HTTP/".startswith(data[:5]):
-                raise Failure("the upstream's reply is not valid HTTP/1, or its head is too large")
-            self._buffer = data
+            raise Failure(f"the upstream sent {_MOST_INTERIM} interim replies at once")
         except Failure as failure:
             self.abort()
             exchange.upstream_failed(failure)
 
     def _begin_reply(self, exchange: Exchange, reply: Reply, data: bytes) -> None:
-        self._closes = reply.closes
+        self._closes = self._closes or reply.closes
         if reply.status == 101 or (exchange.fields.websocket and reply.status < 300):
             _check_upgrade(exchange, reply)
             self._upgraded = self._closes = True
@@ -163,7 +168,7 @@ class UpstreamH1(asyncio.Protocol):
         elif reply.status == 407 and self._via is not None:
             raise Failure("the parent proxy wants other credentials (407)")
         elif reply.chunked:
-            self._decoder = Chunked(LARGEST_HEAD)
+            self._decoder = Chunked(LARGEST_HEAD, lenient=True)
         else:
             self._left = _TO_CLOSE if reply.length is None else reply.length
         data, end, trailers = self._read_body(data)
@@ -177,6 +182,9 @@ class UpstreamH1(asyncio.Protocol):
                 data, excess = self._decoder.feed(data)
             except ValueError as error:
                 raise Failure(f"the upstream's reply is malformed: {error}") from None
+            if self._decoder.sloppy and not self._loose and self.exchange is not None:
+                self._loose = self._closes = True
+                self.exchange.mend(("a space after a chunk size",))
             if not self._decoder.done:
                 return data, False, None
             trailers, self._decoder = self._decoder.trailers, None

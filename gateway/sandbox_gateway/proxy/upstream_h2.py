@@ -8,14 +8,15 @@ from collections.abc import Callable
 from h2 import events
 from h2.errors import ErrorCodes
 
-from sandbox_gateway.http.framing import HAS_BODY, NOT_REPLIED, Reply, well_formed
+from sandbox_gateway.http.framing import HAS_BODY, MOST_FIELDS, NOT_REPLIED, Reply, well_formed
 from sandbox_gateway.http.messages import Failure, Headers
 from sandbox_gateway.proxy.h2_connection import Multiplexer, Stream, pairs
 from sandbox_gateway.proxy.memory import Memory
 from sandbox_gateway.proxy.pipeline import Exchange
-from sandbox_gateway.proxy.sides import IDLE, LARGEST_HEAD, Key
+from sandbox_gateway.proxy.sides import IDLE, Key
 
 _STREAMS = 100  # What a server allows at the least, as a rule, before it has said (RFC 9113 6.5.2).
+_LARGEST_HEAD = 96 << 10  # Of a reply. The library decodes it in one piece, and slowly.
 _LAST_ID = 1 << 30
 
 
@@ -55,7 +56,7 @@ class UpstreamStream(Stream):
             return
         status, fields = headers[0][1], [f for f in headers[1:] if f[0] not in NOT_REPLIED]
         valid = len(status) == 3 and status.isdigit() and status >= b"100" and status != b"101"
-        if not valid or not well_formed(fields):
+        if not valid or len(fields) > MOST_FIELDS or not well_formed(fields):
             self.abort()
             exchange.upstream_failed(Failure("the upstream's reply is malformed"))
         elif status < b"200":
@@ -98,7 +99,7 @@ class UpstreamH2(Multiplexer[UpstreamStream]):
         transport: asyncio.Transport,
         lost: Callable[[UpstreamH2], None],
     ) -> None:
-        super().__init__(asyncio.get_running_loop(), memory, True, LARGEST_HEAD)
+        super().__init__(asyncio.get_running_loop(), memory, True, _LARGEST_HEAD)
         self.key, self._lost = key, lost
         self.answered = False
         transport.set_protocol(self)
@@ -133,7 +134,10 @@ class UpstreamH2(Multiplexer[UpstreamStream]):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost(self)
-        self.lose_all("closed the connection")
+        if self.behind:  # A reply may be among what is still to be read.
+            self.loop.call_soon(self.connection_lost, exc)
+        else:
+            self.lose_all("closed the connection")
 
     def tick(self, seconds: float) -> None:
         self.quiet = 0.0 if self.streams else self.quiet + seconds

@@ -6,7 +6,7 @@ import pytest
 from httptools import HttpRequestParser, HttpResponseParser
 
 from sandbox_gateway.http import framing
-from sandbox_gateway.http.framing import Heads, read_fields, read_reply
+from sandbox_gateway.http.framing import Chunked, Heads, read_fields, read_reply
 from sandbox_gateway.http.messages import Failure, Refusal
 
 PLAIN = b"\r\nHost: h\r\nUser-Agent: a b \r\n\r\n"
@@ -64,11 +64,10 @@ def test_only_end_to_end_fields_are_kept():
 def test_replies_follow_each_other_whether_or_not_a_body_was_seen(body):
     heads = Heads(HttpResponseParser)
     for _ in range(3):
-        reply = read_reply(heads, OK, False)
+        reply = read_reply(heads, OK + body, False)
         assert (reply.status, reply.length, reply.verbatim) == (200, 2, True)
         assert reply.headers == [(b"ETag", b"a"), (b"Content-Length", b"2")]
-        if body:
-            heads.skip(body)
+        assert reply.rest == body
 
 
 @pytest.mark.parametrize("field", [b"Alt-Svc: x", b"Sandbox-Gateway: a", b"Connection: close"])
@@ -112,3 +111,15 @@ def test_each_line_of_a_head_that_llhttp_takes_is_one_well_formed_field(kind):
         taken += 1
         assert all(colon and framing.well_formed([(n, v)]) for n, colon, v in found), head
     assert taken > 1000
+
+
+@pytest.mark.parametrize("size", [1, 3, 5000, 1 << 20])
+@pytest.mark.parametrize("after", [b"", b"\r\n", b"POST / HTTP/1.1\r\nContent-Length: 1\r\n\r\nx"])
+def test_a_chunked_body_ends_in_the_same_place_however_it_is_cut(size, after):
+    body = b"\r\n0\r\n\r\n" * 3000
+    data = framing.chunk(body, True, [(b"T", b"1")]) + after
+    decoder, found, at = Chunked(1000), b"", 0
+    while not decoder.done:
+        piece, rest = decoder.feed(data[at : at + size])
+        found, at = found + piece, at + size
+    assert (found, rest + data[at:], decoder.trailers) == (body, after, [(b"T", b"1")])

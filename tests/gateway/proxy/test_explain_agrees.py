@@ -39,18 +39,29 @@ def test_on_generated_policies_and_requests(origin, tmp_path, capsys):
         rules = [rule(rng, origin) for _ in range(5)]
         file.write_text(policy(rules, network={"limits": {"url-length": "1KiB"}}))
         with closing(Keyed(tmp_path, file.read_text(), origin.env)) as gateway:
-            for _ in range(25):
+            for body in [None] * 19 + [b"0000"] * 6:
                 method, headers = rng.choice(METHODS), rng.choice(HEADERS)
+                headers = headers | {"Content-Length": "4"} if body else headers
                 path = "/".join(rng.choices(SEGMENTS, k=rng.randrange(3)))
                 url = origin.url(f"/{path}{rng.choice(QUERIES)}")
                 flags = [f"--header={name}: {value}" for name, value in headers.items()]
                 status = policy_explain.run(parser.parse_args([str(file), method, url, *flags]))
                 said = capsys.readouterr().out
-                reason = gateway.request(method, url, None, headers).headers[
-                    "sandbox-gateway-reason"
-                ]
+                reply = gateway.request(method, url, body, headers)
+                reason = reply.headers["sandbox-gateway-reason"]
+                if status == 0 and body and "its body is checked too" in said:
+                    continue
                 assert status == (reason is not None), (rules, said, reason)
                 assert reason is None or f": {reason}" in said, (rules, said, reason)
                 reasons.append(reason or "passed")
     for kind in ("passed", "read as", "url-length", "no rule", "denied", "refs=", "single reading"):
         assert any(kind in reason for reason in reasons), kind
+
+
+def test_on_a_get_with_a_body(tmp_path):
+    file, parser = tmp_path / "policy.json", argparse.ArgumentParser()
+    policy_explain.add_arguments(parser)
+    file.write_text(policy(["GET,POST a.test/search -> allow", "GET a.test/ -> allow"]))
+    for url, status in (("a.test/search", 0), ("a.test/other", 1)):
+        args = parser.parse_args([str(file), "GET", url, "--header=Content-Length: 4"])
+        assert policy_explain.run(args) == status

@@ -5,6 +5,7 @@ import queue
 import subprocess
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -12,6 +13,7 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 
+from sandbox_gateway.proxy.h2_connection import Multiplexer
 from support.datapath import HOST, ok
 from support.gateway import PATIENCE, until
 from support.nginx import nginx
@@ -127,7 +129,11 @@ def test_an_early_success_waits_for_the_end_of_gits_upload(rig, scripted):
 
 def test_nothing_in_a_stream_becomes_a_second_request_or_another_host(rig, origin):
     other = f"other.example.com:{origin.port}"
-    gateway = rig(f"ANY {origin.url('/a')} -> allow", f"ANY {other} -> allow")
+    gateway = rig(
+        f"POST {origin.url('/a/read')} -> deny",
+        f"ANY {origin.url('/a')} -> allow",
+        f"ANY {other} -> allow",
+    )
     split = "x\r\n\r\nGET /secret HTTP/1.1\r\nx: y"
     for path, method, fields, pseudo in [
         ("/a", "GET", [], {"authority": other}),
@@ -145,9 +151,9 @@ def test_nothing_in_a_stream_becomes_a_second_request_or_another_host(rig, origi
     ]:
         peer = Peer(gateway, origin.port)
         assert peer.status(peer.ask(path, method, *fields, **pseudo)) in (400, 403, None), fields
-    for method, fields in [("GET", []), ("POST", [("content-length", "0")])]:
+    for method, path, fields in [("GET", "/a/read", []), ("POST", "/a", [("content-length", "0")])]:
         peer = Peer(gateway, origin.port)
-        stream = peer.ask("/a", method, *fields, end=False)
+        stream = peer.ask(path, method, *fields, end=False)
         peer.h2.send_data(stream, b"GET /secret HTTP/1.1\r\n\r\n", end_stream=True)
         assert peer.status(stream) in (400, 403, None)
     assert origin.seen == []
@@ -245,3 +251,34 @@ def test_a_grpc_stream_flows_both_ways_and_keeps_its_trailers(rig, upstreams, sc
     finally:
         channel.close()
         server.stop(0).wait()
+
+
+def test_frames_that_wait_for_a_later_turn_are_all_read(rig, h2_origin, tmp_path, monkeypatch):
+    monkeypatch.setattr("sandbox_gateway.proxy.h2_connection.TURN", 0)
+    (tmp_path / "files/large").write_bytes(body := bytes(range(256)) * 4000)
+    peer = Peer(rig(f"GET {HOST}:{h2_origin} -> allow"), h2_origin)
+    streams = [peer.ask("/files/large") for _ in range(9)]  # The origin closes after seven.
+    assert [(peer.status(s), peer.bodies[s] == body) for s in streams] == [(200, True)] * 9
+
+
+def test_a_flood_of_frames_is_read_over_many_turns(rig, origin, monkeypatch):
+    turns, parse = [], Multiplexer._parse
+    monkeypatch.setattr(Multiplexer, "_parse", lambda self: turns.append(parse(self)) or turns[-1])
+    monkeypatch.setattr("sandbox_gateway.proxy.h2_connection.TURN", 0)
+    peer = Peer(rig(f"GET {origin.url()} -> allow"), origin.port)
+    for _ in range(200):
+        peer.h2.ping(bytes(8))
+    assert peer.status(peer.ask("/")) == 200
+    assert len(turns) > 200 and max(map(len, turns)) <= 2
+
+
+def test_a_head_that_would_take_long_is_refused_unread(rig, origin):
+    gateway = rig(f"GET {origin.url()} -> allow")
+    peer = Peer(gateway, origin.port)
+    assert peer.status(peer.ask("/", "GET", *[("a", "")] * 2001)) == 431
+    assert peer.status(peer.ask("/", "GET", *[("a", "")] * 50)) == 200
+    with suppress(OSError):
+        assert (
+            peer.status(peer.ask("/", "GET", *[(f"a{n}", "~" * 1000) for n in range(99)])) is None
+        )
+    assert "DenialOfService" in gateway.event(decision="deny", violation=True)["reason"]

@@ -47,6 +47,13 @@ def test_h2_drops_the_connection_at_a_short_body_unless_told_otherwise():
         plain.receive_data(body)
 
 
+def test_fields_are_sent_without_huffman_coding():
+    plain, ours = (kind(H2Configuration()) for kind in (H2Connection, Machine))
+    for client in (plain, ours):
+        client.send_headers(1, [*POST, ("x", "a long value")])
+    assert [b"a long value" in client.data_to_send() for client in (plain, ours)] == [False, True]
+
+
 async def test_aiofastnet_reads_the_switch_that_rations_its_buffers():
     read = set()
 

@@ -1,6 +1,8 @@
 """No request slips past its decision: by framing, by naming another server, or by an override."""
 
 import json
+import socket
+import ssl
 import subprocess
 
 import pytest
@@ -30,6 +32,8 @@ AMBIGUOUS = {
     "chunks in HTTP/1.0": CHUNKED.replace("1.1", "1.0") + "0\r\n\r\n",
     "a chunk size with a prefix": CHUNKED + "0x1\r\na\r\n0\r\n\r\n",
     "a chunk that overruns": CHUNKED + "1\r\nabc\r\n0\r\n\r\n",
+    "a space after a chunk size": CHUNKED + "1 \r\na\r\n0\r\n\r\n",
+    "a bare line feed after a chunk": CHUNKED + "1\r\na\n0\r\n\r\n",
     "a line feed in an extension": CHUNKED + "1;a\nb\r\na\r\n0\r\n\r\n",
     "a space in the target": "POST /ok /secret HTTP/1.1\r\nHost: {host}\r\n\r\n",
     "a tab in the first line": "POST\t/ok HTTP/1.1\r\nHost: {host}\r\n\r\n",
@@ -78,13 +82,49 @@ def test_connect_sni_host_and_url_must_agree(rig, origin):
     assert gateway.tls(origin.port, "other.example.com").get("/", other).status == 200
 
 
-@pytest.mark.parametrize("method", ["GET", "HEAD"])
-def test_an_allowed_get_carries_no_body(rig, origin, method):
-    gateway = rig(f"ANY {origin.url()} -> allow")
-    assert gateway.request(method, origin.url(), b"secret").status == 403
-    assert gateway.request(method, origin.url(), iter([b"secret"])).status == 403
+@pytest.mark.parametrize(
+    ("method", "rules"),
+    [
+        ("HEAD", ["ANY {}/a -> allow"]),
+        ("GET", ["GET {}/a -> allow", "POST {}/b -> allow"]),
+        ("GET", ["POST {}/a -> deny", "ANY {}/ -> allow"]),
+        ("GET", ["GET {}/a -> allow", "POST {}/a -> ask"]),
+        ("GET", ["GET {}/a -> allow", "POST {}/a tools=read -> allow"]),
+    ],
+)
+def test_an_allowed_get_carries_no_body_that_a_post_could_not(rig, origin, method, rules):
+    gateway, url = rig(*(rule.format(origin.url()) for rule in rules)), origin.url("/a")
+    assert gateway.request(method, url, b"secret").status == 403
+    assert gateway.request(method, url, iter([b"secret"])).status == 403
     assert origin.seen == []
-    assert gateway.request(method, origin.url(), b"").status == 200
+    assert gateway.request(method, url, b"").status == 200
+
+
+def test_a_get_carries_a_body_where_both_policies_allow_a_post(rig, origin):
+    rule = f"GET,POST {origin.url()} -> allow"
+    for body in (b"query", iter([b"query"])):
+        assert rig(rule).request("GET", origin.url(), body).status == 200
+    under = rig(rule, ceiling=[f"GET {origin.url()} -> allow"])
+    assert under.request("GET", origin.url(), b"query").status == 403
+    checked = rig(f"GET,POST {origin.url()} tools=read -> allow")
+    assert b"may not carry" in checked.request("GET", origin.url(), b"query").body
+    assert [(seen.method, seen.body) for seen in origin.seen] == [("GET", b"query")] * 2
+
+
+def test_a_server_that_ignores_the_body_of_a_get_finds_no_request_in_it(rig, origin, monkeypatch):
+    monkeypatch.setattr("support.origin._Handler.read_body", lambda self: b"")
+    body = SMUGGLED.format(host=origin.authority)
+    request = f"GET /ok HTTP/1.1\r\nHost: {origin.authority}\r\nContent-Length: {len(body)}\r\n\r\n"
+    wire = rig(f"GET,POST {origin.url('/ok')} -> allow").tls(origin.port)
+    for _ in range(2):
+        wire.send(request + body)
+        assert wire.reply().status == 200
+    assert [seen.path for seen in origin.seen] == ["/ok", "/ok"] and origin.connections == 2
+    context = ssl.create_default_context(cafile=origin.ca_file)
+    sock = socket.create_connection(("127.0.0.1", origin.port))
+    with context.wrap_socket(sock, server_hostname=HOST) as direct:
+        direct.sendall((request + body).encode())
+        until(lambda: origin.seen[-1].path == "/secret")
 
 
 def test_an_override_may_name_only_a_method_that_is_allowed_too(rig, origin):

@@ -10,6 +10,7 @@ import pytest
 from sandbox_gateway.proxy import dialer
 from sandbox_gateway.proxy.parent import parent_for
 from sandbox_gateway.proxy.resolver import is_own
+from sandbox_policy.errors import PolicyError
 from support.datapath import HOST, ok
 from support.gateway import until
 from support.origin import Origin
@@ -129,7 +130,7 @@ def test_each_upstream_failure_is_a_502_that_names_its_cause(rig, scripted, upst
             scripted(lambda wire: None, tls=False).url.replace("http", "https"): "TLS with",
             replying(""): "without a reply",
             replying("nonsense"): "not valid HTTP",
-            replying(ok(fields=b"Transfer-Encoding: chunked\r\n")): "malformed",
+            replying(ok(fields=b"Content-Length: 1\r\n")): "malformed",
             replying("HTTP/1.1 101 Switch\r\nConnection: upgrade\r\nUpgrade: x\r\n\r\n"): "unasked",
         }
         gateway = rig(*(f"GET {url} -> allow" for url in causes))
@@ -232,3 +233,17 @@ def test_a_parent_proxy_is_chained_after_the_decision(rig, scripted, origin, loo
 def test_no_proxy(no_proxy, host, direct):
     environ = {"HTTPS_PROXY": "proxy.example.com:8080", "NO_PROXY": no_proxy}
     assert (parent_for(environ, "https", host, 443) is None) == direct
+
+
+@pytest.mark.parametrize("name", ["ALL_PROXY", "all_proxy", "HTTPS_PROXY"])
+def test_a_socks_parent_is_named_at_the_start_and_in_a_reply(rig, origin, name):
+    rule = f"GET {origin.url()} -> allow"
+    env = {name: "socks5://me:hunter2@127.0.0.1:1", "NO_PROXY": "", "no_proxy": ""}
+    gateway = rig(rule, env=env)
+    reason = gateway.request("GET", origin.url()).headers["sandbox-gateway-reason"]
+    with pytest.raises(PolicyError, match="SOCKS") as refused:
+        gateway.dialer.check(gateway.policy)
+    for said in (reason, str(refused.value)):
+        assert said.startswith(f"{name} of the gateway") and "hunter2" not in said
+    for spared in ({"no_proxy": HOST}, {"https_proxy": "http://127.0.0.1:1"}):
+        rig(rule, env=env | spared, session={"probing": True})

@@ -111,3 +111,27 @@ def test_a_hold_sees_whole_messages_however_they_are_split(rig, echo):
             socket.recv()
     assert echo.seen == ["a secret"]
     assert gateway.event(decision="deny")["reason"] == "not that word"
+
+
+def test_checked_messages_that_come_in_a_flood_all_pass_up_to_the_close(rig, scripted):
+    inward, outward, heard = b"\x82\x01a" * 20_000, b"\x82\x81\0\0\0\0b" * 20_000, []
+
+    class Counting(Inspection):
+        checks_messages = True
+
+        def client_message(self, message):
+            heard.append(message)
+
+    def script(wire):
+        wire.head()
+        head = b"HTTP/1.1 101 Go\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+        wire.send(b"%bSec-WebSocket-Accept: %b\r\n\r\n%b" % (head, PROOF, inward))
+        wire.read(len(outward))
+        wire.send(inward)
+
+    server, inspector = scripted(script), SimpleNamespace(claim=lambda *_: Counting())
+    wire = rig(f"WS {server.url} -> allow", session={"inspector": inspector}).tls(server.port)
+    wire.send(f"GET / HTTP/1.1\r\nHost: {server.authority}\r\n{UPGRADE}\r\n")
+    assert wire.head().startswith(b"HTTP/1.1 101")
+    wire.send(outward)
+    assert wire.rest() == inward * 2 and heard == [b"b"] * 20_000

@@ -16,7 +16,14 @@ from httptools import HttpRequestParser
 
 from sandbox_gateway.http.framing import Heads, malformed, read_fields
 from sandbox_gateway.http.messages import Refusal, Request, Target
-from sandbox_gateway.http.screen import BODILESS, METHOD, canonical_request, decide, unreadable
+from sandbox_gateway.http.screen import (
+    BODILESS,
+    METHOD,
+    canonical_request,
+    decide,
+    too_long,
+    unreadable,
+)
 from sandbox_gateway.inspect.stage import Inspector
 from sandbox_policy.canonical import Url, as_sent, parse_url
 from sandbox_policy.ceiling import Bounded
@@ -40,7 +47,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         url = parse_url(text)
     except UrlError as error:
-        print(printable(f"deny: {unreadable(error).reason}"))
+        fault = too_long(_after_host(text), policy) or unreadable(error)
+        print(printable(f"deny: {fault.reason}"))
         return 1
     if url.scheme == "https" and policy.tunnel(url.host, url.port):
         action, lines = "allow", ["why: it is in network.tunnels, so it passes unread"]
@@ -67,19 +75,24 @@ def _screen(policy: Bounded, method: str, url: Url, text: str, headers: list[str
         raise malformed("a field is not one line")
     block = "".join(f"\r\n{line}" for line in headers) + "\r\n\r\n"
     fields = read_fields(Heads(HttpRequestParser), as_sent(block).encode("latin-1"))
-    rest = re.sub(r"^[^/]*//[^/?]*/?", "/", text.partition("#")[0])
+    sent = _after_host(text)
     if url.scheme == "https":
         target = Target(url.host, url.port)
         target.scheme = "https"
     else:  # A proxy is sent the whole URL.
-        target, rest = Target(), str(url._replace(path=rest, query=""))
-    request = canonical_request(method, as_sent(rest).encode("latin-1"), fields, 0, target, policy)
+        target, sent = Target(), str(url._replace(path="", query="")).encode() + sent
+    request = canonical_request(method, sent, fields, fields.length, target, policy)
     decisions = decide(policy, request, fields)
     inspector = Inspector(policy, sandbox_id="explain", keys=None, ask=_approve)
     if inspection := inspector.claim(request, decisions):
         with suppress(_NeedsBody):
-            asyncio.run(inspection.admit(request, _NoBody(request.method in BODILESS)))
+            empty = request.method in BODILESS and request.length == 0
+            asyncio.run(inspection.admit(request, _NoBody(empty)))
     return decisions[0]
+
+
+def _after_host(text: str) -> bytes:
+    return as_sent(re.sub(r"^[^/]*//[^/?]*/?", "/", text.partition("#")[0])).encode("latin-1")
 
 
 class _NeedsBody(Exception):
