@@ -11,6 +11,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from sandbox_gateway.link import client as links
+from sandbox_policy.builtin import builtin_policy
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import limits, rundir, store
@@ -197,6 +198,10 @@ class Supervisor:
     def _notices(self, weaker: Sequence[str]) -> Iterator[str]:
         yield from (f"weaker on this host: {text}" for text in weaker)
         yield from self.tree.notices
+        if self.policy != builtin_policy(self.policy.workdir):
+            from sandbox_policy.notices import notices  # noqa: PLC0415
+
+            yield from notices(self.policy)
         for host, port in self.policy.network.tunnels:
             yield f"tunnel to {host}:{port}: its traffic is not read"
         if self.policy.filesystem.image and (self._options.patch or self._options.review):

@@ -64,6 +64,12 @@ def test_a_flag_may_be_repeated_where_nothing_is_lost():
     assert build_parser(words).parse_args(words).preset == ["git", "node"]
 
 
+def test_an_entry_that_does_nothing_is_named_at_the_start(anyone):
+    done = anyone.run("true", policy={"filesystem": {"read": ["/usr", "/a:/b"]}})
+    assert (done.returncode, "`/a:/b` is read as one path" in done.stderr) == (0, True)
+    assert anyone.run("true", policy={}).stderr == ""
+
+
 def test_help_has_examples(user):
     assert "sandbox-run --policy policy.yaml --verify" in user.host(SANDBOX_RUN, "--help").stdout
 

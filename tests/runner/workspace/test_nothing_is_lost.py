@@ -283,7 +283,9 @@ def end_a_run(user, way, chance):
             return False  # The run is over.
         return True
 
-    read_until("[a/d]" if way == "prompt" else f"wrote {chance.randint(1, 30)}.")
+    moment = f"wrote {chance.randint(1, 30)}."
+    if way != "time limit":  # Which picks its own moment.
+        read_until("[a/d]" if way == "prompt" else moment)
     time.sleep(chance.random() ** 3 / 2)  # Some endings land in the patch or in the apply.
     if way in ("signal", "kill"):
         run.send_signal(signal.Signals["SIG" + chance.choice(SIGNALS[: 1 if way == "kill" else 9])])
@@ -306,7 +308,7 @@ def test_every_finished_write_is_found_however_the_run_ends(user, count):
     for number in range(count):
         way = WAYS[(number + 4 * (user.name == "root")) % len(WAYS)]
         numbers, patch = end_a_run(user, way, chance)
-        assert numbers, way
+        assert numbers or way == "time limit", way
         if way == "conflict":
             assert (user.work / "f1").read_text() == "mine"
             if kept(user):
