@@ -29,7 +29,7 @@ SHAPES = {
 def growth(tmp_path, command, *contents):
     """How many times more calls four times the input takes."""
     calls = []
-    for size in (1, 30, 120):  # The first pays for the imports.
+    for size in (1, 15, 60):  # The first pays for the imports.
         files = [tmp_path / f"{n}.json" for n in range(len(contents))]
         for file, content in zip(files, contents, strict=True):
             file.write_text(json.dumps(content(size)))
@@ -72,7 +72,7 @@ def test_so_is_an_import(tmp_path):
 def test_the_index_leaves_out_no_rule_that_decides():
     rng = random.Random(1)
     hosts = ["h.test", "a.h.test", "b.a.h.test"]
-    paths = ["/", "/a", "/A", "/a.", "/a/b", "/a%2Fb", "/b/a;x", "/%C4%B1", "/i"]
+    paths = ["/", "/a", "/A", "/a.", "/a/b", "/a%2Fb", "/b/a;x", "/%C4%B1", "/i", "/@a", "/@a%2fb"]
     names = ["p", "P", "p[]", "p.q", "p_q", "p+q", "+p", "%2570", "q"]
     values = ["1", "1.", "+1", "%2531", "a", "A", ""]
 
@@ -82,7 +82,7 @@ def test_the_index_leaves_out_no_rule_that_decides():
         )
 
     decided = 0
-    for _ in range(60):
+    for _ in range(100):
         rules = [
             parse_rule(
                 f"GET {rng.choice([*hosts, '*.h.test'])}{rng.choice([*paths, '/*/b'])}?{query()}"
