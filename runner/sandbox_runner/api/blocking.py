@@ -59,6 +59,7 @@ class BlockingSandbox:
         options = Options(
             gateway=gateway,
             audit_log=None if audit_log is None else os.path.abspath(audit_log),
+            builtin=policy is None,
             base=base,
             throwaway=copy_on_write or bool(base and base.workspace),
         )

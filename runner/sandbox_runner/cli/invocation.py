@@ -49,6 +49,7 @@ class Invocation:
                 gateway=args.gateway,
                 audit_log=args.audit_log and os.path.abspath(args.audit_log),
                 keep_log=True,
+                builtin=not args.policy,
                 protect=[os.path.abspath(f) for f in (args.result_json, args.patch_out) if f],
                 patch=patch and stack.enter_context(patch),
                 review=self._review if args.review else None,

@@ -11,7 +11,6 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from sandbox_gateway.link import client as links
-from sandbox_policy.builtin import builtin_policy
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import limits, rundir, store
@@ -40,6 +39,7 @@ class Options(NamedTuple):
     audit_log: str | None = None
     keep_log: bool = False  # With no `audit_log`, keep one if something was refused.
     protect: Sequence[str] = ()  # The caller's own files, which the sandbox must not see.
+    builtin: bool = False  # Whether the policy is our own, which needs no notices.
     base: "Snapshot | None" = None
     # With any of the rest, the command works on a copy.
     throwaway: bool = False
@@ -198,7 +198,7 @@ class Supervisor:
     def _notices(self, weaker: Sequence[str]) -> Iterator[str]:
         yield from (f"weaker on this host: {text}" for text in weaker)
         yield from self.tree.notices
-        if self.policy != builtin_policy(self.policy.workdir):
+        if not self._options.builtin:
             from sandbox_policy.notices import notices  # noqa: PLC0415
 
             yield from notices(self.policy)

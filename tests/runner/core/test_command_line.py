@@ -67,7 +67,10 @@ def test_a_flag_may_be_repeated_where_nothing_is_lost():
 def test_an_entry_that_does_nothing_is_named_at_the_start(anyone):
     done = anyone.run("true", policy={"filesystem": {"read": ["/usr", "/a:/b"]}})
     assert (done.returncode, "`/a:/b` is read as one path" in done.stderr) == (0, True)
-    assert anyone.run("true", policy={}).stderr == ""
+    done = anyone.run(
+        "true", policy={"filesystem": {"read": ["/usr", "."], "write": []}}, cwd=anyone.home
+    )
+    assert (done.returncode, "is read as" in done.stderr) == (0, False), done.stderr
 
 
 def test_help_has_examples(user):
