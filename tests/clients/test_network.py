@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from sandbox_gateway.link.client import SANDBOX_ADDRESS
+from sandbox_runner.runtimes.namespaces.boundary import HOSTNAME
 from support.gateway import PATIENCE, Gateway, cli, policy, until
 from support.origin import Origin
 from support.sandbox import account
@@ -95,9 +97,10 @@ for _ in ("with the proxy's variables", "without"):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
 """
-OWN_NAMES = ["localhost", "127.0.0.1", "0.0.0.0"]
+OWN_NAMES = ["localhost", "127.0.0.1", "0.0.0.0", HOSTNAME, "ip6-localhost", SANDBOX_ADDRESS]
 # No spelling in no_proxy serves every client for these: docs/clients.md has the rest.
 OWN_FOR_SOME = ["curl [::1]", "requests [::1]", "httpx [::1]"]
+OWN_FOR_SOME += ["curl 127.8.9.10", "requests 127.8.9.10"]
 
 
 def test_calls_to_a_sandboxs_own_servers_go_as_they_do_with_no_proxy(lab):

@@ -137,6 +137,8 @@ class Inspected(Inspection):
             self._call.reply_head(status)
         if (self._call or secrets) and not self._head_only and status not in (101, 204, 304):
             self._decoder = take_decoder(headers, self._limit, self._unreadable)
+        # Each is a few milliseconds' work at worst, and gzip inflates up to 1,032 times.
+        self.step = 128 if self._decoder else 16 << 10 if self._call or secrets else 0
         self.changes_length = self._decoder is not None
         self.changes_length |= self._call is not None and self._call.hides_usage
 

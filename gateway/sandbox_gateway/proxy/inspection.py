@@ -31,6 +31,7 @@ class Inspection:
     """
 
     changes_length = False  # Read after `reply_head`. If true, Content-Length is dropped.
+    step = 0  # Read after `reply_head`. If set, no piece for `reply_data` is longer.
     checks_messages = False  # Read after `admit`. If true, a WebSocket is read, uncompressed.
 
     async def admit(self, request: Request, body: Body) -> None:

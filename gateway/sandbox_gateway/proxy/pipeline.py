@@ -16,16 +16,18 @@ from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.connections import Connections
 from sandbox_gateway.proxy.inspection import Claims, Inspection
 from sandbox_gateway.proxy.memory import Memory
+from sandbox_gateway.proxy.paced import Paced
 from sandbox_gateway.proxy.sides import Client, Side
 from sandbox_gateway.proxy.verdicts import Verdicts
 from sandbox_policy.matching import NO_RULE
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.backlog import Backlog
-    from sandbox_gateway.proxy.websocket import Messages, Paced
+    from sandbox_gateway.proxy.websocket import Messages
 
 _IDEMPOTENT: Final = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "WS"})
 _REPLAY: Final = 64 * 1024  # A body is kept for a retry up to this size.
+_FRAMES: Final = 2048  # A slice of a WebSocket: up to a thousand frames.
 _RETRIES: Final = 16  # For a request that an HTTP/2 server turned away unread.
 _UNLOGGED: Final = 10.0  # Seconds that a request may be under way before the log says so.
 
@@ -98,6 +100,7 @@ class Exchange:
         self._outward: Paced | None = None
         self._inward: Paced | None = None
         self._trailers: Headers | None = None
+        self._reply_trailers: Headers | None = None
         self._replay: bytes | None = None
         self._status = 0  # Of the reply, once its head has gone to the client.
         self._retries = 0
@@ -247,6 +250,8 @@ class Exchange:
                 self.refuse(refusal)
 
     def client_blocked(self, blocked: bool) -> None:
+        if self._inward is not None:
+            self._inward.hold(blocked)
         self._quiet = 0.0
         if self.upstream is not None:
             self.upstream.pause(blocked or (self._inward is not None and self._inward.behind))
@@ -289,12 +294,15 @@ class Exchange:
             self._upgraded = True
         if trailers:
             trailers = safe_trailers(trailers, of_request=False)
-        frames = b""
+        rest, ends = b"", end
         if self.inspection is not None:
             try:
                 reply = self._filter_head(self.inspection, reply)
-                if self._upgraded:
-                    frames, data = data, b""
+                step = self.inspection.step
+                if step and not self._upgraded and (len(data) > step or not end):
+                    self._inward = Paced(self._pass_reply, self._reconsider, step)
+                if data and (self._upgraded or self._inward is not None):
+                    rest, data, end = data, b"", False
                 data = self._filter_data(self.inspection, data, end, trailers)
             except Refusal as refusal:
                 self.refuse(refusal)
@@ -304,12 +312,14 @@ class Exchange:
             self._log(self._finish(), news=True)
         elif self.inspection is None:
             self._log({}, news=True)
-        self.client.send_reply(reply, data, end, trailers)
-        if frames and not self.done:
-            self.reply_data(frames, False)
+        self.client.send_reply(reply, data, end, trailers if end else None)
+        if rest and not self.done:
+            self.reply_data(rest, ends, trailers)
 
     def reply_data(self, data: bytes, end: bool, trailers: Headers | None = None) -> None:
         if self._inward is not None:
+            if end and not self._upgraded:  # It may serve another request before we catch up.
+                self.upstream, self._reply_trailers = None, trailers
             self._inward.add(data, end)
         else:
             self._pass_reply(data, end, trailers)
@@ -317,7 +327,7 @@ class Exchange:
     def _pass_reply(self, data: bytes, end: bool, trailers: Headers | None = None) -> None:
         self._quiet = 0.0
         if end and not self._upgraded:
-            self.upstream = None
+            self.upstream, trailers = None, trailers or self._reply_trailers
         if trailers:
             trailers = safe_trailers(trailers, of_request=False)
         if self.inspection is not None:
@@ -350,11 +360,11 @@ class Exchange:
         inspection.reply_head(reply.status, headers)
         length = reply.length
         if self._upgraded and inspection.checks_messages:
-            from sandbox_gateway.proxy.websocket import Messages, Paced  # noqa: PLC0415
+            from sandbox_gateway.proxy.websocket import Messages  # noqa: PLC0415
 
             self._messages = Messages(inspection, self.pipeline.memory)
-            self._outward = Paced(self._pass_frames, self._reconsider)
-            self._inward = Paced(self._pass_reply, self._reconsider)
+            self._outward = Paced(self._pass_frames, self._reconsider, _FRAMES)
+            self._inward = Paced(self._pass_reply, self._reconsider, _FRAMES)
         elif inspection.changes_length and length != 0:
             headers, length = [field for field in headers if field[0] != b"content-length"], None
         return Reply(reply.status, headers, length)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 
 from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFailed
@@ -10,38 +9,6 @@ from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFail
 from sandbox_gateway.http.messages import Failure, Refusal
 from sandbox_gateway.proxy.inspection import Inspection
 from sandbox_gateway.proxy.memory import Memory
-
-_SLICE = 2048  # Up to a thousand frames.
-
-
-class Paced:
-    """Hands on one slice in each turn of the loop. `changed` is called when `behind` has."""
-
-    def __init__(self, deliver: Callable[[bytes, bool], None], changed: Callable[[], None]) -> None:
-        self._deliver, self._changed = deliver, changed
-        self._data, self._end = bytearray(), False
-        self._next: asyncio.Handle | None = None
-        self.behind = False
-
-    def add(self, data: bytes, end: bool) -> None:
-        self._data += data
-        self._end = end
-        if not self.behind:
-            self._step()
-
-    def stop(self) -> None:
-        if self._next is not None:
-            self._next.cancel()
-
-    def _step(self) -> None:
-        piece = bytes(self._data[:_SLICE])
-        del self._data[:_SLICE]
-        was_behind, self.behind = self.behind, bool(self._data)
-        if self.behind:
-            self._next = asyncio.get_running_loop().call_soon(self._step)
-        if self.behind != was_behind:
-            self._changed()
-        self._deliver(piece, self._end and not self.behind)
 
 
 class Messages:

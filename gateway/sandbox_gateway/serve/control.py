@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast
 from sandbox_certs.authority import Authority
 from sandbox_certs.trust import trust_env, trust_files
 from sandbox_gateway.link.channel import Channel, UnixChannel
-from sandbox_gateway.link.client import EDGE_ADDRESS, PROXY_PORT
+from sandbox_gateway.link.client import EDGE_ADDRESS, PROXY_PORT, SANDBOX_ADDRESS
 from sandbox_gateway.link.events import Event
 from sandbox_gateway.link.wire import LinkError
 from sandbox_gateway.sandbox.attachment import Attachment
@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from sandbox_gateway.link.messages import Attach, Setup
 
 _LISTENER_KINDS = {"proxy", "direct", "loopback", "dns", "stray"}
+# Not "[::1]", which stops httpx. A range serves only the clients that read one.
+_OWN_SERVERS = (
+    f"localhost,127.0.0.1,::1,0.0.0.0,sandbox,ip6-localhost,{SANDBOX_ADDRESS},127.0.0.0/8"
+)
 _MAX_UNREAD = 1 << 20
 LOG_FIX = "free space for the log, or give --audit-log another file"
 
@@ -149,7 +153,7 @@ def _environment(policy: Policy, proxy: str, etc: str, resolves: bool) -> dict[s
     for name, value in (
         ("http_proxy", f"http://{proxy}"),
         ("https_proxy", f"http://{proxy}"),
-        ("no_proxy", "localhost,127.0.0.1,::1,0.0.0.0"),  # The command's own servers.
+        ("no_proxy", _OWN_SERVERS),
     ):
         env[name] = env[name.upper()] = value
     if policy.inference.backends or policy.network.credentials:

@@ -123,6 +123,8 @@ def _posts(
         remote = tcp_listeners("--remote", args.remote)[0], context
     for sock in [*listen, *admin, *(remote[:1] if remote else ())]:
         gateway.dialer.own_ports.add(sock.getsockname()[1])
+    if listen and gateway.policy:
+        gateway.dialer.check(gateway.policy)
     audit_fd = open_log(args.audit_log) if args.audit_log else None
     ledger = WorkersLedger()
     each: list[socket.socket | None] = [*listen] or [None] * args.workers

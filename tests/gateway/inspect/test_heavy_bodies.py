@@ -13,6 +13,7 @@ import pytest
 
 from sandbox_gateway.http.messages import Refusal
 from sandbox_gateway.inspect import document, graphql, off_loop
+from sandbox_gateway.inspect.scrub import Scrubber
 from sandbox_policy.rules import parse_rule
 from support.gateway import PATIENCE, policy, until
 
@@ -145,3 +146,14 @@ def test_a_fragment_is_read_once_for_all_operations(monkeypatch):
     text = "mutation { ...F } " * 50 + "fragment F on M { a }"
     graphql._check_calls(parse_rule("POST a.test/ graphql=a -> allow"), [{"query": text}])
     assert matched == ["a"]
+
+
+@pytest.mark.parametrize("coding", ["identity", "gzip"])
+def test_a_reply_is_scrubbed_in_small_pieces(coding, backend, pinned, monkeypatch):
+    sizes, feed = [], Scrubber.feed
+    monkeypatch.setattr(Scrubber, "feed", lambda s, data: sizes.append(len(data)) or feed(s, data))
+    text = b" " * (8 << 20) + b"end"
+    body = gzip.compress(text) if coding == "gzip" else text
+    backend.handler = lambda seen: (200, {"content-encoding": coding}, body)
+    assert pinned("openai").post(*backend.call("openai")).body == text
+    assert max(sizes) < 256 << 10
