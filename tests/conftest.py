@@ -15,7 +15,7 @@ NEEDS = {
     "actionlint": r"action/.*actionlint",
     "chromium-headless-shell": r"clients/test_browsers|reports/test_page_in_a_browser",
     "kube-apiserver": r"kube/test_api_server",
-    "node24": r"clients/.*node",
+    "node24": r"(clients|languages)/.*node",
     "python313": r"(clients|core)/.*3_13",
     "runsc": r"runtimes/.*gvisor",
     "valkey-server": r"inspect/test_replicas|serve/test_budgets",

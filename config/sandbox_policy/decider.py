@@ -45,7 +45,7 @@ class Decider:
         self._denied_local_ports = {port for host, port in denied if host == "localhost"}
         self.ports = {port for ports in policy_ports(policy) for port in ports}
         self.inspects = bool(backends or network.credentials) or any(
-            rule.guarded for rule in network.rules
+            rule.inspected for rule in network.rules
         )
 
     def judge(
@@ -77,7 +77,7 @@ class Decider:
                 first.endpoint,
             ):
                 continue
-            if other.action != "allow" or other.backend or not other.rule or other.rule.guarded:
+            if other.action != "allow" or other.backend or not other.rule or other.rule.inspected:
                 reason = f"the request asks to be read as {named[:32]}, which is not allowed here"
                 return Decision("deny", reason, domain=first.domain)
         return first

@@ -86,11 +86,11 @@ def verdict(
     ):
         return decision
     if (
-        (refusing or rule.guarded)
+        (refusing or rule.inspected)
         and all(fold(p) == fold(s) for p, s in pairs)
         and (not rule.query or query_may_have(query, rule.query))
     ):
-        # Another spelling must not slip past a guarded rule to a plain allow below it.
+        # Another spelling must not slip past an inspected rule to a plain allow below it.
         return decision if refusing else AMBIGUOUS
     return None
 
@@ -121,8 +121,8 @@ def over_readings(path: str, first_match: FirstMatch) -> Decision:
         if other.action in REFUSING:
             return other
         assert result.rule is not None
-        if other.rule.guarded and other.rule.guard != result.rule.guard:
-            if result.rule.guarded:
+        if other.rule.inspected and other.rule.conditions != result.rule.conditions:
+            if result.rule.inspected:
                 return AMBIGUOUS
             result = other
     return result

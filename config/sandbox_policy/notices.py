@@ -85,7 +85,7 @@ def _network(policy: Policy) -> Iterator[Notice]:
         for scope in credential.scopes:
             yield from _literals(place, scope)
     if network.limits.body != NetworkLimits().body and not (
-        backends or network.credentials or any(rule.guarded for rule in network.rules)
+        backends or network.credentials or any(rule.inspected for rule in network.rules)
     ):
         cause = "this bounds only a body that is inspected, and this policy inspects none"
         yield Notice(("network", "limits", "body"), cause, "to stop uploads, allow only GET,HEAD")

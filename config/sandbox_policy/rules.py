@@ -46,12 +46,12 @@ class Rule(NamedTuple):
     graphql: tuple[str, ...] = ()
 
     @property
-    def guarded(self) -> bool:
+    def inspected(self) -> bool:
         """Whether a request that matches must still pass a person or a check of its body."""
         return bool(self.action == "ask" or self.tools or self.refs or self.graphql)
 
     @property
-    def guard(self) -> tuple[object, ...]:
+    def conditions(self) -> tuple[object, ...]:
         return self.action, self.tools, self.refs, self.graphql
 
     def __str__(self) -> str:

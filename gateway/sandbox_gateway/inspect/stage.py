@@ -57,8 +57,8 @@ class Inspector:
         credentials = [] if is_call else self._credentials(request)
         # A host may echo a key outside the scope that it was sent in.
         echoes = [key for host, key in self._key_hosts if covers_host(host, request.host)]
-        guarded = any(each.rule and each.rule.guarded for each in decisions)
-        if not (is_call or credentials or echoes or guarded):
+        inspected = any(each.rule and each.rule.inspected for each in decisions)
+        if not (is_call or credentials or echoes or inspected):
             return None
         from sandbox_gateway.inspect.inspected import Inspected  # noqa: PLC0415
 

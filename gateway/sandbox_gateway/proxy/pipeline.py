@@ -11,7 +11,7 @@ from httptools import HttpRequestParser
 from sandbox_gateway.http.answers import answer, would_allow
 from sandbox_gateway.http.framing import Fields, Heads, Reply, safe_trailers, well_formed
 from sandbox_gateway.http.messages import Failure, Headers, Refusal, Request, Target, origin
-from sandbox_gateway.http.screen import canonical_request, decide
+from sandbox_gateway.http.screen import canonical_request
 from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.connections import Connections
 from sandbox_gateway.proxy.inspection import Claims, Inspection
@@ -131,20 +131,12 @@ class Exchange:
             return
         self.request = request
         try:
-            if target.fault is not None:
-                raise target.fault.with_traceback(None)
-            pipeline.verdicts.check_open()
-            decisions = decide(pipeline.policy, request, fields)
+            decisions = pipeline.verdicts.decide(target, request, fields)
             self.decision = decisions[0]
-            asks = decisions[0].action == "ask" or decisions[-1].action == "ask"
-            if pipeline.inspector is not None and not (asks and pipeline.verdicts.probing):
-                self.inspection = pipeline.inspector.claim(request, decisions)
-            if self.inspection is None:
-                if asks:
-                    raise Refusal("the rule asks a person, and none can be asked", violation=False)
-                if pipeline.verdicts.probing:
-                    self._answer_probe()
-                    return
+            self.inspection = pipeline.verdicts.inspection(pipeline.inspector, request, decisions)
+            if self.inspection is None and pipeline.verdicts.probing:
+                self._answer_probe()
+                return
         except Refusal as refusal:
             self.refuse(refusal)
             return

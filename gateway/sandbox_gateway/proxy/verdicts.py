@@ -1,11 +1,15 @@
-"""One sandbox's refusals: their record, and the cut that a violation may bring."""
+"""Whether a sandbox's request may go, the record of a refusal, and the cut that it may bring."""
 
 from collections.abc import Callable
 
-from sandbox_gateway.http.messages import Refusal, over
+from sandbox_gateway.http.framing import Fields
+from sandbox_gateway.http.messages import Refusal, Request, Target, over
+from sandbox_gateway.http.screen import decide
 from sandbox_gateway.link.events import Event, Kind
 from sandbox_gateway.proxy.connections import Connections
+from sandbox_gateway.proxy.inspection import Claims, Inspection
 from sandbox_policy.ceiling import Bounded
+from sandbox_policy.decider import Decision
 
 
 class Verdicts:
@@ -35,6 +39,25 @@ class Verdicts:
             raise over(self.policy.limits, "connections", "the number of requests under way", 429)
         if error := self._audit_error():
             raise Refusal(error, 503, violation=False)
+
+    def decide(self, target: Target, request: Request, fields: Fields) -> list[Decision]:
+        """The policy's decision, then its ceiling's. Raises unless each allows or asks."""
+        if target.fault is not None:
+            raise target.fault.with_traceback(None)
+        self.check_open()
+        return decide(self.policy, request, fields)
+
+    def inspection(
+        self, inspector: Claims | None, request: Request, decisions: list[Decision]
+    ) -> Inspection | None:
+        """What the request must still pass. With None, it may go."""
+        asks = decisions[0].action == "ask" or decisions[-1].action == "ask"
+        found = None
+        if inspector is not None and not (asks and self.probing):
+            found = inspector.claim(request, decisions)
+        if found is None and asks:
+            raise Refusal("the rule asks a person, and none can be asked", violation=False)
+        return found
 
     def could_allow(self, host: str) -> bool:
         return not self.is_cut and self.policy.could_allow(host)

@@ -44,10 +44,10 @@ def _shadowed(policy: Policy) -> Iterator[Notice]:
         winners = {first[won] for s in samples if (won := tries(s).decide(*s).rule)}
         earlier = [rules[n] for n in sorted(winners) if n < index]
         if earlier and index not in winners:
-            same = all(r.guard == rule.guard for r in earlier)
+            same = all(r.conditions == rule.conditions for r in earlier)
             fix = "remove it" if same else "move it above that rule: the first match wins"
             yield Notice(place, f"`{rule}` can never match: `{earlier[0]}` shadows it", fix)
-        elif rule.action in REFUSING or rule.guarded:
+        elif rule.action in REFUSING or rule.inspected:
             for other in earlier:
                 if other.action == "allow" and _detail(other) < _detail(rule):
                     cause = f"`{rule}` is partly shadowed by the broader `{other}`"

@@ -99,7 +99,7 @@ def _objection(event: Event, request: Sample, decider: Decider) -> str:
     decision, network = decider.decide(*request), decider.policy.network
     if event["decision"] == "deny" and event.get("rule") and not decider.policy.digest:
         return f"{event['reason']} ({event['rule']})"
-    if event["decision"] == "allow" and (rule := _rule(event.get("rule"))) and rule.guarded:
+    if event["decision"] == "allow" and (rule := _rule(event.get("rule"))) and rule.inspected:
         return f"a plain allow would drop the check in `{event['rule']}`"
     if decision.action in REFUSING and decision.rule:
         return f"{decision.reason} ({decision.rule})"

@@ -124,7 +124,9 @@ def _passed(decision: Decision) -> list[str]:
         lines.append(f"rule {decision.index + 1}: {decision.rule}")
     if decision.backend:
         lines.append(f"backend: {decision.backend.api} at {decision.backend.url}")
-    if decision.action == "allow" and (decision.backend or decision.rule and decision.rule.guarded):
+    if decision.action == "allow" and (
+        decision.backend or decision.rule and decision.rule.inspected
+    ):
         lines.append("its body is checked too, when it is sent")
     return lines
 

@@ -15,7 +15,7 @@ from sandbox_runner.inside import mounts, notifications, processes
 from sandbox_runner.inside.mounts import NODEV, NOEXEC, NOSUID, RDONLY
 from sandbox_runner.runtimes.guest.boot import CGROUP, Guest, mount
 from sandbox_runner.runtimes.guest.layout import ROOT, Part
-from sandbox_runner.runtimes.microvm import link
+from sandbox_runner.runtimes.microvm import network
 from sandbox_runner.runtimes.microvm.copyback import Changes
 
 _PR_SET_SECUREBITS, _NO_SETUID_FIXUP = 28, 1 << 2
@@ -33,10 +33,10 @@ def main() -> None:
         os.unlink(file.name)
     for name, value in _SETTINGS.items():
         linux.write(f"/proc/sys/{name}", value)
-    link.join(os.environ["ADDRESS"])
+    network.join(os.environ["ADDRESS"])
     stream = socket.socket()
     stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    stream.connect((link.OUTER_ADDRESS.encode(), link.PORT))
+    stream.connect((network.OUTER_ADDRESS.encode(), network.PORT))
     files = wire.receive(stream)[0]
     guest = Guest(stream.fileno())
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from sandbox_runner.runtimes.microvm.link import GUEST_MAC, TAP
+from sandbox_runner.runtimes.microvm.network import GUEST_MAC, TAP
 
 SHARES = ("cached", "live")  # The same directory twice, for the guest to mount in two ways.
 

@@ -13,7 +13,7 @@ from sandbox_runner.inside.mounts import attach
 from sandbox_runner.inside.steps import step
 from sandbox_runner.runtimes.guest.layout import ROOT, layout
 from sandbox_runner.runtimes.guest.outer import Outer, seal
-from sandbox_runner.runtimes.microvm import copyback, image, link
+from sandbox_runner.runtimes.microvm import copyback, image, network
 from sandbox_runner.runtimes.microvm.machine import (
     Machine,
     firecracker_configuration,
@@ -36,8 +36,8 @@ def main(channel: socket.socket) -> None:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 os.symlink(f"/dev/lent/{os.path.basename(path)}", path)
     with step("make the guest's network device"):
-        link.make_tap("/dev/net/tun", plan["machine"]["address"], plan["edge"])
-        listener = socket.create_server((link.OUTER_ADDRESS, link.PORT))
+        network.make_tap("/dev/net/tun", plan["machine"]["address"], plan["edge"])
+        listener = socket.create_server((network.OUTER_ADDRESS, network.PORT))
 
     opened = {name: fds[name] for name in ("kernel", "initramfs", "image") if name in fds}
     paths = {name: f"/proc/self/fd/{fd}" for name, fd in opened.items()}

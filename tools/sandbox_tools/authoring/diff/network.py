@@ -43,7 +43,7 @@ class _Comparison:
 
     def requests(self) -> Iterator[Widening]:
         old = self.old.policy
-        limits = [rule for rule in old.network.rules if rule.action in REFUSING or rule.guarded]
+        limits = [rule for rule in old.network.rules if rule.action in REFUSING or rule.inspected]
         # No rule could open a host that a backend pinned.
         limits += [
             Rule(frozenset({"ANY"}), scheme, backend.host, backend.port, (), action="deny")
