@@ -1,19 +1,14 @@
 """Review, patch and apply take no more memory for big files, or for many."""
 
-import io
 import os
 import random
 import sys
-import tracemalloc
 from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
 from sandbox_runner.workspace import kept, patch
-from sandbox_runner.workspace.apply import apply
-from sandbox_runner.workspace.changes import Changes
-from sandbox_runner.workspace.review import show
 from support.files import git, lay, listing
 
 _PEAK = """
@@ -70,20 +65,16 @@ def test_git_applies_and_reverses_a_patch_that_was_written_in_pieces(anyone, cop
 
 
 @pytest.mark.long
-def test_ten_times_the_files_take_no_more_memory(copy):
-    workspace, upper = copy
+@pytest.mark.timeout(900)
+def test_ten_times_the_files_take_no_more_memory(anyone):
+    def peak(folders):
+        script = f"for d in $(seq {folders}); do mkdir -p {folders}/$d; "
+        script += f"for f in $(seq 200); do echo text > {folders}/$d/$f; done; done"
+        argv = anyone.command("sh", "-c", script, flags=["--review", "--patch-out", "../patch"])
+        options = {"input": "a\n", "start_new_session": True, "timeout": 800}
+        done = anyone.host(sys.executable, "-I", "-c", _PEAK, *argv, **options)
+        assert "applied the changes" in done.stderr[-200:]
+        return int(done.stdout)
 
-    def peak(name, count):
-        lay(upper, {f"{name}{n // 200}/file-{n}": "text\n" for n in range(count)})
-        tracemalloc.start()
-        with closing(Changes(workspace)) as steps, open(os.devnull, "w") as out:
-            show(workspace, steps, out)
-        with io.FileIO(os.devnull, "w") as out:
-            patch.write_patch(workspace, out)
-        apply(workspace)
-        most = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return most
-
-    workspace.drop = lambda: None
-    assert peak("few", 4000) * 1.5 > peak("many", 40_000)
+    few, many = peak(10), peak(100)
+    assert many < few + 5  # MiB.
