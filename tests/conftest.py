@@ -14,6 +14,7 @@ IN_CI = os.environ.get("CI") == "true"
 NEEDS = {
     "actionlint": r"action/.*actionlint",
     "chromium-headless-shell": r"clients/test_browsers|reports/test_page_in_a_browser",
+    "gh": r"test_github_preset",
     "kube-apiserver": r"kube/test_api_server",
     "node24": r"(clients|languages)/.*node",
     "python313": r"(clients|core)/.*3_13",

@@ -26,7 +26,6 @@ OPTIONS = ("tools", "refs", "graphql")
 _FORM = "write it like `GET,HEAD api.example.com/v1 -> allow`"
 
 _is_plain_path = re.compile(r"(?:/(?:[\w~@:-][\w.~@:-]*|\*))*", re.ASCII).fullmatch
-_COMMA = re.compile(r"\s*,\s+|\s+,")
 _GAP = re.compile(r"(?<![,\s])\s+(?![,\s])")
 _ESCAPE = re.compile(r"%[0-9a-fA-F]{2}")
 _NOT_QUERY_TEXT = re.compile(r"[^\w.~:/@,*-]", re.ASCII)
@@ -104,7 +103,8 @@ def _words(text: str) -> list[str]:
     """A list may have spaces at its commas. A comma that ends the target belongs to the target."""
     methods, *rest = _GAP.split(text.strip(), 1)
     target, *options = rest[0].split(None, 1) if rest else [""]
-    words = ["".join(methods.split()), target, *_COMMA.sub(",", "".join(options)).split()]
+    listed = ",".join(part.strip() for part in "".join(options).split(","))
+    words = ["".join(methods.split()), target, *listed.split()]
     return list(filter(None, words))
 
 

@@ -24,7 +24,7 @@ class Lab:
 
     def program(self, name):
         """Its real path, with its installation readable inside."""
-        found = shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
+        found = shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name)
         assert found, f"{name} is not on PATH; docs/clients.md lists what these tests need"
         path = Path(found).resolve()
         self._grant(path.parents[1])

@@ -302,7 +302,7 @@ def test_a_terminal_has_its_size_its_input_and_its_interrupt(runtime, user):
             terminal.write(typed)
         if b"this runsc is old" in shown:  # It has said that Ctrl-C does not work.
             child.send_signal(signal.SIGINT)
-        assert child.wait(120) == 128 + signal.SIGINT
+        assert child.wait(120) == -signal.SIGINT
 
 
 @each_kernel

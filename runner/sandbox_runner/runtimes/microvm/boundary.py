@@ -105,7 +105,9 @@ class MicrovmBoundary(GuestBoundary):
 
     def weaker(self) -> Sequence[str]:
         note = f"{_ACCEL}=tcg emulates the CPU, and QEMU does not count that as a security boundary"
-        return [*super().weaker(), *([note] if self._emulated else [])]
+        late = "Firecracker copies writes back at the end, so a SIGKILL of the run loses them"
+        notes = {note: self._emulated, late: self._copies_back}
+        return [*super().weaker(), *(text for text, applies in notes.items() if applies)]
 
     def watch(self) -> Mapping[int, Callable[[], Iterable[Event]]]:
         return {self.refusals.fileno(): self._rule}
