@@ -17,11 +17,17 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 # Fields newer than the first release. Each is left out of the JSON while it has its default, so
 # that a policy which does not use it keeps its digest.
-_NEWER = {"pass_own", "headers"}
+_NEWER = {"pass_own", "headers", "mounts", "mapped", "any_daemon", "debug"}
 
 Api = Literal["anthropic", "openai", "gemini"]
 Runtime = Literal["namespaces", "gvisor", "microvm"]
 Response = Literal["log", "quarantine", "rebuild"]
+
+
+class Mount(NamedTuple):
+    source: str  # A host path, shown at another. Both are absolute, and neither is a pattern.
+    at: str
+    write: bool = False
 
 
 class Filesystem(NamedTuple):
@@ -35,6 +41,7 @@ class Filesystem(NamedTuple):
     image: str | None = None
     home: str | None = None
     devices: tuple[str, ...] = ()
+    mounts: tuple[Mount, ...] = ()
 
 
 class KeySource(NamedTuple):
@@ -82,6 +89,12 @@ class Network(NamedTuple):
     publish: tuple[int, ...] = ()
     credentials: tuple[Credential, ...] = ()
     limits: NetworkLimits = NetworkLimits()
+    mapped: tuple[tuple[int, int], ...] = ()  # Published under another number.
+
+    @property
+    def published(self) -> list[tuple[int, int]]:
+        """Each port on the host, where 0 is any free one, and the port inside that it shows."""
+        return [*((port, port) for port in self.publish), *self.mapped]
 
 
 class Limits(NamedTuple):
@@ -103,6 +116,8 @@ class Process(NamedTuple):
     allow_syscalls: tuple[str, ...] = ()
     deny_syscalls: tuple[str, ...] = ()
     limits: Limits = Limits()
+    any_daemon: bool = False  # Every program may detach.
+    debug: bool = False  # A process may trace the command's others.
 
 
 class Backend(NamedTuple):

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    WithJsonSchema,
+    model_validator,
+)
 
 from sandbox_policy import sealed
 from sandbox_policy.errors import PolicyError
@@ -34,10 +42,25 @@ def _version(value: Any) -> Any:
 
 def _daemons(value: Any) -> Any:
     if isinstance(value, str):
-        if value.lower() == "deny":
-            return {}
-        raise PolicyError(f"{value!r} is not a choice", "write `deny` or `{allow: [gradle, tmux]}`")
+        if value.lower() in ("deny", "allow"):
+            return {} if value.lower() == "deny" else EveryDaemon(allow=[])
+        fix = "write `deny`, `allow` or `{allow: [gradle, tmux]}`"
+        raise PolicyError(f"{value!r} is not a choice", fix)
     return value
+
+
+def _ports(value: Any) -> tuple[int, int]:
+    try:
+        outer, colon, inner = value.partition(":") if isinstance(value, str) else (value, "", "")
+        host, inside = map(TypeAdapter(int).validate_python, (outer, inner if colon else outer))
+        if 0 <= host < 65536 and 0 < inside < 65536:
+            return host, inside
+    except ValueError:
+        pass
+    raise PolicyError(
+        f"{value!r} is not a port from 1 to 65535, nor HOST:INSIDE",
+        'write 3000, "8080:3000", or "0:3000" for a free port; the address is always 127.0.0.1',
+    )
 
 
 def _variables(value: Any) -> Any:
@@ -62,6 +85,7 @@ Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0), _TEXT_OR_NUMBER]
 Duration = Annotated[float, BeforeValidator(parse_duration), Field(gt=0), _TEXT_OR_NUMBER]
 Count = Annotated[int, Field(gt=0, lt=1 << 53)]
+Ports = Annotated[tuple[int, int], BeforeValidator(_ports, json_schema_input_type=int | str)]
 Texts = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
 AlwaysTrue = Annotated[Literal[True], BeforeValidator(_always_true)]
 Response = Annotated[sealed.Response, BeforeValidator(_lower)]
@@ -87,6 +111,14 @@ class Section(BaseModel):
         return {key: value for key, value in data.items() if value is not None or key not in known}
 
 
+class Mount(Section):
+    """A host path, shown at another."""
+
+    from_: Text
+    at: Text
+    write: bool = False
+
+
 class Filesystem(Section):
     """What exists inside. The deepest entry wins."""
 
@@ -98,6 +130,7 @@ class Filesystem(Section):
     image: Text | None = Field(None, description="An OCI layout or a `docker save` archive.")
     home: Text | None = Field(None, description="The name of a home that persists per project.")
     devices: list[Text] = Field([], description="Device nodes, such as a GPU's.")
+    mounts: list[Mount] = []
 
 
 class Key(Section):
@@ -141,9 +174,7 @@ class Network(Section):
     rules: list[str] = Field([], description="`GET host/path -> allow`. The first match wins.")
     private: list[Text] = Field([], description="Private ranges that a name may resolve to.")
     tunnels: list[Text] = Field([], description="`host:port`, carried unread.")
-    publish: list[Annotated[int, Field(gt=0, lt=65536)]] = Field(
-        [], description="Ports inside, shown on the host's loopback."
-    )
+    publish: list[Ports] = Field([], description="`PORT` or `HOST:INSIDE`, on the host's loopback.")
     credentials: list[Credential] = []
     limits: NetworkLimits | None = None
 
@@ -163,6 +194,10 @@ class Daemons(Section):
     allow: list[Text] = Field([], description="Programs that may detach.")
 
 
+class EveryDaemon(Daemons):
+    """`daemons: allow`."""
+
+
 class Syscalls(Section):
     """On top of the built-in allowlist."""
 
@@ -175,7 +210,8 @@ class Process(Section):
 
     no_new_privs: AlwaysTrue = True
     daemons: Annotated[
-        Daemons | None, BeforeValidator(_daemons, json_schema_input_type=Daemons | Literal["deny"])
+        Daemons | None,
+        BeforeValidator(_daemons, json_schema_input_type=Daemons | Literal["deny", "allow"]),
     ] = None
     env: Annotated[
         list[Text],
@@ -183,6 +219,7 @@ class Process(Section):
             _variables, json_schema_input_type=list[str | dict[str, Any]] | dict[str, Any]
         ),
     ] = Field([], description="`NAME` passes the host's value in, and `NAME=value` sets one.")
+    debug: bool = Field(False, description="The command may trace its own processes.")
     syscalls: Syscalls | None = None
     limits: Limits | None = None
 

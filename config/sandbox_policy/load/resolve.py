@@ -123,7 +123,26 @@ def _filesystem(section: model.Filesystem, workdir: str) -> sealed.Filesystem:
         image=root("image"),
         home=section.home,
         devices=paths("devices", _device),
+        mounts=_mounts(section.mounts, workdir),
     )
+
+
+def _mounts(entries: list[model.Mount], workdir: str) -> tuple[sealed.Mount, ...]:
+    found: dict[str, sealed.Mount] = {}
+
+    def plain(text: str) -> str:
+        if "*" in text or "?" in text:
+            raise PolicyError(f"{text!r} is a pattern, and a mount is one path", "name it in full")
+        return _path(text, workdir)
+
+    def add(entry: model.Mount) -> None:
+        source, at = _at(("from",), plain, entry.from_), _at(("at",), plain, entry.at)
+        mount = sealed.Mount(source, at, entry.write)
+        if found.setdefault(at, mount) != mount:
+            raise PlacedError(("at",), f"two mounts are at {at}", "keep one")
+
+    _each(("filesystem", "mounts"), add, entries)
+    return _set(found.values())
 
 
 def _device(text: str, workdir: str) -> str:
@@ -134,12 +153,18 @@ def _device(text: str, workdir: str) -> str:
 
 
 def _network(section: model.Network, workdir: str) -> sealed.Network:
+    shown: dict[int, int] = {}
+    for index, (host, inside) in enumerate(section.publish):
+        if host and shown.setdefault(host, inside) != inside:
+            cause = f"port {host} of the host would show both {shown[host]} and {inside}"
+            raise PlacedError(("network", "publish", index), cause, "give each its own, or 0")
     return sealed.Network(
         proxy="embedded" if section.proxy.lower() == "embedded" else section.proxy,
         rules=_each(("network", "rules"), parse_rule, section.rules),
         private=_set(_each(("network", "private"), _range, section.private)),
         tunnels=_set(_each(("network", "tunnels"), _tunnel, section.tunnels)),
-        publish=_set(section.publish),
+        publish=_set(host for host, inside in section.publish if host == inside),
+        mapped=_set((host, inside) for host, inside in section.publish if host != inside),
         credentials=_each(("network", "credentials"), _credential, section.credentials, workdir),
         limits=sealed.NetworkLimits(**_written(section.limits)),
     )
@@ -237,6 +262,8 @@ def _process(section: model.Process) -> sealed.Process:
         allow_syscalls=allow,
         deny_syscalls=deny,
         limits=_limits(_written(section.limits)),
+        any_daemon=isinstance(section.daemons, model.EveryDaemon),
+        debug=section.debug,
     )
 
 
@@ -350,7 +377,8 @@ def _check_exits(policy: sealed.Policy) -> None:
             f"{tunnel.host}:{port} {clash}, which a tunnel would bypass unread",
             "remove the tunnel",
         )
-    if both := set(network.publish) & set(policy_ports(policy)[1] if network.publish else ()):
+    published = {port for pair in network.published for port in pair}
+    if both := published.intersection(policy_ports(policy)[1] if published else ()):
         raise PlacedError(
             ("network", "publish"),
             f"port {min(both)} is also a port of the host that the sandbox may reach",

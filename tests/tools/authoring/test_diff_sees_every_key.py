@@ -61,6 +61,15 @@ ONE_WAY = [
     ),
     (rules("ANY db.test:5432/ -> allow"), rules(tunnels=["db.test:5432"]), "db.test:5432, unread"),
     ({}, rules(publish=[3000]), "port 3000"),
+    ({}, rules(publish=["8080:3000"]), "port 8080, from 3000"),
+    ({}, rules(publish=["0:3000"]), "a free port, from 3000"),
+    ({}, {"process": {"daemons": "allow"}}, "leave any program running"),
+    ({}, {"process": {"debug": True}}, "trace its own processes"),
+    (
+        {"filesystem": {"mounts": [{"from": "/a", "at": "/b"}]}},
+        {"filesystem": {"mounts": [{"from": "/a", "at": "/b", "write": True}]}},
+        "write /a at /b",
+    ),
     (rules(READ), rules(READ, credentials=[TOKEN]), "api.example.com/a, with the secret"),
     (
         rules(READ, credentials=[TOKEN]),

@@ -23,6 +23,8 @@ def faults(policy: Policy) -> Iterator[Fault]:
             "a pod cannot cap its own processes",
             "remove it, and set podPidsLimit on the nodes",
         )
+    if policy.process.debug:
+        yield ("process", "debug"), "a pod cannot keep a tracer from its init", "remove it"
     responses = policy.on_violation
     if "rebuild" in responses or responses.process != "log":
         yield (
@@ -37,7 +39,7 @@ def _filesystem(policy: Policy) -> Iterator[Fault]:
     for key in ("absent", "programs", "rootfs", "image"):
         if getattr(files, key):
             yield ("filesystem", key), "a pod sees the whole of its image", _IN_THE_IMAGE
-    for key in ("home", "devices"):
+    for key in ("home", "devices", "mounts"):
         if getattr(files, key):
             yield ("filesystem", key), "a pod gets nothing from its node", "remove it"
     for entry in map(Pattern, files.write):
@@ -55,8 +57,8 @@ def _network(policy: Policy) -> Iterator[Fault]:
     network = policy.network
     if network.proxy != "embedded":
         yield ("network", "proxy"), "the run has a gateway of its own", "remove it"
-    for key in ("tunnels", "publish"):
-        if getattr(network, key):
+    for key, value in (("tunnels", network.tunnels), ("publish", network.published)):
+        if value:
             yield ("network", key), "a pod's only link is an HTTP proxy", "remove it"
     if policy_ports(policy)[1]:
         cause = "localhost would be the gateway's own pod"

@@ -10,6 +10,7 @@ from sandbox_policy.sealed import (
     Budget,
     Credential,
     Limits,
+    Mount,
     NetworkLimits,
     OnViolation,
     Policy,
@@ -68,6 +69,28 @@ def _raised(name: str) -> _Compare:
     return compare
 
 
+def _turned_on(example: str) -> _Compare:
+    def compare(old: bool, new: bool) -> _Found:
+        if new and not old:
+            yield example, "refused", "allowed"
+
+    return compare
+
+
+def _mounts(old: Sequence[Mount], new: Sequence[Mount]) -> _Found:
+    for mount in new:
+        if mount not in old and mount._replace(write=True) not in old:
+            example = f"{'write' if mount.write else 'read'} {mount.source} at {mount.at}"
+            yield example, "not listed", "listed"
+    for mount in old:
+        if all(other.at != mount.at for other in new):
+            yield f"reach what a mount covered at {mount.at}", "listed", "not listed"
+
+
+def _mapped(ports: tuple[int, int]) -> str:
+    return f"{f'port {ports[0]}' if ports[0] else 'a free port'}, from {ports[1]}"
+
+
 def _own_credentials(old: Sequence[Credential], new: Sequence[Credential]) -> _Found:
     def scopes(credentials: Sequence[Credential]) -> list[str]:
         return [str(scope).split()[1] for c in credentials if c.pass_own for scope in c.scopes]
@@ -90,13 +113,17 @@ COMPARED: dict[str, _Compare] = {
     "filesystem.image": _changed("read the files of {}", "another root"),
     "filesystem.home": _changed("keep files between runs in the home {}"),
     "filesystem.devices": _added("open {}"),
+    "filesystem.mounts": _mounts,
     "network.proxy": _changed("use the keys and ceiling of the gateway {}"),
     "network.tunnels": _added("send anything to {}, unread", lambda at: join_authority(*at)),
     "network.publish": _added("serve the host on port {}"),
+    "network.mapped": _added("serve the host on {}", _mapped),
     "network.credentials": _own_credentials,  # `network` compares the rest of these two.
     "inference.backends": _backend_headers,
     **{f"network.limits.{name}": _raised(name) for name in NetworkLimits._fields},
     "process.daemons": _added("leave {} running", str.lower),
+    "process.any_daemon": _turned_on("leave any program running"),
+    "process.debug": _turned_on("trace its own processes"),
     "process.env": _added("read the host's ${}"),
     "process.values": _added("start with {}", "=".join),
     "process.allow_syscalls": _added("call {}"),
@@ -114,6 +141,8 @@ COMPARED: dict[str, _Compare] = {
 _AS_WRITTEN = {
     "network.credentials": "network.credentials.pass-own",
     "inference.backends": "inference.backends.headers",
+    "network.mapped": "network.publish",
+    "process.any_daemon": "process.daemons",
     "process.values": "process.env",
     "process.allow_syscalls": "process.syscalls.allow",
     "process.deny_syscalls": "process.syscalls.deny",
