@@ -51,18 +51,18 @@ class Cgroup:
                 if error.errno != errno.EINVAL or not self.v1:
                     raise
 
-    def hit(self) -> list[str]:
-        """The controllers whose cap has refused, killed or slowed something."""
+    def hit(self) -> dict[str, int]:
+        """The controllers whose cap has refused, killed or slowed something, and how often."""
         counters = {
             "memory": ("memory.oom_control" if self.v1 else "memory.events", "oom_kill"),
             "pids": ("pids.events", "max"),
             "cpu": ("cpu.stat", "nr_throttled"),
         }
-        return [
-            name
+        return {
+            name: count
             for name, (file, key) in counters.items()
-            if name in self.paths and _counter(self.paths[name], file, key)
-        ]
+            if name in self.paths and (count := _counter(self.paths[name], file, key))
+        }
 
     def pids(self) -> list[int]:
         return _members(next(iter(self.paths.values())))

@@ -54,15 +54,15 @@ class Caps:
 
             self._sampler = sampling.Sampler(pid, limits, missing)
 
-    def hit(self) -> list[str]:
-        """A sentence for each cap that the tree has run into. Ask before the tree is destroyed."""
-        names = self._cgroup.hit() if self._cgroup else []
+    def hit(self) -> dict[str, int]:
+        """A sentence for each cap that was reached, with 1, or with the kills for memory."""
+        names = self._cgroup.hit() if self._cgroup else {}
         if self._sampler:
             if self._sampler.failure:
                 raise SandboxError(self._sampler.failure, CGROUP_FIX)
             self._sampler.sample()
-            names += sorted(self._sampler.hit)
-        return [describe(name, self._limits) for name in names]
+            names |= self._sampler.hit
+        return {describe(it, self._limits): names[it] if it == "memory" else 1 for it in names}
 
     def freeze(self) -> None:
         if self._cgroup and "freezer" in self._cgroup.paths:

@@ -44,7 +44,7 @@ class Sampler:
     def __init__(self, root: int, limits: Limits, caps: set[str]) -> None:
         # Not a subclass: Thread's private names change between Pythons, and 3.13 has `_handle`.
         self._thread = threading.Thread(target=self._run, name="sandbox-limits", daemon=True)
-        self.hit: set[str] = set()
+        self.hit: dict[str, int] = {}
         self._root, self._limits, self._caps = root, limits, caps
         self.failure = ""
         self._handle = linux.pidfd_open(root)  # Now: later there may be no descriptor to spare.
@@ -74,7 +74,7 @@ class Sampler:
         tasks = descendants(self._root)
         # The rlimit also counts init's keeper, and the command that was refused may have exited.
         if "pids" in self._caps and sum(task.threads for task in tasks) >= self._limits.pids - 2:
-            self.hit.add("pids")
+            self.hit["pids"] = 1
         if "memory" not in self._caps or len(tasks) < 2:
             return
         memfds = {task: _memfds(task.pid) for task in tasks[1:]}
@@ -87,7 +87,7 @@ class Sampler:
             sizes = {task: _bytes(task.pid, entry, fields) for task in memfds}
             if sum(sizes.values()) + unmapped <= self._limits.memory:
                 return
-        self.hit.add("memory")
+        self.hit["memory"] = self.hit.get("memory", 0) + 1
         _signal(max(sizes, key=lambda t: sizes[t] + sum(memfds[t].values())), signal.SIGKILL)
 
 

@@ -53,7 +53,7 @@ class Monitor:
         self, plan: Plan, boundary: Boundary, init: Init, link: Link, log: RunLog, tell: Listeners
     ) -> None:
         self.ending: Ending | None = None
-        self.caps_hit: list[str] = []
+        self.caps_hit: dict[str, int] = {}
         self.audit_hash = ""
         self.gateway_lost = False
         self.refused = 0
@@ -342,12 +342,12 @@ class Monitor:
         self._init.close()
 
     def _new_caps(self) -> list[Event]:
-        """An event for each cap that has been reached for the first time."""
-        hit = list(self._boundary.caps_hit())
+        """An event for each cap that has been reached for the first time, or has killed again."""
+        hit = dict(self._boundary.caps_hit())
         if self._init.scratch_full:
-            hit.append(describe("scratch", self._plan.policy.process.limits))
-        new = [sentence for sentence in hit if sentence not in self.caps_hit]
-        self.caps_hit += new
+            hit[describe("scratch", self._plan.policy.process.limits)] = 1
+        new = [sentence for sentence in hit if hit[sentence] > self.caps_hit.get(sentence, 0)]
+        self.caps_hit |= hit
         return [_event("limit", "deny", sentence) for sentence in new]
 
     def _record_caps(self) -> None:

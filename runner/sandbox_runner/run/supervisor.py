@@ -160,7 +160,7 @@ class Supervisor:
             elif workspace and monitor.violation:
                 with suppress(OSError):  # A full disk must not keep the rest from being said.
                     workspace.update(quarantined=True)
-            outcome.limits = monitor.caps_hit
+            outcome.limits = list(monitor.caps_hit)
             outcome.refused += monitor.refused
             outcome.gateway_lost |= monitor.gateway_lost
             if monitor.ending and monitor.ending.evidence:

@@ -33,3 +33,16 @@ def test_a_cap_is_in_its_result_and_once_in_the_log(anyone, cap, value, hog):
     before, (reason,), after = json.loads(done.stdout)
     assert f"the {cap} cap" in reason and before == after == []
     assert [e["reason"] for e in anyone.events() if e["kind"] == "limit"] == [reason]
+
+
+def test_each_command_killed_at_the_memory_cap_has_the_event(anyone):
+    policy = anyone.write_policy(json.dumps(policy_of(hogs.limited(memory="64MiB"))))
+    script = """if True:
+        import sys, sandbox_runner
+        with sandbox_runner.Sandbox(sys.argv[1]) as box:
+            for code in (sys.argv[2], "pass", sys.argv[2]):
+                print(sum(e["kind"] == "limit" for e in box.run(["python3", "-c", code]).events))
+    """
+    hog = "import time; kept = b'x' * (200 << 20); time.sleep(30)"
+    done = anyone.host(sys.executable, "-c", script, policy, hog)
+    assert done.stdout.split() == ["1", "0", "1"], done.stderr

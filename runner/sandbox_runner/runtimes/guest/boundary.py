@@ -130,18 +130,18 @@ class GuestBoundary(NamespaceBoundary):
             drain()
         self.referee.probing, self.handed_over = False, True
 
-    def caps_hit(self) -> Sequence[str]:
+    def caps_hit(self) -> Mapping[str, int]:
         if not self._caps:
-            return []
+            return {}
         if not self.frozen:
             self.ask("caps")
         on_host = self._caps.hit()
         # The host's caps leave room for the runtime, but the user knows the policy's values.
-        return [
-            limits.describe(name, self.policy.process.limits)
+        return {
+            limits.describe(name, self.policy.process.limits): 1
             for name in ("memory", "pids", "cpu")
             if name in self.guest_caps or limits.describe(name, self._host_limits) in on_host
-        ]
+        }
 
     def freeze(self) -> None:
         """The host's freezer has the last word, whether or not the guest does as it is asked."""

@@ -96,9 +96,9 @@ class NamespaceBoundary:
     def hand_over(self) -> None:
         self.referee.probing = False
 
-    def caps_hit(self) -> Sequence[str]:
-        """A sentence naming each limit that the sandbox has run into."""
-        return self._caps.hit() if self._caps else []
+    def caps_hit(self) -> Mapping[str, int]:
+        """A sentence naming each limit that the sandbox has run into, with a count."""
+        return self._caps.hit() if self._caps else {}
 
     def freeze(self) -> None:
         """Stop every process in the sandbox, and return once they have stopped."""
