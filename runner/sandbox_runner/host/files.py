@@ -47,8 +47,12 @@ class Files:
         self._idmapped = False
         self._reserved: set[str] = set()  # Those that the command can make on the host.
 
-    def guard(self, protect: Iterable[str], views: list[str]) -> None:
-        """Complete the grants, then take back from them. `views` are more trees that show at /."""
+    def guard(self, protect: Iterable[str], views: list[str], own: Container[str] = ()) -> None:
+        """Complete the grants, then take back from them. `views` are more trees that show at /.
+
+        The grants among `own` must become copies in which the host never runs anything. They keep
+        their masks, and need no protected paths or reserved names. No copy is watched.
+        """
         policy, grants = self.policy, self.grants
         if policy.filesystem.programs:
             from sandbox_runner.host.programs import grant_programs  # noqa: PLC0415
@@ -64,7 +68,7 @@ class Files:
             store.directory()  # Or the command could make it, and plant a home or an image.
         private = [*protect, *filter(None, [policy.source])]
         private += [rundir.state_directory(), rundir.runs_directory()]
-        self.guards = Guards(policy, grants, private, roots + views)
+        self.guards = Guards(policy, grants, private, roots + views, own)
         missing = [path for path in grants.missing if not grants.writable(path)]
         # What the user may not expect, a sentence each.
         self.notices = [f"{path} does not exist, so it cannot be written" for path in missing]
@@ -130,6 +134,9 @@ class Files:
         If root started the run, `host_ids` are the uid and gid that the sandbox has on the host.
         """
         self._idmapped = host_ids is not None
+        for path in self.grants.rights:
+            if self.guards.is_own(path) and not nearest(path, self.uppers):
+                raise SandboxError(f"{path} has no protected paths, and is not a copy")
         history.record(path for path, writable in self.grants.rights.items() if writable)
         self._start_watch()
         self._channel, theirs = socket.socketpair()

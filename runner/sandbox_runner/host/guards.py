@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from sandbox_policy.paths import Pattern, ancestors, nearest, outermost, within
 from sandbox_policy.sealed import Policy
@@ -18,10 +18,18 @@ class Guards:
     """Read-only paths go into `grants.rights`, where the deepest entry wins. The rest is here."""
 
     def __init__(
-        self, policy: Policy, grants: Grants, private: Iterable[str], roots: Sequence[str]
+        self,
+        policy: Policy,
+        grants: Grants,
+        private: Iterable[str],
+        roots: Sequence[str],
+        own: Container[str] = (),
     ) -> None:
-        """`private` are the runner's own files. `roots` are further trees that appear at /."""
-        self._grants = grants
+        """`private` are the runner's own files. `roots` are further trees that appear at /.
+
+        `own` are the grants that will be the sandbox's own copies.
+        """
+        self._grants, self._own = grants, own
         self.hidden: set[str] = set()
         self.secret: set[str] = set()  # If one of these is uncovered, the run ends.
         self.replaced: dict[str, str] = {}
@@ -46,6 +54,7 @@ class Guards:
             path
             for path in reserved.names(self.survey)
             if grants.writable(path) and path not in grants.named and not os.path.lexists(path)
+            if not self.is_own(path)
         }
         self.table = sockets.Table(grants.covers)
         if rootfs := policy.filesystem.rootfs and os.path.realpath(policy.filesystem.rootfs):
@@ -53,12 +62,17 @@ class Guards:
             self.hidden.update(path[len(rootfs) :] for path in bound)
         self.sockets = {*self.table.new(), *sockets.live(self.survey.special)}
 
+    def is_own(self, path: str) -> bool:
+        return nearest(path, self._own) is not None
+
     def protect(self, path: str, entries: bool = True) -> None:
         """Keep `path`, and every link on the way to it, as it is, unless `write` names it."""
         found = paths.resolve(path)
         if not self._grants.named.isdisjoint((path, found.path)):
             return
-        self._links.update(found.links)
+        self._links.update(link for link in found.links if not self.is_own(link))
+        if self.is_own(found.path):
+            return
         self.trusted.add(found.path)
         if found.links and self._grants.rights.get(found.path):
             return  # A planted link must not make the whole workspace read-only.
@@ -163,7 +177,7 @@ class Guards:
                 self.protect(os.path.join(tree, os.path.expanduser(value)))
             if config.scrubbed is None or nearest(path, self.hidden):
                 continue
-            if grants.writable(path):
+            if grants.writable(path) and not self.is_own(path):
                 raise SandboxError(
                     f"{path} holds a token or a password, and the policy makes it writable",
                     "take the secret out of that file, or the file out of filesystem.write",

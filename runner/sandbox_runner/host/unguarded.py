@@ -25,7 +25,7 @@ def unguarded(
     for top, place in [*zip(shared, shared, strict=True), *uppers.items()]:
         if top == place and nearest(os.path.dirname(top), shared):
             continue
-        if not (grants.writable(top) and paths.is_directory(place)):
+        if guards.is_own(top) or not (grants.writable(top) and paths.is_directory(place)):
             continue
         survey = trusted.Survey([place], started)
         named = [place + path[len(top) :] for path in guards.trusted if within(path, top)]
