@@ -107,7 +107,7 @@ def _facts(origin: Rule | Sample, segments: Sequence[str | None]) -> _Facts:
     # The empty label tells `a.test` from `b.a.test`.
     labels = origin.host[2:] if origin.host[0] == "*" else f".{origin.host}"
     facts: _Facts = {"": f"{origin.scheme}:{origin.port}"}
-    facts.update((~n, label) for n, label in enumerate(reversed(labels.split("."))))
+    facts.update((~n, label) for n, label in enumerate(reversed(labels.split("."))) if labels)
     facts.update((n, fold(segment)) for n, segment in enumerate(segments) if segment is not None)
     return facts
 
