@@ -3,7 +3,6 @@
 import base64
 import os
 import re
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ import pytest
 
 from sandbox_gateway.link.client import SANDBOX_ADDRESS
 from sandbox_runner.runtimes.namespaces.boundary import HOSTNAME
-from support.gateway import PATIENCE, Gateway, cli, policy, until
+from support.gateway import PATIENCE, Gateway, cli, policy
 from support.origin import Origin
 from support.sandbox import account
 
@@ -122,10 +121,9 @@ def test_a_sandbox_loses_the_network_with_its_gateway_and_says_so(lab, tmp_path)
         script = f"{get}; read go; {get}"
         run = user.start("sh", "-c", script, flags=flags, stdin=subprocess.PIPE, **lab.options())
         assert run.stdout.readline() == "200\n"
-        os.kill(gateway.children()[0], signal.SIGKILL)
-        until(lambda: gateway.events(kind="worker"))
+        gateway.stop()  # For good. A sandbox links again to one that comes back.
         stdout, stderr = run.communicate("\n", PATIENCE)
-    assert "200" not in stdout and "gateway has stopped" in stderr
+    assert "200" not in stdout and "gateway was stopped" in stderr
     assert len(lab.origin.seen) == 1
 
 
