@@ -36,7 +36,7 @@ class Decider:
         self._trie = Trie(network.rules)
         self._backends = [(backend, Trie(backend.routes)) for backend in backends]
         self._pinned = {service(backend.host, backend.port) for backend in backends}
-        self._tunnels = frozenset(network.tunnels)
+        self._tunnels = {tunnel for tunnel in network.tunnels if not is_model_host(tunnel.host)}
         self._private = [ip_network(text) for text in network.private]
         self._names = {rule.host for rule in network.rules if rule.action not in REFUSING}
         self._names |= {b.host for b in backends} | {tunnel.host for tunnel in network.tunnels}
