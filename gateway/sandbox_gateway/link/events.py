@@ -13,6 +13,7 @@ Kind = Literal[
     "probe",
     "syscall",
     "daemon",
+    "exec",
     "limit",
     "guard",
     "quarantine",
