@@ -102,6 +102,7 @@ class Link:
         self.patience = 60.0
         self.lost = "the gateway has stopped", _LOST  # What a hang-up means, and its fix.
         self._sock, self._address = sock, address
+        self._unproven = bool(address)  # Until the first byte shows who serves it.
         self._kept: tuple[Attach, list[int]] | None = None  # For the next link, with descriptors.
         self._inbox = wire.Inbox()
         self._refusals: list[Event] = []
@@ -265,7 +266,12 @@ class Link:
         if not poller.poll(timeout * 1000):
             return False
         try:
+            if self._unproven:
+                self._check_sender()
             alive = self._inbox.receive(self._sock)
+        except LinkError as error:
+            self._error = error
+            return True
         except OSError:
             alive = False
         try:
@@ -289,6 +295,19 @@ class Link:
             self._error = error
         return True
 
+    def _check_sender(self) -> None:
+        """A command can bind the path that a gateway has left, and it is the same user.
+
+        The sender is asked about, not the listener, whose pid may be another process's by now.
+        """
+        data, extras, _, _ = self._sock.recvmsg(1, socket.CMSG_SPACE(12), socket.MSG_PEEK)
+        if data and not is_outside(struct.unpack("iII", extras[0][2])[0]):
+            raise LinkError(
+                f"{self._address} is served from another user namespace, such as a sandbox's",
+                "start the gateway beside sandbox-run, with --socket where no sandbox can write",
+            )
+        self._unproven = False
+
 
 def start_embedded() -> Link:
     """Start a gateway for one sandbox and return at once. It ends when the link closes."""
@@ -310,6 +329,7 @@ def start_embedded() -> Link:
 def connect(address: str) -> Link:
     """Reach the gateway at `address`, as `sandbox-gateway serve` printed it."""
     sock = socket.socket(socket.AF_UNIX)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
     try:
         sock.connect(address.removeprefix("unix:"))
     except OSError as error:
@@ -328,3 +348,11 @@ def peer_of(sock: socket.socket) -> tuple[int, int]:
     """The pid and uid at the other end of a Unix socket."""
     pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return pid, uid
+
+
+def is_outside(pid: int) -> bool:
+    """Whether a peer is in our user namespace, and so in no sandbox. OSError if it has gone."""
+    if pid == 0:  # It is outside our pid namespace, so it is in none of our sandboxes.
+        return True
+    with open(f"/proc/{pid}/uid_map", "rb") as theirs, open("/proc/self/uid_map", "rb") as ours:
+        return theirs.read() == ours.read()

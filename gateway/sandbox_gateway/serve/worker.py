@@ -5,12 +5,11 @@ import contextlib
 import os
 import socket
 import ssl
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from sandbox_gateway.inspect.budget import Ledger
 from sandbox_gateway.link.channel import UnixChannel
-from sandbox_gateway.link.client import peer_of
+from sandbox_gateway.link.client import is_outside, peer_of
 from sandbox_gateway.link.wire import LinkError
 from sandbox_gateway.sandbox.acceptor import Acceptor
 from sandbox_gateway.sandbox.attachment import ATTACHED, Attachment
@@ -84,7 +83,7 @@ def _report(gateway: Gateway, row: Row) -> None:
 
 
 async def _serve_local(gateway: Gateway, sock: socket.socket) -> None:
-    if _is_outside(*peer_of(sock)):
+    if _may_attach(*peer_of(sock)):
         await serve_run(gateway, sock)
         return
     with UnixChannel(sock):
@@ -94,13 +93,9 @@ async def _serve_local(gateway: Gateway, sock: socket.socket) -> None:
         )
 
 
-def _is_outside(pid: int, uid: int) -> bool:
+def _may_attach(pid: int, uid: int) -> bool:
     """A sandbox that was granted the socket's folder must not attach a policy of its own."""
-    if uid not in (0, os.geteuid()):
-        return False
-    if pid == 0:  # It is outside our pid namespace, so it is in none of our sandboxes.
-        return True
     try:
-        return Path(f"/proc/{pid}/uid_map").read_text() == Path("/proc/self/uid_map").read_text()
+        return uid in (0, os.geteuid()) and is_outside(pid)
     except OSError:
         return False

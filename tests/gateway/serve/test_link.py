@@ -181,7 +181,10 @@ def test_a_run_learns_that_its_gateway_died_or_stopped(tmp_path):
 
 
 def test_another_version_or_user_namespace_is_turned_away(tmp_path, monkeypatch):
-    script = "import sys, sandbox_gateway.link.client as l; l.connect(sys.argv[1]).private_paths()"
+    script = (  # Not by `connect`, whose own check would come first.
+        "import socket, sys, sandbox_gateway.link.client as l; s = socket.socket(socket.AF_UNIX);"
+        "s.connect(sys.argv[1].removeprefix('unix:')); l.Link(s).private_paths()"
+    )
     with Gateway(tmp_path, policy()) as gateway:
         command = [sys.executable, "-c", script, gateway.address]
         assert subprocess.run(command).returncode == 0

@@ -15,13 +15,26 @@ from support.origin import Origin
 
 SHELL = 'while read -r line; do eval "$line" </dev/null; echo; done'
 CURL = "curl -so /dev/null -w %{http_code} -m 50"
+STAND_IN = """
+import json, socket
+server = socket.create_server("s", family=socket.AF_UNIX)
+run = server.accept()[0]
+hello = json.dumps({"v": 1, "type": "hello", "private": [], "relinks": True}).encode()
+run.sendall(len(hello).to_bytes(4, "big") + hello)
+try:
+    fds = socket.recv_fds(run, 1, 200)[1]
+except ConnectionError:
+    fds = []
+print(len(fds), "descriptors", end="")
+"""
 
 
 class Scene(contextlib.ExitStack):
     """A shell in a sandbox, and the gateways that serve it in turn."""
 
-    def __init__(self, user, server, parts):
+    def __init__(self, user, server, parts, socket=None):
         super().__init__()
+        self.socket = socket or user.base / "s"
         self.user, self.server, self.parts = user, server, parts
         self.serve()
         own = {**json.loads(policy(**parts)), "filesystem": {"read": ["/usr"], "write": ["."]}}
@@ -29,7 +42,7 @@ class Scene(contextlib.ExitStack):
         self.run = user.start("sh", "-c", SHELL, policy=own, flags=flags, stdin=subprocess.PIPE)
 
     def serve(self, flags=None, **changes):
-        flags = {"socket": self.user.base / "s", "ca_dir": None, "listen": None, **(flags or {})}
+        flags = {"socket": self.socket, "ca_dir": None, "listen": None, **(flags or {})}
         text = policy(**self.parts | changes)
         gateway = Gateway(self.user.base / "gateway", text, env=self.server.env, drain=0, **flags)
         self.gateway = self.enter_context(gateway)
@@ -142,3 +155,14 @@ def test_clients_are_turned_away_while_no_gateway_comes_back(anyone, origin):
         assert "no network until it is back" in scene.end()
     assert [seen.path for seen in origin.seen] == ["/ok/1", "/ok/3"]
     assert not verify(anyone.log).faults
+
+
+def test_the_command_cannot_stand_in_for_the_gateway(anyone, origin):
+    """It would be handed the log, the listeners, its own budget and the CA's key."""
+    (anyone.work / "stand_in.py").write_text(STAND_IN)
+    with Scene(anyone, origin, rules(origin), socket=anyone.work / "s") as scene:
+        assert scene.sh(f"{CURL} {origin.url('/ok')}") == "200"
+        scene.gateway.stop()
+        assert scene.sh("/usr/bin/python3 stand_in.py") == "0 descriptors"
+        until(lambda: len(scene.links()) == 2)
+        assert "is served from another user namespace" in scene.end()
