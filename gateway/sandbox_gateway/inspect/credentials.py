@@ -12,6 +12,7 @@ from sandbox_policy.sealed import Credential
 _HEADERS = {b"authorization", b"cookie", b"x-api-key", b"api-key", b"apikey", b"x-goog-api-key"}
 _HEADERS |= {b"private-token", b"job-token", b"deploy-token", b"x-auth-token", b"x-access-token"}
 _PARAMETERS = {"access_token", "oauth_token", "private_token", "job_token", "api_key", "apikey"}
+_AS_CGI = bytes.maketrans(b"_.", b"--")
 # What the real key is sent beside, where the placeholder came as the user's name.
 _NO_PASSWORD = (b"", b"x-oauth-basic", b"X")
 
@@ -23,12 +24,12 @@ def drop_own(request: Request, credentials: Sequence[Credential]) -> None:
     """
     passes = all(credential.pass_own for credential in credentials)
     names = _HEADERS | {credential.header.lower().encode() for credential in credentials}
-    # Servers that pass headers as variables read `_` as `-`.
-    names = {name.replace(b"_", b"-") for name in names}
+    # Servers that pass headers as variables read `_` as `-`, and PHP a dot too.
+    names = {name.translate(_AS_CGI) for name in names}
     request.headers[:] = [
         (name, value)
         for name, value in request.headers
-        if name.replace(b"_", b"-") not in names or (passes and is_own(value))
+        if name.translate(_AS_CGI) not in names or (passes and is_own(value))
     ]
     request.query = "&".join(
         pair

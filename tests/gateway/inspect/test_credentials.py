@@ -71,6 +71,7 @@ def test_the_real_credential_replaces_what_was_sent(changes, sent, received, ori
 
 def test_the_agents_other_credentials_are_dropped_in_scope_only(origin, start):
     gateway, own = start(), {"cookie": "own", "private_token": "own", "x-api-key": "own"}
+    own["x.auth.token"] = "own"
     for path in ("/repos", "/else"):
         gateway.request("GET", origin.url(path + "?a=%2f&access%5Ftoken=own&b"), None, own)
     inside, outside = origin.seen
