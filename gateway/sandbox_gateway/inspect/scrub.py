@@ -66,7 +66,8 @@ class Scrubber:
         return data[:cut]
 
     def end(self) -> bytes:
-        return self._kept
+        kept, self._kept = self._kept, b""  # A WebSocket has another message after this one.
+        return kept
 
     def _ends_a_frame(self, data: bytes) -> bool:
         at = self._frame_left

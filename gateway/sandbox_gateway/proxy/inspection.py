@@ -57,11 +57,11 @@ class Inspection:
         """The reply is complete. May edit `trailers`; returns whatever was kept back."""
         return b""
 
-    def client_message(self, message: bytes) -> None:
-        """A whole WebSocket message, text or binary, on its way out."""
-
     def server_message(self, message: bytes) -> bytes:
-        """A whole WebSocket message, or a control frame's payload, on its way in."""
+        """A whole WebSocket message, or a control frame's payload, on its way in.
+
+        A message that comes in pieces goes through `reply_data` and `reply_end` instead.
+        """
         return message
 
     def close(self) -> Event:

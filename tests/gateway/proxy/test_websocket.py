@@ -11,11 +11,16 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 from websockets.sync.server import serve
+from wsproto.frame_protocol import FrameProtocol
 
-from sandbox_gateway.http.messages import Refusal
+from sandbox_gateway.inspect.scrub import Patterns, Scrubber
 from sandbox_gateway.proxy.inspection import Inspection
+from sandbox_gateway.proxy.memory import Memory
+from sandbox_gateway.proxy.websocket import Messages
+from sandbox_policy.sealed import NetworkLimits
 from support.datapath import HOST, ok
 
+SECRET = "secret-0123456789"
 KEY = b64encode(b"sixteen bytes...")
 UPGRADE = f"Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Key: {KEY.decode()}\r\n"
 PROOF = b64encode(sha1(KEY + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11").digest())
@@ -89,47 +94,66 @@ def test_without_a_real_handshake_what_follows_is_still_decided(rig, scripted, s
     assert done.wait(60) and after == [b""]
 
 
-def test_a_hold_sees_whole_messages_however_they_are_split(rig, echo):
-    class Reading(Inspection):
-        checks_messages = True
+class Masking(Inspection):
+    """The real scrubber, and the most that it was given at once."""
 
-        def client_message(self, message):
-            if b"forbidden" in message:
-                raise Refusal("not that word")
+    checks_messages, most = True, 0
 
-        def server_message(self, message):
-            return message.replace(b"secret", b"******")
+    def __init__(self):
+        self.scrubber = Scrubber(Patterns([SECRET.encode()]))
 
-    inspector = SimpleNamespace(claim=lambda *_: Reading())
+    def reply_data(self, data):
+        self.most = max(self.most, len(data))
+        return self.scrubber.feed(data)
+
+    def reply_end(self, trailers):
+        return self.scrubber.end()
+
+    def server_message(self, message):
+        self.most = max(self.most, len(message))
+        return self.scrubber.patterns.mask(message)
+
+
+def test_a_message_is_masked_in_short_pieces_however_it_is_split(rig, echo):
+    masking = Masking()
+    inspector = SimpleNamespace(claim=lambda *_: masking)
     gateway = rig(f"WS {echo.place} -> allow", session={"inspector": inspector})
+    large = f"é{SECRET}" * 70_000  # Over a fragment, with the key across every kind of seam.
     with dial(gateway, echo) as socket:
-        socket.send(["a sec", "ret"])
-        assert socket.recv() == "a ******"
+        for pieces in (["a sec", SECRET[3:]], [large], [large[:5000]], ["end"]):
+            socket.send(pieces)
+            assert socket.recv() == "".join(pieces).replace(SECRET, "*" * len(SECRET))
         assert socket.ping().wait(60)
-        with pytest.raises(ConnectionClosed):
-            socket.send([b"forb", b"idden"])
-            socket.recv()
-    assert echo.seen == ["a secret"]
-    assert gateway.event(decision="deny")["reason"] == "not that word"
+    assert echo.seen == [f"a {SECRET}", large, large[:5000], "end"]
+    assert 0 < masking.most < 4096
+
+
+@pytest.mark.parametrize("way", ["outward", "inward"])
+def test_a_large_message_is_never_written_at_once(way):
+    messages, sent = Messages(Masking(), Memory(NetworkLimits())), b" " * (3 << 20)
+    data = FrameProtocol(way == "outward", []).send_data(sent)
+    turns = [getattr(messages, way)(data[at : at + 4096]) for at in range(0, len(data), 4096)]
+    assert max(map(len, turns)) < 1.1 * (1 << 20)
+    reader = FrameProtocol(way == "inward", [])
+    reader.receive_bytes(b"".join(turns))
+    frames = list(reader.received_frames())
+    assert b"".join(frame.payload for frame in frames) == sent
+    assert [frame.message_finished for frame in frames].index(True) == len(frames) - 1
 
 
 def test_checked_messages_that_come_in_a_flood_all_pass_up_to_the_close(rig, scripted):
     inward, outward, heard = b"\x82\x01a" * 20_000, b"\x82\x81\0\0\0\0b" * 20_000, []
 
-    class Counting(Inspection):
-        checks_messages = True
-
-        def client_message(self, message):
-            heard.append(message)
-
     def script(wire):
         wire.head()
         head = b"HTTP/1.1 101 Go\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
         wire.send(b"%bSec-WebSocket-Accept: %b\r\n\r\n%b" % (head, PROOF, inward))
-        wire.read(len(outward))
+        reader = FrameProtocol(False, [])
+        reader.receive_bytes(wire.read(len(outward)))
+        heard.extend(frame.payload for frame in reader.received_frames())
         wire.send(inward)
 
-    server, inspector = scripted(script), SimpleNamespace(claim=lambda *_: Counting())
+    server, inspector = scripted(script), SimpleNamespace(claim=lambda *_: Masking())
     wire = rig(f"WS {server.url} -> allow", session={"inspector": inspector}).tls(server.port)
     wire.send(f"GET / HTTP/1.1\r\nHost: {server.authority}\r\n{UPGRADE}\r\n")
     assert wire.head().startswith(b"HTTP/1.1 101")
