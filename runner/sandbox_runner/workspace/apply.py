@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import stat
 from collections.abc import Callable
 
@@ -35,13 +36,13 @@ def carry(
     workspace: Workspace, steps: Changes, wanted: Callable[[str], bool] = bool
 ) -> tuple[list[str], list[str]]:
     """Play the steps whose paths are `wanted`. Return sentences, and the paths that are left."""
-    refused = _refusals(workspace, steps)
+    refused = refusals(workspace, steps)
     lines, left = [], []
     for step in (step for step in steps if wanted(step.path)):
         if step.action in SKIPPED:
             lines.append(f"{step.path} was not applied: {SKIPPED[step.action]}")
         elif why := refused.get(step.path) or _attempt(step, f".sandbox-{workspace.name}"):
-            lines.append(f"{step.path} {why}, and was left as it is")
+            lines.append(f"{step.path} {why}, and was left as it is{_tip(step)}")
         else:
             continue
         left += [step.path] * (step.action != "special")  # A socket or a pipe holds no work.
@@ -77,7 +78,7 @@ def copy_content(source: str, target: int) -> None:
                 position += os.sendfile(target, fd, position, end - position)
 
 
-def _refusals(workspace: Workspace, steps: Changes) -> dict[str, str]:
+def refusals(workspace: Workspace, steps: Changes) -> dict[str, str]:
     """Judged before the first write, which moves the times of directories and of hard links."""
     record, refused = workspace.record, {}
     never, moved = set(record.reserved), set(record.moved)
@@ -95,6 +96,15 @@ def _refusals(workspace: Workspace, steps: Changes) -> dict[str, str]:
     if len(moved) > len(record.moved):
         workspace.update(moved=sorted(moved))  # A second apply could no longer tell.
     return refused
+
+
+def _tip(step: Change) -> str:
+    """A branch that both sides moved must be merged: taking either file loses commits."""
+    if "/.git/refs/" not in step.path or not stat.S_ISREG(step.mode) or not step.source:
+        return ""
+    with content(step.source) as file:
+        commit = re.fullmatch(rb"([0-9a-f]{40,64})\n", file.read(100))
+    return f"; `git merge {commit[1].decode()}` brings in the run's commits" if commit else ""
 
 
 def _was_moved_in(path: str, workspace: Workspace) -> bool:

@@ -12,7 +12,7 @@ from sandbox_policy.sealed import MIB
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import paths, store, tools
 from sandbox_runner.host.streams import closed, write_all
-from sandbox_runner.workspace.apply import NEW_FILE, carry, copy_content, first_few
+from sandbox_runner.workspace.apply import NEW_FILE, carry, copy_content, first_few, refusals
 from sandbox_runner.workspace.changes import SKIPPED, Change, Changes
 from sandbox_runner.workspace.literal import literal
 from sandbox_runner.workspace.record import Workspace
@@ -96,6 +96,7 @@ def _write(workspace: Workspace, steps: Changes, fd: int) -> tuple[list[str], bo
 def _chosen(workspace: Workspace, steps: Changes, left: dict[str, str]) -> Iterator[Change]:
     """The steps for the patch. The others that matter are entered in `left`, with the reason."""
     top, named = workspace.record.workdir, set(workspace.record.named)
+    refused = refusals(workspace, steps)
     for step in steps:
         if stat.S_ISDIR(step.mode) or not workspace.grants.covers(step.path):
             continue
@@ -111,6 +112,8 @@ def _chosen(workspace: Workspace, steps: Changes, left: dict[str, str]) -> Itera
             nearest(step.path, named) or top, top
         ):
             left[step.path] = "the host would run or trust it; name it in filesystem.write"
+        elif why := refused.get(step.path):  # The patch would undo the user's own edit.
+            left[step.path] = f"it {why}"
         elif size(step) > LARGEST:
             left[step.path] = f"it is larger than {LARGEST // MIB} MiB"
         else:

@@ -2,6 +2,7 @@
 
 A file that you have changed since the run began is left as it is. Then the rest is applied, the
 copy stays, and the exit status is 1. To take the copy's version, move yours away and apply again.
+Never do that under .git: merge the commit that is named instead.
 """
 
 import argparse

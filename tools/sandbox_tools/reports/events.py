@@ -76,6 +76,8 @@ def line(event: Event) -> str:
         details.append(f"{tokens:,} tokens")
     if event["decision"] != "allow" or not event.get("url"):
         details.append(f"refused: {event['reason']}" if is_refusal(event) else event["reason"])
+    if isinstance(altered := event.get("altered"), list):
+        details += map(str, altered)
     return printable(
         f"{event['time']} {event['sandbox'][:8]:<8} {event['decision']:<5} {event['domain']:<10} "
         f"{subject(event)}  ({', '.join(details) or event['reason']})"
