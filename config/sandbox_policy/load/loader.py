@@ -12,6 +12,7 @@ from sandbox_policy.collector import paused_collector
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.load import model
 from sandbox_policy.load.document import Document
+from sandbox_policy.load.project import Worktree, resolve_in_project
 from sandbox_policy.load.resolve import Place, PlacedError, did_you_mean, resolve
 from sandbox_policy.load.source import read_text
 from sandbox_policy.sealed import Policy
@@ -27,19 +28,31 @@ _SHAPES = {
 }
 
 
-def load_policy(path: StrPath, *, workdir: StrPath | None = None) -> Policy:
-    """Read and seal a policy file. Its relative paths start at `workdir`, by default this one."""
+def load_policy(
+    path: StrPath, *, workdir: StrPath | None = None, worktree: Worktree | None = None
+) -> Policy:
+    """Read and seal a policy file.
+
+    Its relative paths start at `workdir`. By default that is this folder, or the top of the
+    policy's `project` if we are in it. `worktree` is the one that we are in, if the caller is sure.
+    """
     name = os.fspath(path)
-    policy = parse_policy(read_text(name), name=name, workdir=workdir)
+    policy = parse_policy(read_text(name), name=name, workdir=workdir, worktree=worktree)
     return policy._replace(source=os.path.abspath(name))
 
 
-def parse_policy(text: str, *, name: str = "policy", workdir: StrPath | None = None) -> Policy:
+def parse_policy(
+    text: str,
+    *,
+    name: str = "policy",
+    workdir: StrPath | None = None,
+    worktree: Worktree | None = None,
+) -> Policy:
     """Seal a policy given as YAML or JSON text. `name` stands for its file in errors."""
     with paused_collector():
         document = Document(text, name)
         try:
-            return _seal(document.data, workdir)
+            return _seal(document.data, workdir, worktree)
         except PlacedError as error:
             raise document.error_at(error.place, _describe(error), error.fix) from None
 
@@ -53,7 +66,7 @@ def policy_from_dict(data: Mapping[str, Any], *, workdir: StrPath | None = None)
         raise PolicyError(_describe(error), error.fix) from None
 
 
-def _seal(data: Any, workdir: StrPath | None) -> Policy:
+def _seal(data: Any, workdir: StrPath | None, worktree: Worktree | None = None) -> Policy:
     if not isinstance(data, dict):
         raise PlacedError((), "this is not a policy", f"give it the keys {', '.join(DOMAINS)}")
     data = {key: {} if key in DOMAINS and value is None else value for key, value in data.items()}
@@ -63,6 +76,8 @@ def _seal(data: Any, workdir: StrPath | None) -> Policy:
         # A misspelt key is also a missing one, and the spelling is the cause.
         first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         raise _translate(first) from None
+    if file.project and workdir is None:
+        return resolve_in_project(file, file.project, worktree)
     return resolve(file, working_directory(workdir))
 
 

@@ -263,6 +263,7 @@ class PolicyFile(Section):
     version: Annotated[Literal[1], BeforeValidator(_version)] = 1
     lock_at_creation: AlwaysTrue = True
     runtime: Annotated[sealed.Runtime, BeforeValidator(_lower)] = "namespaces"
+    project: Text | None = Field(None, description="Below it, relative paths start at this folder.")
     filesystem: Filesystem
     network: Network
     process: Process

@@ -80,7 +80,9 @@ class Foreground:
             self._console.is_raw = lambda: terminal.raw
         try:
             described = self._terminal.describe() if self._terminal else None
-            return self._supervisor.spawn(stdio, argv=list(argv), terminal=described)
+            tree = self._supervisor.tree  # With a policy's `project`, the user may stand below it.
+            cwd = os.getcwd() if tree.cwd == tree.policy.workdir else None
+            return self._supervisor.spawn(stdio, cwd, argv=list(argv), terminal=described)
         finally:
             for fd in {each for each in stdio if isinstance(each, int)}:
                 os.close(fd)

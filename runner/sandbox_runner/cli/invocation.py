@@ -106,6 +106,8 @@ class Invocation:
 
     def _run_command(self, supervisor: Supervisor) -> None:
         argv = [os.fsencode(word).decode(errors="surrogateescape") for word in self._args.command]
+        flags = f"SANDBOX_FLAGS_{os.path.basename(argv[0]).upper()}"
+        argv[1:1] = dict(supervisor.policy.process.values).get(flags, "").split()
         foreground = Foreground(supervisor, self._console)
         answer = foreground.run(argv)
         self._interrupt = foreground.interrupt()
