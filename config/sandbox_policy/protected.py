@@ -19,6 +19,8 @@ IN_HOME = """
     .config/direnv .config/nvim .vimrc .local/bin
 """.split()
 IN_GIT = ("config", "config.worktree", "hooks", "commondir", "gitdir")
+# In a work tree: folders inside a protected one that hold checkouts, and no settings.
+WORKTREES = (".claude/worktrees",)
 
 # Packages ship editor settings by the hundred, and nobody opens an editor there.
 DEPENDENCIES = frozenset(

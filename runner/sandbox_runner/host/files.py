@@ -5,7 +5,7 @@ import socket
 import time
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sandbox_gateway.link.events import Event
 from sandbox_policy.paths import nearest, within
@@ -21,8 +21,11 @@ from sandbox_runner.inside import landlock, mounts
 from sandbox_runner.inside.steps import step as attempt
 from sandbox_runner.plan import layout, sizing, system
 from sandbox_runner.plan.environment import search_path
-from sandbox_runner.plan.mounts import Mount
+from sandbox_runner.plan.mounts import RESTORABLE, Mount
 from sandbox_runner.plan.rights import is_system
+
+if TYPE_CHECKING:
+    from sandbox_runner.host.repository.writable import Repositories
 
 
 class Files:
@@ -45,6 +48,8 @@ class Files:
         self._channel: socket.socket | None = None
         self._inside: list[int] = []  # Scratch space, pins, and the user and mount namespaces.
         self._idmapped = False
+        self._repositories: Repositories | None = None
+        self._written: list[str] = []
         self._reserved: set[str] = set()  # Those that the command can make on the host.
 
     def guard(self, protect: Iterable[str], views: list[str], own: Container[str] = ()) -> None:
@@ -69,12 +74,18 @@ class Files:
         private = [*protect, *filter(None, [policy.source])]
         private += [rundir.state_directory(), rundir.runs_directory()]
         self.guards = Guards(policy, grants, private, roots + views, own)
+        if any(map(grants.writable, self.guards.survey.git_directories)):
+            from sandbox_runner.host.repository import writable  # noqa: PLC0415
+
+            self._repositories = writable.Repositories(grants, self.guards, self.uppers)
         missing = [path for path in grants.missing if not grants.writable(path)]
         # What the user may not expect, a sentence each.
         self.notices = [f"{path} does not exist, so it cannot be written" for path in missing]
         self.notices += self.guards.notices
 
     def granted(self, copied: Container[str]) -> Iterable[Mount]:
+        if self._repositories and self.policy.runtime == "namespaces":
+            self._repositories.make_room(copied)
         owners = {path: s.st_uid for path in self.grants.rights if (s := paths.status(path))}
         return layout.granted(self.grants, owners, copied, has_root=bool(self.root))
 
@@ -91,7 +102,7 @@ class Files:
         self.mounts += [Mount("directory", self.cwd), *layout.shortcuts(grants, self.home, homes)]
         if not grants.writable("/etc"):
             self.mounts += system.generated_files(os.urandom(16).hex())
-        self.mounts.append(git.system_config(grants.workdir))
+        self._carry_git_settings()
         roots = [self.root.source, *self.root.above] if self.root else []
         passed = Passed(self.policy.process, grants, roots)
         if self._has_system:
@@ -105,6 +116,11 @@ class Files:
         # By its real name, if a link on the way is not there inside.
         host_path = {end.path if grants.unseen(end) else p: end.path for p, end in found.items()}
         self.env = {"PATH": search_path(grants, host_path), **self.env, "HOME": self.home}
+        if self._repositories and self.policy.runtime == "namespaces":
+            search = "" if self.root else self.env["PATH"]
+            self.env |= self._repositories.plan(
+                self._run_dir, search, self.mounts, self.guard_mounts
+            )
         self._landlock = landlock.abi()
         if self._landlock < landlock.OLDEST:
             self.weaker.append(
@@ -137,8 +153,11 @@ class Files:
         for path in self.grants.rights:
             if self.guards.is_own(path) and not nearest(path, self.uppers):
                 raise SandboxError(f"{path} has no protected paths, and is not a copy")
-        history.record(path for path, writable in self.grants.rights.items() if writable)
         self._start_watch()
+        if self._repositories and self._watch:
+            self._repositories.start(self._watch, host_ids)
+        self._written = [path for path, writable in self.grants.rights.items() if writable]
+        history.record(self._written)
         self._channel, theirs = socket.socketpair()
         fds = [theirs.detach()]
         sources: dict[str, int | tuple[int, int]] = {}
@@ -156,6 +175,8 @@ class Files:
                         fds.append(mapper.device(path, self._run_dir))
                         continue
                     fds.append(mounts.clone(path))
+                    if path == f"{self._run_dir}/git":
+                        continue  # It is the sandbox's own already.
                     required = step.writable or step.kind == "overlay"
                     if required or not (is_system(path) or step is self.root):
                         mapper.own(fds[-1], path, required)
@@ -174,7 +195,8 @@ class Files:
 
     def watch(self) -> Mapping[int, Callable[[], Iterable[Event]]]:
         """Descriptors to serve after `enter`, as `Boundary.watch` describes them."""
-        return self._watch.handlers if self._watch else {}
+        served = self._repositories.handlers if self._repositories else {}
+        return {**self._watch.handlers, **served} if self._watch else {}
 
     def scratch(self) -> int | None:
         """A descriptor of the private directories, once the sandbox is built."""
@@ -186,13 +208,19 @@ class Files:
 
         watch = self._watch
         restored, locked = (watch.restored, watch.locked) if watch else (set(), set())
+        repositories = self._repositories
         return [
             *reserved.disarm(self._reserved),
+            *(repositories.report() if repositories else ()),
+            *(
+                f"{path} was saved during the run, and had no mask for a moment: no open was seen"
+                for path in sorted(watch.uncovered if watch else ())
+            ),
             *unguarded(self.grants, self.guards, self.uppers, self.started, restored),
             *(
                 f"git could not change {path}, which is protected: make that change on the host"
                 for path in sorted(locked - restored)
-                if not self.grants.writable(path)
+                if not self.grants.writable(path) and path not in self._detours()
             ),
         ]
 
@@ -216,6 +244,10 @@ class Files:
     def close(self) -> None:
         reserved.disarm(self._reserved)
         self._reserved = set()
+        history.record(self._written)
+        self._written = []
+        if self._repositories:
+            self._repositories.close()
         if self._watch:
             self._watch.close()
         if self._channel:
@@ -224,13 +256,28 @@ class Files:
         while self._inside:
             os.close(self._inside.pop())
 
+    def _carry_git_settings(self) -> None:
+        settings = {}
+        if self._repositories or git.user_configs():
+            from sandbox_runner.host.repository.user import Carried  # noqa: PLC0415
+
+            carried = Carried(self.grants, self.guards.hidden)
+            settings = carried.settings
+            self.mounts += [] if self.grants.writable("/etc") else carried.mounts
+            self.notices += carried.notices if self._repositories else []
+        self.mounts.append(git.system_config(settings))
+
+    def _detours(self) -> set[str]:
+        return {step.path for step in self.guard_mounts if step.kind == "detour"}
+
     def _start_watch(self) -> None:
         # The host's renames do not reach the mount points of an overlay.
         grants, layered = self.grants, self.uppers
+        replaced = self.guards.replaced.keys() - self._detours()
         steps = [
             step
             for step in (*self.mounts, *self.guard_mounts)
-            if (step.kind in ("rebind", "pin", "mask", "seal") or step.path in self.guards.replaced)
+            if (step.kind in RESTORABLE or step.path in replaced)
             and grants.covers(step.path)
             and not nearest(step.path, layered)
         ]

@@ -1,8 +1,8 @@
-"""git's side of the sandbox: who commits, where its files are, and tokens in its settings."""
+"""git's side of the sandbox: where its files are, and tokens in its settings."""
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from sandbox_runner.errors import SandboxError
@@ -24,23 +24,28 @@ _SECRET_KEY = re.compile(r"\.(extraheader|[\w-]*(pass|password|token|secret))$")
 
 
 class Config(NamedTuple):
+    text: bytes
     scrubbed: str | None = None  # The file without its secrets, if it has any.
     includes: tuple[str, ...] = ()
     runs: tuple[str, ...] = ()  # Hook directories and monitors, as the file spells them.
     work_tree: str = ""
     problem: str = ""
 
+    @property
+    def shown(self) -> bytes:
+        return self.text if self.scrubbed is None else os.fsencode(self.scrubbed)
+
 
 def examine(path: str) -> Config:
     text = paths.read(path, MOST_CONFIG)
     if len(text) == MOST_CONFIG:
-        return Config("", problem=f"{path} is too long to check for tokens (4 MiB)")
+        return Config(text, "", problem=f"{path} is too long to check for tokens (4 MiB)")
     if not _NOTABLE.search(text):
-        return Config()
+        return Config(text)
     try:
-        settings = _ask(["--no-includes", "--file", "-", "--list"], data=text)
+        settings = parse(text)
     except SandboxError:
-        return Config("", problem=f"git cannot read {path} to check it for tokens")
+        return Config(text, "", problem=f"git cannot read {path} to check it for tokens")
     kept = [
         (_USERINFO.sub(r"\1", key), _USERINFO.sub(r"\1", value))
         for key, value in settings
@@ -48,6 +53,7 @@ def examine(path: str) -> Config:
     ]
     includes = [value for key, value in settings if re.fullmatch(r"include(if\..*)?\.path", key)]
     return Config(
+        text,
         None if kept == settings else config_text(kept),
         tuple(os.path.join(os.path.dirname(path), os.path.expanduser(p)) for p in includes),
         tuple(value for key, value in settings if key in ("core.hookspath", "core.fsmonitor")),
@@ -55,14 +61,20 @@ def examine(path: str) -> Config:
     )
 
 
-def system_config(workdir: str) -> Mount:
+def parse(text: bytes) -> list[Setting]:
+    return ask(["--no-includes", "--file", "-", "--list"], data=text, seconds=20)
+
+
+def system_config(users: Mapping[str, str]) -> Mount:
     settings = [
         ("safe.directory", "*"),  # Owners differ in a user namespace, and the sandbox is the guard.
         ("gc.autoDetach", "false"),  # Detached, housekeeping would be killed as a daemon.
         ("maintenance.autoDetach", "false"),
         ("http.version", "HTTP/1.1"),  # Over HTTP/2, libcurl 7.84 to 8.4 can hang a large push.
-        *({"user.name": "sandbox", "user.email": "sandbox@localhost"} | _identity(workdir)).items(),
+        *({"user.name": "sandbox", "user.email": "sandbox@localhost"} | dict(users)).items(),
     ]
+    if os.geteuid() == 0:  # The index has each file's owner, which is another inside.
+        settings.append(("core.checkStat", "minimal"))
     return Mount("append", SYSTEM_CONFIG, text="\n" + config_text(settings))
 
 
@@ -77,21 +89,21 @@ def common_directory(directory: str) -> str:
     return pointer(f"{directory}/commondir") or directory
 
 
+def user_directory() -> str:
+    return (os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) + "/git"
+
+
 def user_configs() -> list[str]:
-    base = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    found = [os.path.expanduser("~/.gitconfig"), f"{base}/git/config"]
+    """In the order in which git reads them."""
+    found = [f"{user_directory()}/config", os.path.expanduser("~/.gitconfig")]
+    if "GIT_CONFIG_GLOBAL" in os.environ:
+        found = [os.environ["GIT_CONFIG_GLOBAL"]]
     return [path for path in found if os.path.isabs(path) and os.path.isfile(path)]
 
 
-def _identity(workdir: str) -> dict[str, str]:
-    if not user_configs():
-        return {}
-    env = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
-    query = ["--global", "--includes", "--get-regexp", r"^user\.(name|email)$"]
-    try:
-        return dict(_ask(query, cwd=workdir, env=env, seconds=5))
-    except SandboxError:
-        return {}
+def pattern(work_tree: str, path: str) -> str:
+    """The line of an ignore file that matches `path`."""
+    return re.sub(r"([\\*?\[ ])", r"\\\1", path[len(work_tree) :]).replace("\n", "?")
 
 
 def pointer(path: str, prefix: str = "") -> str | None:
@@ -101,7 +113,7 @@ def pointer(path: str, prefix: str = "") -> str | None:
     return paths.resolve(os.path.join(os.path.dirname(path), text[len(prefix) :])).path
 
 
-def _ask(query: list[str], **how: Any) -> list[Setting]:
+def ask(query: list[str], **how: Any) -> list[Setting]:
     from sandbox_runner.host import tools  # noqa: PLC0415
 
     listing = tools.run(["git", "config", "--null", *query], "", **how)

@@ -12,6 +12,7 @@ from sandbox_runner.host.git import (
     common_directory,
     config_text,
     directory_of,
+    pattern,
 )
 from sandbox_runner.plan.mounts import Mount
 
@@ -47,9 +48,7 @@ def skip_masks(work_tree: str, masks: list[str]) -> tuple[list[Mount], set[str]]
     if directory is None:
         return [], set()
     known = tracked(work_tree, masks)
-    lines = {
-        p: re.sub(r"([\\*?\[ ])", r"\\\1", p[len(work_tree) :]).replace("\n", "?") for p in masks
-    }
+    lines = {path: pattern(work_tree, path) for path in masks}
     steps = []
     info = f"{common_directory(directory)}/info"
     if paths.is_directory(info):
@@ -62,7 +61,7 @@ def skip_masks(work_tree: str, masks: list[str]) -> tuple[list[Mount], set[str]]
     info = f"{directory}/info"
     if not known or not paths.is_directory(info) or os.path.lexists(f"{info}/sparse-checkout"):
         return steps, known
-    text = "/*\n" + "".join(f"!{lines[path]}\n" for path in sorted(known))
+    text = "# sandbox\n/*\n" + "".join(f"!{lines[path]}\n" for path in sorted(known))
     where = re.sub(r"([\\*?\[])", r"\\\1", directory)
     include = config_text([(f"includeIf.gitdir:{where}.path", _SKIP_MASKS)])
     sparse = [("core.sparseCheckout", "true"), ("core.sparseCheckoutCone", "false")]

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Container, Iterable, Sequence
 
 from sandbox_policy.paths import Pattern, ancestors, nearest, outermost, within
+from sandbox_policy.protected import WORKTREES
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import git, paths, reserved, sockets, trusted
@@ -33,19 +34,23 @@ class Guards:
         self.hidden: set[str] = set()
         self.secret: set[str] = set()  # If one of these is uncovered, the run ends.
         self.replaced: dict[str, str] = {}
-        self.configs: set[str] = set()  # git's.
+        self.configs: dict[str, git.Config] = {}
+        self.protected: set[str] = set()  # Read-only by `protect`, and not by the policy.
         self.trusted: set[str] = set()  # Protected, or would be if they existed.
         self.ours: list[str] = []  # Parts of our installation that a write grant covers.
         self.notices: list[str] = []
-        self._links: set[str] = set()
-        self._work_trees: set[str] = set()
+        self.links: set[str] = set()
+        self.work_trees: set[str] = set()
+        self.made: list[str] = []  # Folders to make for the run, and remove if they stay empty.
+        self._fixed: set[str] = set()  # Keys, and our own files.
 
         tops = [path for path, write in grants.rights.items() if write or not is_system(path)]
         self.survey = trusted.Survey(filter(paths.is_directory, tops))
-        self._work_trees.update(self.survey.work_trees)
+        self.work_trees.update(self.survey.work_trees)
         self._absent(policy, roots)
         self._own_files(policy, private)
         self._git_settings()
+        self._worktree_folders()
         for path in sorted(self.survey.trusted):
             self.protect(path)
         for path in self.survey.closed:
@@ -70,12 +75,14 @@ class Guards:
         found = paths.resolve(path)
         if not self._grants.named.isdisjoint((path, found.path)):
             return
-        self._links.update(link for link in found.links if not self.is_own(link))
+        self.links.update(link for link in found.links if not self.is_own(link))
         if self.is_own(found.path):
             return
         self.trusted.add(found.path)
         if found.links and self._grants.rights.get(found.path):
             return  # A planted link must not make the whole workspace read-only.
+        if self._grants.writable(found.path):
+            self.protected.add(found.path)
         self._read_only(found.path)
         if entries and self._grants.covers(found.path):  # A hook is often a link to a script.
             for prefix, _, inner in paths.walk(found.path, lambda _: None):
@@ -83,13 +90,21 @@ class Guards:
                     self.protect(link, entries=False)
                 break
 
+    def may_follow_git(self, path: str) -> bool:
+        """Whether the guarded `path` may be given a version from one of the user's commits."""
+        rights = self._grants.rights
+        top = nearest(path, rights) or ""
+        if path in self.configs or nearest(path, self._fixed):
+            return False
+        return top in self.protected or rights.get(top, False)
+
     def mounts(self) -> list[Mount]:
         """The guards, in the order in which they are played."""
         grants, hidden = self._grants, outermost(self.hidden)
         steps, sealed = [], set[str]()
         by_tree: dict[str, list[str]] = {}
         for path in hidden:
-            tree = nearest(os.path.dirname(path), self._work_trees)
+            tree = nearest(os.path.dirname(path), self.work_trees)
             if tree and grants.covers(path) and not within(path, f"{tree}/.git"):
                 by_tree.setdefault(tree, []).append(path)
         for tree, masks in by_tree.items():
@@ -102,7 +117,7 @@ class Guards:
         steps += [Mount("file", path, text=text) for path, text in self.replaced.items()]
         steps = [step for step in steps if not nearest(step.path, self.hidden)]
 
-        steps += layout.pins(grants, set(hidden), self._links)
+        steps += layout.pins(grants, set(hidden), self.links)
         # git will not add a file that it cannot open.
         steps += [Mount("seal" if path in sealed else "mask", path) for path in hidden]
         return steps + [Mount("mask", path) for path in sorted(self.sockets - self.hidden)]
@@ -124,18 +139,19 @@ class Guards:
         for key in policy.keys:
             if key.file:
                 self._hide(key.file, secret=True)
+                self._fixed.add(paths.resolve(key.file).path)
             for word in key.command:
                 if os.path.isfile(path := os.path.join(policy.workdir, word)):
                     self._fix(path)
         for path in map(os.path.abspath, private):
-            real = paths.resolve(path).path
-            tree = nearest(real, self._work_trees)
+            self._fixed.add(real := paths.resolve(path).path)
+            tree = nearest(real, self.work_trees)
             # A tracked policy is in git's history anyway, and a mask would break stash and rebase.
             is_policy = policy.source and real == os.path.realpath(policy.source)
             if is_policy and tree and _is_tracked(real, tree):
                 self._fix(path)
             else:
-                self._links.update(paths.resolve(path).links)
+                self.links.update(paths.resolve(path).links)
                 self._hide(real, secret=False)
         installation = trusted.installation()
         self.ours = outermost(filter(self._grants.writable, installation))
@@ -163,13 +179,12 @@ class Guards:
             self.protect(spelled)
             if path in self.configs or not (grants.covers(path) and paths.status(path)):
                 continue
-            self.configs.add(path)
-            config = git.examine(path)
+            config = self.configs[path] = git.examine(path)
             if config.problem:
                 self.notices.append(f"{config.problem}, so it is empty inside")
             if config.work_tree:  # A submodule, however deep it lies.
                 tree = paths.resolve(os.path.join(os.path.dirname(path), config.work_tree)).path
-                self._work_trees.add(tree)
+                self.work_trees.add(tree)
                 if not paths.is_directory(f"{tree}/.git"):
                     self.protect(f"{tree}/.git")
             todo += [(include, tree) for include in config.includes]
@@ -186,9 +201,22 @@ class Guards:
             self.secret.add(path)
         stores = [f"{directory}/credentials" for directory in places]
         stores += map(os.path.expanduser, ("~/.git-credentials", "~/.config/git/credentials"))
-        for path in stores + [f"{tree}/.git-credentials" for tree in self._work_trees]:
+        for path in stores + [f"{tree}/.git-credentials" for tree in self.work_trees]:
             if os.path.lexists(path):
                 self._hide(os.path.abspath(path), secret=True)
+
+    def _worktree_folders(self) -> None:
+        """An agent keeps its worktrees among its settings, and the host trusts nothing there."""
+        grants = self._grants
+        for path in [f"{tree}/{name}" for tree in self.survey.work_trees for name in WORKTREES]:
+            parent = os.path.dirname(path)
+            if self.is_own(path) or nearest(path, self.hidden) or parent in grants.named:
+                continue
+            if grants.writable(path) and paths.is_directory(parent):
+                if paths.is_directory(path):
+                    grants.rights[path] = True
+                elif not os.path.lexists(path) and within(grants.workdir, os.path.dirname(parent)):
+                    self.made.append(path)
 
     def _hide(self, path: str, secret: bool) -> None:
         found = paths.resolve(path)
@@ -196,7 +224,7 @@ class Guards:
         # Its other name must not show it either, but a planted link must not hide a whole grant.
         if not (self._grants.planted(found) and paths.is_directory(found.path)):
             ends.add(found.path)
-        self._links.update(found.links)
+        self.links.update(found.links)
         for end in filter(self._exists, ends):
             if within(end, "/proc") or (within(end, "/dev") and not within(end, "/dev/shm")):
                 continue  # The sandbox has its own, and `--audit-log /dev/null` must leave it one.
@@ -232,13 +260,14 @@ class Guards:
     def _fix(self, path: str) -> None:
         """Like `protect`, but no policy lifts it."""
         found = paths.resolve(path)
+        self._fixed.add(found.path)
         for grant, writable in self._grants.rights.items():
             if writable and within(grant, found.path):
                 raise SandboxError(
                     f"{grant} cannot be writable: the next run trusts {found.path}",
                     "work elsewhere, or take it out of filesystem.write",
                 )
-        self._links.update(found.links)
+        self.links.update(found.links)
         self._read_only(found.path)
 
     def _read_only(self, path: str) -> None:

@@ -1,6 +1,7 @@
 """Which directories earlier runs could write, so that a link made there since is not believed.
 
 Each is a link in the state directory, named by the hash of its path and dated by its change time.
+A second link beside it is dated again whenever such a run starts or ends.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import paths, rundir, store
 
 _WRITTEN = "written-v1"
+_LAST = ".last"
 
 
 def record(directories: Iterable[str]) -> None:
@@ -27,6 +29,19 @@ def record(directories: Iterable[str]) -> None:
                     for entry in os.scandir(top):
                         if not os.path.lexists(os.readlink(entry)):
                             os.unlink(entry)
+            with contextlib.suppress(FileExistsError):
+                os.symlink(path, mark + _LAST)
+            os.utime(mark + _LAST, follow_symlinks=False)
+
+
+def last_run(path: str) -> int:
+    """When a run that could write `path` last started or ended, in nanoseconds; 0 if none has."""
+    times = [0]
+    for mark in map(_mark, (path, *ancestors(path))):
+        for link in (mark, mark + _LAST):
+            with contextlib.suppress(FileNotFoundError):
+                times.append(os.lstat(link).st_ctime_ns)
+    return max(times)
 
 
 def writable_tops(policy: Policy | None) -> set[str]:

@@ -67,12 +67,12 @@ def is_directory(path: str) -> bool:
     return found is not None and stat.S_ISDIR(found.st_mode)
 
 
-def open_file(path: str) -> int:
-    """Open a regular file to read: through no link, and never a FIFO or a device."""
+def open_file(path: str, flags: int = os.O_RDONLY) -> int:
+    """Open a regular file: through no link, and never a FIFO or a device."""
     with linux.closing(mounts.open_path(path)) as fd:
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             raise OSError(errno.EINVAL, "Not a regular file", path)
-        return os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
+        return os.open(f"/proc/self/fd/{fd}", flags)
 
 
 def read(path: str, limit: int = 1 << 20) -> bytes:

@@ -16,7 +16,7 @@ from sandbox_runner.errors import SandboxError
 from sandbox_runner.inside import mounts, steps
 from sandbox_runner.inside.mounts import DEV_LINKS, NOEXEC, NOSUID, RDONLY, attach, clone, status
 from sandbox_runner.inside.scaffold import PLAIN, ROOT, Scaffold, find, make
-from sandbox_runner.plan.mounts import Mount
+from sandbox_runner.plan.mounts import RESTORABLE, Mount
 
 _STUBS = "/dev/.sandbox"  # What masks are made from.
 _BROWSER_TRUST = "/etc/pki/nssdb/cert9.db"  # Chromium reads it only from the home, and writes it.
@@ -67,7 +67,7 @@ def enter(message: Mapping[str, Any], fds: Sequence[int], files: Mapping[str, by
 
 
 def guard(step: Mount, pins: int, root: str = "") -> None:
-    """Put one mask, pin or rebind in place. The host's watch calls this too, to restore one."""
+    """Put one restorable step in place. The host's watch calls this too, to restore one."""
     path, stubs = root + step.path, root + _STUBS
     if step.kind == "rebind":
         change = mounts.loosen if step.writable else mounts.restrict
@@ -79,6 +79,9 @@ def guard(step: Mount, pins: int, root: str = "") -> None:
         make(place := os.urandom(8).hex(), directory, pins)
         attach(clone(path), place, pins)
         attach(clone(f"{stubs}/{'empty' if directory else 'sealed'}"), place, pins)
+    elif step.kind == "detour":
+        os.symlink(step.text, place := os.urandom(8).hex(), dir_fd=pins)
+        attach(mounts.restrict(clone(place, pins), RDONLY), path)
     else:
         stub = "sealed" if step.kind == "seal" else "absent"
         if stat.S_ISDIR(status(path).st_mode):
@@ -93,7 +96,7 @@ class _Builder(Scaffold):
         super().__init__(message["scratch"], absent)
 
     def play(self, step: Mount) -> None:
-        if step.kind in ("rebind", "pin", "mask", "seal"):
+        if step.kind in RESTORABLE:
             self._guard(step)
         else:
             getattr(self, f"_play_{step.kind}")(step)
@@ -222,6 +225,10 @@ class _Builder(Scaffold):
 
     def _play_file(self, step: Mount) -> None:
         self.put(step.path, os.fsencode(step.text))
+
+    def _play_program(self, step: Mount) -> None:
+        self._play_file(step)
+        os.chmod(ROOT + step.path, 0o555)
 
     def _play_append(self, step: Mount) -> None:
         self.put(step.path, self._read(step.path) + os.fsencode(step.text))

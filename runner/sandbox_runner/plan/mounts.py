@@ -15,13 +15,17 @@ Kind = Literal[
     "link",  # To `text`.
     "shortcut",  # A link in the home, to `text`, unless something is already there.
     "file",  # Holds `text`.
+    "program",  # The same, and can be run.
     "append",  # Holds what it held, then `text`.
     "rebind",  # What is already at `path`, now read-only or writable.
     "pin",  # Cannot be renamed or removed.
     "mask",  # "Not found", or an empty directory.
     "seal",  # A file that cannot be opened.
+    "detour",  # A link to `text`, over the file that is there.
     "cover",  # A read-only copy of a directory, in which the file `source` holds `text`.
 ]
+
+RESTORABLE = ("rebind", "pin", "mask", "seal", "detour")  # These can be played again during a run.
 
 
 class Mount(NamedTuple):

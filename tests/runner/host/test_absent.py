@@ -79,23 +79,14 @@ def test_git_does_not_commit_the_mask(user, index_version):
     assert git(user, "ls-files", "-v", ".env") == "H .env\n"
 
 
-def test_git_does_not_commit_the_mask_in_a_linked_worktree(user):
+@pytest.mark.parametrize("program", ["git", "/usr/bin/git"])
+def test_git_does_not_commit_the_mask_in_a_linked_worktree(user, program):
     repository(user, {".env": SECRET, "code": "old"})
     git(user, "worktree", "add", "-q", "../w")
     policy = filesystem(write=[".", "../work/.git"], absent=[".env"])
-    script = "echo new > code; git commit -qam all; git commit -qm one code; cat .env"
+    script = f"echo new > code; ({program} commit -am all || git commit -m one code) >&2; cat .env"
     assert user.sh(script, policy=policy, cwd=user.base / "w").stdout == ""
     assert git(user, "diff", "--name-only", "main", "w") == "code\n"
-
-
-def test_saving_a_masked_file_by_rename_ends_the_run(user):
-    lay(user.work, {".env": "old"})
-    child = paused(user, "", "cat .env", policy=ENV)
-    lay(user.base, {"new": SECRET})
-    (user.base / "new").rename(user.work / ".env")
-    assert child.wait(60) == 125
-    assert ".env was replaced on the host" in child.stderr.read()
-    assert (user.work / ".env").read_text() == SECRET
 
 
 def test_saving_in_place_or_on_a_copy_keeps_the_mask(user):

@@ -29,10 +29,7 @@ def test_trusted_files_can_be_read_but_not_changed_or_swapped(user):
     allowed = ["cat .github/workflows/ci.yml", "touch app/x", "git add -A", "git commit -m x"]
     refused = [
         *(f"echo >> {name}" for name in files),
-        "echo >> .git/config",
-        "git config core.pager false",
         "touch .git/hooks/pre-commit",
-        "touch .git/modules/a/b/config",
         "touch scripts/hooks/pre-commit",
         "touch shared.conf",
         "ln .mcp.json alias",
@@ -41,7 +38,13 @@ def test_trusted_files_can_be_read_but_not_changed_or_swapped(user):
         "mv app old",
         "mv scripts old",
     ]
-    assert succeeded(user, *allowed, *refused) == allowed
+    configs = [user.work / ".git/config", user.work / ".git/modules/a/b/config"]
+    private = ["git config core.pager false", *(f"echo '[a] b' >> {path}" for path in configs)]
+    before = [path.read_text() for path in configs]
+    assert succeeded(user, *allowed, *private, *refused) == allowed + private
+    assert [path.read_text() for path in configs] == before
+    assert user.host("sh", "-c", attempts(*private)).stdout.splitlines() == private
+    assert all(path.read_text() != old for path, old in zip(configs, before, strict=True))
     assert user.host("sh", "-c", attempts(*refused)).stdout.splitlines() == refused
 
 
@@ -118,7 +121,7 @@ def test_new_trusted_paths_are_reported_at_exit(user, copy):
 def test_the_exit_says_why_git_could_not_change_its_config(user):
     repository(user, {"code": ""})
     assert "protected" not in user.sh("git commit --allow-empty -m x").stderr
-    done = user.sh("git remote add up ../up")
+    done = user.sh("git remote add up ../up", policy=filesystem(read=["/usr", ".git/config"]))
     assert f"git could not change {user.work}/.git/config, which is protected" in done.stderr
     assert (
         "protected"
@@ -182,11 +185,14 @@ def test_such_a_file_is_renamed_at_exit_and_never_applied_from_a_copy(user):
 
 def test_protection_returns_after_the_host_saves_by_rename(user):
     repository(user, {"code": ""})
-    child = paused(user, "", "git config a.b; echo >> .git/config || echo refused")
+    after = "until git config a.b; do sleep 0.05; done; echo '[c] d' >> .git/config"
+    child = paused(user, "", after)
     git(user, "config", "a.b", "from-the-host")
     wait_for(lambda: '"guard"' in user.log.read_text(), "the guard's return")
     out, err = child.communicate("\n")
-    assert (child.returncode, out) == (0, "from-the-host\nrefused\n"), err
+    assert (child.returncode, out) == (0, "from-the-host\n"), err
+    assert "[c]" not in (user.work / ".git/config").read_text()
+    assert "'a.b' changed in" in err
     assert ".git/config was replaced on the host during the run" in err
 
 
