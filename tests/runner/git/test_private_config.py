@@ -46,6 +46,7 @@ FIRST = {"remote.origin.url": [URL], "branch.old.remote": ["gone"]}
         "remote.a.url=https://a.example.com/r\n",
         "remote.a.skipdefaultupdate=false",
         "remote.pushdefault=a",
+        "remote.planted.prune=true",
         "branch.main.remote=./planted",
         "branch.main.remote=planted",
         "branch.main.pushremote=https://a.example.com/r",
@@ -59,13 +60,17 @@ FIRST = {"remote.origin.url": [URL], "branch.old.remote": ["gone"]}
 def test_a_setting_that_can_act_on_the_host_is_not_harmless(line):
     key, is_set, value = line.partition("=")
     fine = {"branch.new.remote": ["origin"], "remote.b.url": ["git@git.example.com:o/r.git"]}
-    assert harmless({key: [value] if is_set else [], **fine}, FIRST) == fine
+    assert harmless({key: [value] if is_set else [], **fine}, FIRST, FIRST) == fine
 
 
 def test_the_changes_to_one_remote_pass_together_or_not_at_all():
     fetch = {"remote.a.fetch": ["+refs/heads/*:refs/remotes/a/*"]}
-    assert harmless(fetch, FIRST) == fetch
-    assert harmless({**fetch, "remote.a.url": ["../a"]}, FIRST) == {}
+    whole = {**fetch, "remote.a.url": [URL]}
+    assert harmless(whole, FIRST, FIRST) == whole
+    assert harmless({**fetch, "remote.a.url": ["../a"]}, FIRST, FIRST) == {}
+    removal = {key: [] for key in whole}
+    assert harmless(removal, FIRST, FIRST | whole) == removal
+    assert harmless({"remote.a.url": []}, FIRST, FIRST | whole) == {}
 
 
 def test_a_planted_setting_works_inside_never_on_the_host_and_is_kept(user):

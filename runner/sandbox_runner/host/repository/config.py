@@ -44,7 +44,11 @@ class PrivateConfig:
         """The keys that have changed in the host's file, not by us, and are not harmless."""
         first, now = _table(self._first), _table(self._host)
         changes = {key: now.get(key, []) for key in first | now if first.get(key) != now.get(key)}
-        fine = harmless({k: it for k, it in changes.items() if split(k)[2] != SKIPPED}, first)
+        if len(changes) > 3 * _MOST_CHANGES:
+            return sorted(changes)
+        fine = harmless(
+            {k: it for k, it in changes.items() if split(k)[2] != SKIPPED}, first, first
+        )
         ours = {f"remote.{split(key)[1]}.{SKIPPED}" for key in self.added}
         return sorted(changes.keys() - fine.keys() - ours)
 
@@ -68,8 +72,9 @@ class PrivateConfig:
         self.held = {key: it for key, it in self.held.items() if it != now.get(key, [])}
         # A URL that the user has set meanwhile is the user's too.
         theirs = {k: it for k, it in now.items() if k.endswith(".url") and k not in self.added}
-        changes = harmless(self.held, _table(self._first) | theirs)
-        if not changes or len(changes) > self._left:
+        if len(self.held) > self._left:
+            return
+        if not (changes := harmless(self.held, _table(self._first) | theirs, now)):
             return
         self._left -= len(changes)
         urls = {key: values for key, values in changes.items() if split(key)[2] == "url"}

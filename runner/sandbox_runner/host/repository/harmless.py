@@ -5,7 +5,6 @@ commits, nor send what the user fetches or pushes to another place. All that is 
 """
 
 import re
-from collections.abc import Mapping
 
 Table = dict[str, list[str]]  # A key that is not set has no values.
 
@@ -43,12 +42,17 @@ _VALUES = {
 }
 
 
-def harmless(changes: Table, first: Mapping[str, list[str]]) -> Table:
-    """Those of `changes` that may be made. `first` are the settings before the command started.
+def harmless(changes: Table, first: Table, now: Table) -> Table:
+    """Those of `changes` that may be made to `now`. `first` are the settings that are the user's.
 
     The changes to one branch, remote or submodule pass together, or not at all.
     """
     refused = {_group(key) for key, values in changes.items() if not _allows(key, values, first)}
+    # git takes the name of a remote with no URL for a path, which the command may have made.
+    after = now | changes
+    for key, values in after.items():
+        if values and key.startswith("remote.") and split(key)[2] != SKIPPED:
+            refused.update([] if after.get(f"{_group(key)}.url") else [_group(key)])
     return {key: values for key, values in changes.items() if _group(key) not in refused}
 
 
@@ -63,7 +67,7 @@ def _group(key: str) -> str:
     return key.rpartition(".")[0] if split(key)[1] else key
 
 
-def _allows(key: str, values: list[str], first: Mapping[str, list[str]]) -> bool:
+def _allows(key: str, values: list[str], first: Table) -> bool:
     section, subsection, name = split(key)
     pattern = _VALUES.get(f"{section}.*.{name}" if key.count(".") > 1 else key)
     if pattern is None or len(values) > (20 if name == "fetch" else 1):
