@@ -12,11 +12,10 @@ from sandbox_policy.paths import nearest, within
 from sandbox_policy.sealed import Policy
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import git, history, idmap, paths, reserved, rundir, store
+from sandbox_runner.host import git, history, idmap, paths, rundir, store
 from sandbox_runner.host.grants import Grants
 from sandbox_runner.host.guards import Guards
 from sandbox_runner.host.variables import Passed
-from sandbox_runner.host.watch import Watch
 from sandbox_runner.inside import landlock, mounts
 from sandbox_runner.inside.steps import step as attempt
 from sandbox_runner.plan import layout, sizing, system
@@ -26,6 +25,7 @@ from sandbox_runner.plan.rights import is_system
 
 if TYPE_CHECKING:
     from sandbox_runner.host.repository.writable import Repositories
+    from sandbox_runner.host.watch import Watch
 
 
 class Files:
@@ -210,7 +210,7 @@ class Files:
         restored, locked = (watch.restored, watch.locked) if watch else (set(), set())
         repositories = self._repositories
         return [
-            *reserved.disarm(self._reserved),
+            *self._disarm(),
             *(repositories.report() if repositories else ()),
             *(
                 f"{path} was saved during the run, and had no mask for a moment: no open was seen"
@@ -242,7 +242,7 @@ class Files:
         return missing_program(program, self.policy, self.grants, self.guards.hidden)
 
     def close(self) -> None:
-        reserved.disarm(self._reserved)
+        self._disarm()
         self._reserved = set()
         history.record(self._written)
         self._written = []
@@ -255,6 +255,13 @@ class Files:
             self._channel = None
         while self._inside:
             os.close(self._inside.pop())
+
+    def _disarm(self) -> list[str]:
+        if not self._reserved:
+            return []
+        from sandbox_runner.host.reserved import disarm  # noqa: PLC0415
+
+        return disarm(self._reserved)
 
     def _carry_git_settings(self) -> None:
         settings = {}
@@ -286,7 +293,10 @@ class Files:
         poll = direct and shared and self._landlock < landlock.GUARDS_SOCKETS
         self._reserved = {path for path in self.guards.reserved if not nearest(path, layered)}
         way_in = self._way_in if direct else None
-        self._watch = Watch(steps, self._reserved, self.guards, way_in, poll)
+        if steps or self._reserved or poll or self._repositories:
+            from sandbox_runner.host import watch  # noqa: PLC0415
+
+            self._watch = watch.Watch(steps, self._reserved, self.guards, way_in, poll)
 
     def _way_in(self) -> tuple[list[int], int]:
         if not self._received():

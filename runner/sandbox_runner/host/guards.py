@@ -8,7 +8,7 @@ from sandbox_policy.paths import Pattern, ancestors, nearest, outermost, within
 from sandbox_policy.protected import WORKTREES
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import git, paths, reserved, sockets, trusted
+from sandbox_runner.host import git, paths, sockets, trusted
 from sandbox_runner.host.grants import Grants
 from sandbox_runner.plan import layout
 from sandbox_runner.plan.mounts import Mount
@@ -55,12 +55,16 @@ class Guards:
             self.protect(path)
         for path in self.survey.closed:
             self._close(path)
-        self.reserved = {
-            path
-            for path in reserved.names(self.survey)
-            if grants.writable(path) and path not in grants.named and not os.path.lexists(path)
-            if not self.is_own(path)
-        }
+        self.reserved: set[str] = set()
+        if self.survey.git_directories or self.survey.work_trees:
+            from sandbox_runner.host import reserved  # noqa: PLC0415
+
+            self.reserved = {
+                path
+                for path in reserved.names(self.survey)
+                if grants.writable(path) and path not in grants.named
+                if not (os.path.lexists(path) or self.is_own(path))
+            }
         self.table = sockets.Table(grants.covers)
         if rootfs := policy.filesystem.rootfs and os.path.realpath(policy.filesystem.rootfs):
             bound = sockets.Table(lambda path: within(path, rootfs)).new()
