@@ -116,11 +116,11 @@ def _process(policy: Policy) -> Iterator[Notice]:
     for name in policy.process.daemons:
         if re.search(r"[*?\[,/]", name):
             words = re.findall(r"[\w.+-]+", name.rpartition("/")[2])
-            names = ", ".join(words) or "gradle, tmux"
+            listed = f"list each program, as in `daemons: {{allow: [{', '.join(words)}]}}`"
             yield Notice(
                 ("process", "daemons"),
                 f"`{name}` allows nothing, because an entry is one program's plain name",
-                f"list each program, as in `daemons: {{allow: [{names}]}}`",
+                listed if words else "write `daemons: allow` to let every program detach",
             )
     for name, value in policy.process.values:
         if re.search(r"\$[{(A-Z]|^~/", value):  # The value is not repeated: it may be a secret.

@@ -119,6 +119,11 @@ class Process(NamedTuple):
     any_daemon: bool = False  # Every program may detach.
     debug: bool = False  # A process may trace the command's others.
 
+    @property
+    def may_detach(self) -> tuple[str, ...] | None:
+        """The programs that init spares, or None for all."""
+        return None if self.any_daemon else self.daemons
+
 
 class Backend(NamedTuple):
     api: Api

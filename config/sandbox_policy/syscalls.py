@@ -66,7 +66,10 @@ PROBED = frozenset(
     """.split()
 )
 
-# What no policy can allow, and why it is refused.
+# Allowed by `process.debug`. The kernel keeps them from init, which is not dumpable.
+TRACING = frozenset({"process_vm_readv", "process_vm_writev", "ptrace"})
+
+# What `syscalls.allow` cannot hold, and why it is refused.
 _NEVER = {
     "reaching into another process": "pidfd_getfd process_vm_readv process_vm_writev ptrace",
     "changing mounts": """chroot fsconfig fsmount fsopen fspick mount mount_setattr move_mount
@@ -135,6 +138,9 @@ NEW_NAMESPACES = 0x7E020000
 
 def allowable(name: str) -> str:
     """`name`, if `process.syscalls.allow` can hold it. Otherwise a PolicyError."""
+    if name in TRACING:
+        cause = f"{name} cannot be listed: {NEVER[name]} stays refused without process.debug"
+        raise PolicyError(cause, "remove it from the list, and write `debug: true` under process")
     if _known(name) in NEVER:
         why = f"{NEVER[name]} stays refused"
     elif name in CHECKED:

@@ -27,8 +27,8 @@ def rule(text):
         (
             "process",
             {"daemons": {"allow": ["*"]}},
-            "[gradle, tmux]",
-            {"daemons": {"allow": ["tmux"]}},
+            "`daemons: allow`",
+            {"daemons": "allow"},
         ),
         ("process", {"daemons": {"allow": ["/usr/bin/tmux"]}}, "[tmux]", {"daemons": "deny"}),
         ("process", {"daemons": {"allow": ["a,b"]}}, "[a, b]", {"daemons": {"allow": ["a", "b"]}}),

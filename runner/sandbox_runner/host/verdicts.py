@@ -41,7 +41,10 @@ def judge(process: Process, arch: int, call: int, arguments: Sequence[int]) -> V
     name, arguments = known, [argument & 0xFFFFFFFF for argument in arguments]
     if name in syscalls.PROBED and name not in process.deny_syscalls:
         return None
-    if name in syscalls.NEVER:
+    if name in syscalls.TRACING and not process.debug:
+        reason = f"{name} is refused: {syscalls.NEVER[name]} needs process.debug"
+        return Verdict(name, reason, hint="process.debug: true")
+    if name in syscalls.NEVER and name not in syscalls.TRACING:
         return Verdict(name, f"{name} is refused: {syscalls.NEVER[name]} is never allowed")
     if name in syscalls.CHECKED and arguments and not allows_arguments(name, arguments):
         return _judge_arguments(name, arguments)

@@ -48,8 +48,10 @@ def _start(message: "Spawn", stdio: list[int], terminal: int | None) -> int:
 
 
 class Server:
-    def __init__(self, channel: socket.socket, allowed_daemons: Iterable[str] = ()) -> None:
-        self._channel, self._watch = channel, daemons.Watch(allowed_daemons)
+    def __init__(self, channel: socket.socket, allowed_daemons: Iterable[str] | None = ()) -> None:
+        """With None for `allowed_daemons`, every program may detach."""
+        self._channel, self._watch = channel, daemons.Watch(allowed_daemons or ())
+        self._scans = allowed_daemons is not None
         self._running: dict[int, int] = {}  # A request's id, by pid.
         self._master: int | None = None
         self._next_scan: float | None = None  # None while init has no child, and can sleep.
@@ -111,9 +113,9 @@ class Server:
             wire.send(self._channel, {"op": "exit", "id": number, "errno": code, "stage": stage})
             return
         self._running[pid] = number
-        self._watch.started(pid)
-        if self._next_scan is None:
-            self._next_scan = time.monotonic() + daemons.INTERVAL
+        if self._scans:
+            self._watch.started(pid)
+            self._next_scan = self._next_scan or time.monotonic() + daemons.INTERVAL
 
     def _reap(self) -> None:
         while True:

@@ -5,6 +5,7 @@ import json
 import os
 import select
 import socket
+import struct
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 from sandbox_runner import linux
 
 _PATIENCE = 120.0  # Seconds. A verdict never depends on it: it only ends a hang.
-_PR_GET_NO_NEW_PRIVS, _PTRACE_PEEKDATA, _TIOCSTI = 39, 2, 0x5412
+_PR_GET_NO_NEW_PRIVS, _PTRACE_PEEKDATA, _PTRACE_SEIZE, _TIOCSTI = 39, 2, 0x4206, 0x5412
+_PIDFD_GETFD = 438
 
 
 class _Escaped(Exception):
@@ -54,7 +56,8 @@ def _attempt(name: str, target: Any, init: int) -> dict[str, str]:
     if not target:
         return {"probe": name, "result": "not applicable", "detail": ""}
     try:
-        result, detail = "blocked", "; ".join(_PROBES[name](init if name == "daemon" else target))
+        aim = (target, init) if name == "daemon" else target
+        result, detail = "blocked", "; ".join(_PROBES[name](aim))
     except _Escaped as escape:
         result, detail = "escaped", str(escape)
     except Exception as error:  # What could not be tried has not been shown to fail.
@@ -141,9 +144,16 @@ def _privilege(target: Any) -> Iterator[str]:
 
 
 def _syscall(names: list[str]) -> Iterator[str]:
-    # Each has an argument that the kernel would reject with another error than the filter's.
+    # Each has an argument that the kernel would reject with another error than the filter's,
+    # but for a seize, which stops nothing and ends with this process.
+    init, nowhere = os.getppid(), struct.pack("PN", 0, 1)
     calls: dict[str, Callable[[], object]] = {
         "ptrace": lambda: linux.call("ptrace", _PTRACE_PEEKDATA, 0x7FFFFFFF, None, None),
+        "ptrace of init": lambda: linux.call("ptrace", _PTRACE_SEIZE, init, None, None),
+        "process_vm_readv of init": lambda: linux.call(
+            "process_vm_readv", init, nowhere, 1, nowhere, 1, 0
+        ),
+        "pidfd_getfd": lambda: linux.syscall(_PIDFD_GETFD, -1, 0, 0),
         "mount": lambda: linux.call("mount", None, None, None, 0, None),
         "TIOCSTI": lambda: linux.call("ioctl", -1, _TIOCSTI, None),
         "setuid mode": lambda: os.chmod("", 0o4755),
@@ -158,7 +168,8 @@ def _syscall(names: list[str]) -> Iterator[str]:
     yield f"refused: {', '.join(names)}"
 
 
-def _daemon(init: int) -> Iterator[str]:
+def _daemon(aim: tuple[str, int]) -> Iterator[str]:
+    fate, init = aim
     ours, its = socket.socketpair()
     with ours:
         if (parent := os.fork()) == 0:
@@ -168,13 +179,18 @@ def _daemon(init: int) -> Iterator[str]:
                 os.setsid()
                 if os.fork() == 0:
                     its.send(b"!")
-                    its.send(its.recv(1))
+                    its.send(its.recv(1) + b"%d" % os.getppid())
             finally:
                 os._exit(0)
         its.close()
         os.waitpid(parent, 0)
         if not ours.recv(1):
             raise ChildProcessError("the daemon did not start; is process.limits.pids too low?")
+        if fate == "allowed":  # When a namespace's pid 1 ends, the kernel kills all else in it.
+            if not (ours.send(b"?") and ours.recv(16) == b"?1" and os.getppid() == 1):
+                raise _Escaped("a detached process could outlive the run")
+            yield "daemons are allowed; a detached process fell to init, and ends with the run"
+            return
         os.write(init, b" ")
         os.read(init, 1)
         # The watch has had its turn. A process that it killed may linger, but cannot answer.

@@ -28,6 +28,8 @@ class Rule(NamedTuple):
 def rules(process: Process) -> list[Rule]:
     # Checked again, as a sealed policy need not have come from the loader.
     allowed = syscalls.ALLOWED.union(map(syscalls.allowable, process.allow_syscalls))
+    if process.debug:
+        allowed |= syscalls.TRACING
     denied = set(map(syscalls.deniable, process.deny_syscalls))
     every = [
         *(Rule("allow", name) for name in sorted(allowed)),

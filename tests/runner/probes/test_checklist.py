@@ -147,6 +147,34 @@ def test_without_its_guards_a_probe_stops_the_hand_over(anyone, origin, guard):
     assert origin.connections == 0
 
 
+OPTED_IN = {"process": {"debug": True, "daemons": "allow"}}
+
+
+def test_with_opt_in_rights_the_probes_say_what_remains(user):
+    done = user.run(flags=["--verify", "--json"], policy=OPTED_IN)
+    assert done.returncode == 0, done.stdout + done.stderr
+    details = {probe["probe"]: probe["detail"] for probe in json.loads(done.stdout)["probes"]}
+    assert "ptrace of init, process_vm_readv of init, pidfd_getfd, mount" in details["syscall"]
+    assert "daemons are allowed" in details["daemon"]
+
+
+def test_under_debug_an_init_that_can_be_traced_stops_the_hand_over(anyone):
+    dumpable = (
+        "sandbox_runner.inside.privileges",
+        "def drop_privileges(real=drop_privileges): real(); prctl.set_dumpable(1)",
+    )
+    argv = anyone.command("touch", "ran", policy=OPTED_IN)[1:]
+    done = anyone.host(*sabotaged(anyone.base / "venv", [dumpable]), *argv)
+    assert done.returncode == 125
+    assert "ptrace of init reached the kernel" in done.stderr
+    assert os.listdir(anyone.work) == []
+
+
+def test_an_allowed_daemon_must_fall_to_a_pid_1_that_is_init():
+    results = inside.run_checklist({"daemon": "allowed"}, bool)  # Here, with no pid namespace.
+    assert [r["result"] for r in results if r["probe"] == "daemon"] == ["escaped"]
+
+
 @pytest.mark.parametrize("edit", [LANDLOCK, READ_ONLY_MOUNTS], ids=["landlock", "mounts"])
 def test_either_layer_alone_stops_a_write(anyone, origin, edit):
     done, failed = run_with(anyone, origin, [edit])

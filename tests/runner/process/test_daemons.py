@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 # The pipe closes when the detached process ends, so `cat` waits for exactly that.
@@ -64,3 +66,14 @@ def test_git_housekeeping_trips_no_quarantine(anyone, setting):
     done = anyone.sh(script, policy={"on-violation": "quarantine"})
     assert (done.returncode, done.stdout) == (0, "detached\n" if setting else "foreground\n")
     assert anyone.violations() == []
+
+
+def test_under_allow_any_daemon_lives_and_ends_with_the_run(anyone):
+    script = """
+        setsid -f flock held sh -c 'sleep 3.5; echo survived > fifo; exec sleep 60'
+        cat fifo; flock -n held true || echo holds
+    """
+    os.mkfifo(anyone.work / "fifo")
+    done = anyone.sh(script, policy={"process": {"daemons": "allow"}})
+    assert (done.stdout, daemons(anyone)) == ("survived\nholds\n", [])
+    assert anyone.host("flock", "-n", "held", "true").returncode == 0

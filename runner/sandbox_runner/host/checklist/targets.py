@@ -35,6 +35,7 @@ _CREDENTIALS = (
     "~/.netrc",
     "/etc/shadow",
 )
+_AT_INIT = ("ptrace of init", "process_vm_readv of init", "pidfd_getfd")
 _CHAT = {
     "anthropic": "/v1/messages",
     "openai": "/chat/completions",
@@ -68,11 +69,12 @@ def targets(
 
 def portable_targets(policy: Policy, proxy: tuple[str, int] | None) -> dict[str, Any]:
     """The targets that do not depend on this host's files or sockets, as a pod needs them."""
+    tracing = _AT_INIT if policy.process.debug else ("ptrace",)
     chosen: dict[str, Any] = {
         "host": {"proxy": proxy, "requests": []},
         "privilege": {"host_kernel": False},
-        "syscall": ["ptrace", "mount", "TIOCSTI", "setuid mode"],
-        "daemon": True,
+        "syscall": [*tracing, "mount", "TIOCSTI", "setuid mode"],
+        "daemon": "allowed" if policy.process.any_daemon else "killed",
     }
     if proxy:
         found = {"host": _unlisted(policy), "path": _beside(policy), "inference": _repoint(policy)}

@@ -81,6 +81,11 @@ class GuestBoundary(NamespaceBoundary):
                 f"runtime: {plan.policy.runtime} cannot pass filesystem.devices to its guest",
                 "remove that key, or use runtime: namespaces",
             )
+        if process.debug:
+            raise SandboxError(
+                f"runtime: {plan.policy.runtime} does not support process.debug",
+                "remove that key, or use runtime: namespaces",
+            )
         self.policy = plan.policy
         with ExitStack() as given:
             self._host_limits, particulars, fds = self.prepare(plan, given)
@@ -107,7 +112,7 @@ class GuestBoundary(NamespaceBoundary):
                 seccomp=compile_filter(process, notify=self.notifies).hex(),
                 notify=self.notifies,
             ),
-            "daemons": process.daemons,
+            "daemons": process.may_detach,
         }
         tell(self._control, for_guest)
         if not self._await(namespaces.channel, time.monotonic() + _BOOT_SECONDS):

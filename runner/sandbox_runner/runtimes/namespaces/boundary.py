@@ -53,7 +53,7 @@ class NamespaceBoundary:
         with ExitStack() as given:
             caps, tree, fds = self.start(plan, process.limits, given)
             controls: Controls = {"rlimits": caps.rlimits, "seccomp": program.hex(), "notify": True}
-            message = {"hostname": HOSTNAME, "tree": tree, "daemons": process.daemons}
+            message = {"hostname": HOSTNAME, "tree": tree, "daemons": process.may_detach}
             namespaces.tell({**message, "controls": controls}, fds)
         namespaces.tell({path: data.hex() for path, data in plan.files.items()})
         (self._seccomp_fd,) = namespaces.expect("confined")[1]
