@@ -18,8 +18,8 @@ class Bounded:
     def __init__(self, own: Decider, ceiling: Decider | None = None) -> None:
         self.own = own
         self._above = [] if ceiling is None or ceiling is own else [ceiling]
-        self._all = [own, *self._above]
-        self.policies = [decider.policy for decider in self._all]
+        self.deciders = [own, *self._above]
+        self.policies = [decider.policy for decider in self.deciders]
         first, last = self.policies[0], self.policies[-1]
         self.limits = NetworkLimits._make(map(min, first.network.limits, last.network.limits))
         # How long a model call may be silent. A seal does not tell a default from a written value.
@@ -53,19 +53,19 @@ class Bounded:
         return decisions
 
     def could_allow(self, host: str) -> bool:
-        return all(decider.could_allow(host) for decider in self._all)
+        return all(decider.could_allow(host) for decider in self.deciders)
 
     def tunnel(self, host: str, port: int) -> bool:
-        return all(decider.tunnel(host, port) for decider in self._all)
+        return all(decider.tunnel(host, port) for decider in self.deciders)
 
     def address_refusal(self, host: str, port: int, ip: str, own: bool) -> str | None:
-        for decider in self._all:
+        for decider in self.deciders:
             if reason := decider.address_refusal(host, port, ip, own):
                 return reason if decider is self.own else _CEILING + reason
         return None
 
     def needs_inspector(self) -> bool:
-        return any(decider.inspects for decider in self._all)
+        return any(decider.inspects for decider in self.deciders)
 
 
 def refuses(decision: Decision) -> bool:

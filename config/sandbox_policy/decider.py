@@ -11,7 +11,7 @@ from sandbox_policy.endpoints import endpoint, is_model_host
 from sandbox_policy.matching import AMBIGUOUS, Decision
 from sandbox_policy.ports import policy_ports, service
 from sandbox_policy.readings import fold, readings, split
-from sandbox_policy.rules import REFUSING
+from sandbox_policy.rules import REFUSING, covers_host
 from sandbox_policy.sealed import Backend, Policy
 from sandbox_policy.trie import Trie
 
@@ -33,7 +33,7 @@ class Decider:
     def __init__(self, policy: Policy) -> None:
         network, backends = policy.network, policy.inference.backends
         self.policy = policy
-        self._trie = Trie(network.rules)
+        self._trie = Trie(network.rules, self._is_any)
         self._backends = [(backend, Trie(backend.routes)) for backend in backends]
         self._pinned = {service(backend.host, backend.port) for backend in backends}
         self._tunnels = {tunnel for tunnel in network.tunnels if not is_model_host(tunnel.host)}
@@ -117,6 +117,14 @@ class Decider:
 
     def could_allow(self, host: str) -> bool:
         """Whether any request or tunnel to `host` might be allowed."""
+        return self.names(host) or ("*" in self._names and self._is_any(host))
+
+    def _is_any(self, host: str) -> bool:
+        pinned = any(host == name for name, _ in self._pinned)
+        return covers_host("*", host) and not pinned and not _is_model_host(host)
+
+    def names(self, host: str) -> bool:
+        """The same, leaving `*` out."""
         if host in self._names:
             return True
         while host := host.partition(".")[2]:
@@ -130,7 +138,8 @@ class Decider:
     def address_refusal(self, host: str, port: int, ip: str, own: bool = False) -> str | None:
         """Why an allowed `host` must not be dialled at `ip`. `own`: it is this machine's."""
         address = destination(ip)
-        if is_address(host):
+        public_only = "*" in self._names and not self.names(host)
+        if is_address(host) and not (public_only and destination(host) == address):
             return None if destination(host) == address else f"{ip} is not {host}"
         kind = non_public_kind(address)
         if host == "localhost":
@@ -141,8 +150,10 @@ class Decider:
         if service(str(address), port) in self._pinned:
             if service(host, port) not in self._pinned:
                 return f"{found}, which is a pinned inference backend"
+        what = f"a {kind} address" if kind else "an address of this machine"
+        if (kind or own) and public_only:
+            return f"{found}, {what} that `*` does not cover"
         if (kind or own) and not any(address in network for network in self._private):
-            what = f"a {kind} address" if kind else "an address of this machine"
             return f"{found}, {what} that network.private does not list"
         return None
 

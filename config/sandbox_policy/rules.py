@@ -34,7 +34,7 @@ _NOT_QUERY_TEXT = re.compile(r"[^\w.~:/@,*-]", re.ASCII)
 class Rule(NamedTuple):
     methods: frozenset[str]
     scheme: str
-    host: str  # A name, `*.name` or an IP address.
+    host: str  # A name, `*.name`, an IP address, or `*` for any public host.
     port: int
     segments: tuple[str, ...]  # Canonical, so still percent-encoded; "*" is any one segment.
     exact: bool = False
@@ -43,6 +43,7 @@ class Rule(NamedTuple):
     tools: tuple[str, ...] = ()
     refs: tuple[str, ...] = ()
     graphql: tuple[str, ...] = ()
+    lasts: int = 0  # `for=`: the seconds for which a yes covers its host.
 
     @property
     def inspected(self) -> bool:
@@ -51,16 +52,20 @@ class Rule(NamedTuple):
 
     @property
     def conditions(self) -> tuple[object, ...]:
-        return self.action, self.tools, self.refs, self.graphql
+        return self.action, self.tools, self.refs, self.graphql, self.lasts
 
     def __str__(self) -> str:
-        methods, scheme, host, port, segments, exact, query, action, *options = self
+        methods, scheme, host, port, segments, exact, query, action, *options, lasts = self
         text = f"{_head(methods, scheme, host, port)}/{'/'.join(segments)}{'$' if exact else ''}"
         if query:
             text += "?" + "&".join(f"{_quote(name)}={_quote(value)}" for name, value in query)
         if any(options):
             named = zip(OPTIONS, options, strict=True)
             text += "".join(f" {name}={','.join(values)}" for name, values in named if values)
+        if lasts:
+            from sandbox_policy.units import format_duration  # noqa: PLC0415
+
+            text += f" for={format_duration(lasts)}"
         return f"{text} -> {action}"
 
 
@@ -94,6 +99,8 @@ def parse_rule(text: str) -> Rule:
         rule = Rule(_methods(words[0]), *_target(words[1]), cast(Action, action))
     except UrlError as error:
         raise PolicyError(str(error), _FORM) from None
+    if rule.host == "*" and action != "ask":
+        raise PolicyError("a misplaced `*`: any host goes only with `-> ask`", "name the host")
     for word in words[2:]:
         rule = _with_option(rule, word)
     return rule
@@ -144,6 +151,8 @@ def _origin(text: str) -> tuple[str, str, int]:
             f"{scheme!r} is not a scheme that a rule can name",
             "use https:// or http://; a WebSocket is the method WS, and TCP goes in `tunnels`",
         )
+    if authority.partition(":")[0] == "*":
+        return scheme, "*", split_authority(f"any{authority[1:]}", DEFAULT_PORTS[scheme])[1]
     name = authority.removeprefix("*.")
     if "*" in name:
         raise PolicyError(
@@ -180,10 +189,14 @@ def _segments(path: str) -> tuple[str, ...]:
 def _with_option(rule: Rule, word: str) -> Rule:
     name, _, text = word.partition("=")
     name, values = name.lower(), tuple(sorted(set(text.split(","))))
+    if name == "for":
+        from sandbox_policy.asking import parse_for  # noqa: PLC0415
+
+        return rule._replace(lasts=parse_for(text, rule.action, rule.lasts))
     if name not in OPTIONS or not all(values) or not text.isprintable():
         raise PolicyError(
             f"{word!r} is not an option",
-            "after the path only tools=…, refs=… or graphql=… may follow; write a space as %20",
+            "after the path only tools=, refs=, graphql= or for= may follow; write a space as %20",
         )
     if rule.action in REFUSING:
         raise PolicyError(
@@ -213,6 +226,10 @@ def covers_method(rule: Rule, method: str) -> bool:
 
 def covers_host(pattern: str, host: str) -> bool:
     """`*.example.com` covers any depth of subdomain, and not the bare name."""
+    if pattern == "*" != host:
+        from sandbox_policy.asking import is_public  # noqa: PLC0415
+
+        return is_public(host)
     return host == pattern or (pattern[0] == "*" and host.endswith(pattern[1:]))
 
 

@@ -4,7 +4,7 @@ Nodes are keyed by folded segments, so one walk finds every rule that could matc
 case. Each rule found is then confirmed, and the earliest wins.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from sys import intern
 from typing import Final
@@ -20,7 +20,7 @@ from sandbox_policy.matching import (
     verdict,
 )
 from sandbox_policy.readings import fold, is_unusual, split
-from sandbox_policy.rules import METHODS, Action, Rule, covers_method
+from sandbox_policy.rules import METHODS, Action, Rule, covers_host, covers_method
 
 # The rule's rank, its decision, one reading of its path, and whether that is the literal one.
 _Entry = tuple[int, Decision, Pattern, bool]
@@ -59,7 +59,9 @@ class _Node:
 
 
 class Trie:
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(self, rules: Sequence[Rule], is_any: Callable[[str], bool] | None = None) -> None:
+        """`is_any` says which hosts `*` covers, if not every public one."""
+        self._is_any, self._has_any = is_any, False
         self._hosts: dict[_Origin, _Node] = {}
         self._suffixes: dict[_Origin, _Node] = {}  # `*.example.com` is under "example.com".
         rank = self._depth = 0
@@ -75,6 +77,7 @@ class Trie:
     ) -> None:
         table = self._suffixes if rule.host[0] == "*" else self._hosts
         origin = (rule.host.removeprefix("*."), rule.port, rule.scheme)
+        self._has_any = self._has_any or rule.host == "*"
         node = table.get(origin) or table.setdefault(origin, _Node())
         self._depth = max(self._depth, len(pattern))
         simple = literal and not rule.exact and not rule.query
@@ -157,6 +160,9 @@ class Trie:
 
     def _wildcard_roots(self, host: str, port: int, scheme: str) -> list[tuple[_Node, int]]:
         roots = []
+        if self._has_any and (node := self._suffixes.get(("*", port, scheme))):
+            if self._is_any(host) if self._is_any else covers_host("*", host):
+                roots.append((node, 0))
         while host := host.partition(".")[2]:
             if node := self._suffixes.get((host, port, scheme)):
                 roots.append((node, 0))

@@ -19,13 +19,11 @@ from sandbox_policy.errors import PolicyError
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from sandbox_gateway.inspect.answers import Answers
     from sandbox_gateway.inspect.keys import Key
     from sandbox_policy.decider import Decision
     from sandbox_policy.rules import Rule
     from sandbox_policy.sealed import Credential
-
-# Given the request, the decision that asks and the whole body. Returns, or raises Refusal.
-Ask = Callable[[Request, "Decision", bytes], Awaitable[None]]
 
 _REWRITTEN = (b"accept-encoding", b"content-encoding", b"content-type")  # On every call.
 _MAX_REMOVALS = 32
@@ -34,7 +32,7 @@ _MAX_REMOVALS = 32
 @dataclass(eq=False, repr=False)
 class Inspected(Inspection):
     _decisions: list[Decision]
-    _ask: Ask | None
+    _answers: Answers | None
     _call: Call | None
     _backend_key: Key | None
     _in_scope: list[tuple[Credential, Credential, Key | None]]
@@ -66,10 +64,10 @@ class Inspected(Inspection):
         if self._call:
             await self._call.check(request, body)
         self._altered = _removals(headers, query, request)
-        if asking := [decision for decision in self._decisions if decision.action == "ask"]:
-            if self._ask is None:
+        if any(decision.action == "ask" for decision in self._decisions):
+            if self._answers is None:
                 raise Refusal("its rule needs an approval, and nobody can be asked here")
-            await self._ask(request, asking[-1], await body.whole())
+            await self._answers.require(request, self._decisions, body)
         if self._call:
             await self._call.reserve(body)
             if self._backend_key:

@@ -6,16 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from sandbox_gateway.http.messages import Refusal, Request
+from sandbox_gateway.inspect.answers import Answers, Ask
 from sandbox_gateway.proxy.inspection import Inspection
+from sandbox_policy.canonical import is_address
 from sandbox_policy.ceiling import Bounded
-from sandbox_policy.rules import covers_host
+from sandbox_policy.rules import covers_host, rule_for
 from sandbox_policy.sealed import Credential
 from sandbox_policy.trie import Trie
 
 if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
     from sandbox_gateway.inspect.inference import Account, Call
-    from sandbox_gateway.inspect.inspected import Ask
     from sandbox_gateway.inspect.keys import Key, Keys
     from sandbox_policy.decider import Decision
 
@@ -39,7 +40,8 @@ class Inspector:
         store: Store | None = None,
     ) -> None:
         self._policy = policy
-        self._sandbox_id, self._ask, self._store = sandbox_id, ask, store
+        self._sandbox_id, self._store = sandbox_id, store
+        self._answers = Answers(ask) if ask else None
         self._keys = keys if keyed else None
         self._account: Account | None = None
         self._thread = ThreadPoolExecutor(1)  # It starts when first needed, and ends with us.
@@ -62,11 +64,25 @@ class Inspector:
             return None
         from sandbox_gateway.inspect.inspected import Inspected  # noqa: PLC0415
 
+        self._keep_any_host_public(request, decisions)
         call = self._call(decisions) if is_call else None
         backend = decisions[-1].backend
         key = self._keys[backend.key] if self._keys and backend and backend.key else None
         limit = self._policy.limits.body
-        return Inspected(decisions, self._ask, call, key, credentials, echoes, limit, self._thread)
+        answers, thread = self._answers, self._thread
+        return Inspected(decisions, answers, call, key, credentials, echoes, limit, thread)
+
+    def _keep_any_host_public(self, request: Request, decisions: list[Decision]) -> None:
+        """Connections are kept by host, so `*` must not use one that another rule may open."""
+        host = request.host
+        for decider, decision in zip(self._policy.deciders, decisions, strict=False):
+            if decision.rule and decision.rule.host == "*" and decider.names(host):
+                if decider.policy.network.private or is_address(host):
+                    hint = rule_for(
+                        request.method, request.scheme, host, request.port, request.path
+                    )
+                    reason = "`*` does not cover a host that the policy may reach privately"
+                    raise Refusal(reason, event={"hint": hint})
 
     def _credentials(self, request: Request) -> list[tuple[Credential, Credential, Key | None]]:
         """Each credential in scope as the sandbox names it, as the keys' owner does, its key."""

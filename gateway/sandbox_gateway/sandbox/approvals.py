@@ -5,7 +5,6 @@ reach it, whatever paths its policy grants, and nothing is left on disk when a g
 """
 
 import asyncio
-import contextlib
 import os
 import socket
 import time
@@ -14,6 +13,7 @@ from typing import NamedTuple
 
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.link import wire
+from sandbox_gateway.link.approvals import PREFIX
 from sandbox_gateway.link.channel import UnixChannel
 from sandbox_gateway.link.client import peer_of
 from sandbox_gateway.link.events import Event
@@ -21,7 +21,6 @@ from sandbox_gateway.link.wire import LinkError, Message
 from sandbox_gateway.sandbox.acceptor import Acceptor
 from sandbox_policy.matching import Decision
 
-_PREFIX = "sandbox-gateway/approvals/"
 _MOST_WAITING = 16  # For one sandbox: each takes up a body, and a person's attention.
 _PREVIEW = 2048
 
@@ -46,12 +45,12 @@ class Approvals:
     def __init__(self) -> None:
         self._waiting: dict[str, _Waiting] = {}
         listener = socket.socket(socket.AF_UNIX)
-        listener.bind(f"\0{_PREFIX}{os.geteuid()}/{os.urandom(8).hex()}")
+        listener.bind(f"\0{PREFIX}{os.geteuid()}/{os.urandom(8).hex()}")
         listener.listen()
         Acceptor(listener, self._serve)
 
     async def ask(self, asker: Asker, request: Request, decision: Decision, body: bytes) -> None:
-        """Return if a person approves this one request. Anything else raises Refusal."""
+        """Return if a person approves this request. Anything else raises Refusal."""
         if sum(other.asker == asker for other in self._waiting.values()) >= _MOST_WAITING:
             reason = f"{_MOST_WAITING} requests already wait for approval"
             raise Refusal(reason, 429, violation=False)
@@ -62,6 +61,8 @@ class Approvals:
             "sandbox": asker.sandbox,
             "query": request.query,
             "rule": str(decision.rule),
+            "host": request.host,
+            "for": decision.rule.lasts if decision.rule else 0,
             "headers": [[text.decode("latin-1") for text in pair] for pair in request.headers],
             "size": len(body),
             "expires": time.time() + patience,
@@ -81,6 +82,7 @@ class Approvals:
             event: Event = {"approval": key, "uid": uid}
             raise Refusal("a person refused this request", violation=False, event=event)
         approval: Event = {"kind": "approval", "domain": decision.domain, "decision": "allow"}
+        approval |= {"host": request.host, "rule": str(decision.rule)}
         asker.record({**approval, "reason": "a person approved it", **fields, "uid": uid})
 
     async def _serve(self, sock: socket.socket) -> None:
@@ -105,25 +107,3 @@ class Approvals:
                 channel.send("request", request={**waiting.summary, "body": text, "cut": cut})
             channel.send("end")
             await channel.expect()
-
-
-def query(kind: str, **fields: object) -> list[Message]:
-    """Send one message to each of this user's gateways; gather the requests that they name."""
-    with open("/proc/net/unix", errors="replace") as table:
-        names = {line.split()[-1] for line in table if f" @{_PREFIX}{os.geteuid()}/" in line}
-    found = []
-    for name in names:
-        # A gateway can end at any moment, and its requests with it.
-        with socket.socket(socket.AF_UNIX) as sock, contextlib.suppress(OSError):
-            sock.settimeout(10)
-            sock.connect("\0" + name[1:])
-            if peer_of(sock)[1] != os.geteuid():  # Anyone can take such a name.
-                continue
-            sock.sendall(wire.encode(kind, **fields))
-            inbox = wire.Inbox()
-            while (message := inbox.next()) or inbox.receive(sock):
-                if message and message["type"] != "request":
-                    break
-                if message:
-                    found.append(message["request"])
-    return sorted(found, key=lambda request: request["expires"])

@@ -5,7 +5,7 @@ import select
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-from sandbox_gateway.sandbox.approvals import query
+from sandbox_gateway.link.approvals import query
 from support.gateway import COMMAND, PATIENCE, Gateway, cli, policy, until
 from support.sandbox import account
 

@@ -11,7 +11,8 @@ from sandbox_policy.paths import Pattern
 from sandbox_policy.rules import REFUSING, Rule, covers_host
 from sandbox_policy.sealed import Policy
 from sandbox_policy.trie import Trie
-from sandbox_policy.units import is_decimal_size, parse_size
+from sandbox_policy.units import format_duration, is_decimal_size, parse_size
+from sandbox_runner.cli.refused.folding import READS
 from sandbox_tools.authoring.index import deciders, narrowed, positions
 from sandbox_tools.authoring.risks import way_out
 from sandbox_tools.authoring.samples import Sampler
@@ -21,7 +22,7 @@ _REACHING = ("mcp", "url-sources", "web-fetch", "web-search", "other-tools")
 
 
 def findings(policy: Policy) -> list[Notice]:
-    checks = (placed_notices, _shadowed, _paths, _idle_credentials, _leak)
+    checks = (placed_notices, _shadowed, _asking, _paths, _idle_credentials, _leak)
     return [finding for check in checks for finding in check(policy)]
 
 
@@ -49,15 +50,29 @@ def _shadowed(policy: Policy) -> Iterator[Notice]:
             yield Notice(place, f"`{rule}` can never match: `{earlier[0]}` shadows it", fix)
         elif rule.action in REFUSING or rule.inspected:
             for other in earlier:
-                if other.action == "allow" and _detail(other) < _detail(rule):
+                opens = other.action == "allow" or other.host == "*"
+                if opens and _detail(other) < _detail(rule):
                     cause = f"`{rule}` is partly shadowed by the broader `{other}`"
                     yield Notice(place, cause, "move it above that rule: the first match wins")
                     break
 
 
-def _detail(rule: Rule) -> tuple[bool, int]:
+def _detail(rule: Rule) -> tuple[bool, bool, int]:
     named = sum(segment != "*" for segment in rule.segments)
-    return rule.host[0] != "*", named + len(rule.query) + rule.exact
+    return rule.host[0] != "*", rule.host != "*", named + len(rule.query) + rule.exact
+
+
+def _asking(policy: Policy) -> Iterator[Notice]:
+    for index, rule in enumerate(policy.network.rules):
+        place = ("network", "rules", index)
+        if rule.host == "*":
+            cause = f"`{rule}` lets the command choose the host, and a URL can carry data out"
+            yield Notice(place, cause, "say yes only to hosts that you know, or name them instead")
+        if rule.lasts:
+            unseen = "requests and their bodies" if rule.methods - READS else "requests"
+            cause = f"after one yes, `{rule}` passes {unseen} unseen"
+            cause += f" for {format_duration(rule.lasts)}"
+            yield Notice(place, cause, "to see each one, remove `for=`")
 
 
 def _paths(policy: Policy) -> Iterator[Notice]:

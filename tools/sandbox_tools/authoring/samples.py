@@ -47,6 +47,8 @@ class Sampler:
         words = self._literals | {label for rule in rules for label in rule.host.split(".")}
         taken = {fold(word) for word in words} | {fold(v) for r in rules for _, v in r.query}
         self._fresh = next(w for n in itertools.count() if (w := f"x{n or ''}") not in taken)
+        zone = self._fresh if any(rule.host == "*.example" for rule in rules) else "example"
+        self._any_host = f"{self._fresh}.{zone}"
         named = sorted({method for rule in rules for method in rule.methods} - {"ANY", *_USUAL})
         self._methods = [*_USUAL, *named, "OTHER"]
 
@@ -63,9 +65,9 @@ class Sampler:
         if (rule.scheme, rule.port) != (other.scheme, other.port):
             return
         if covers_host(rule.host, other.host):
-            host = other.host.replace("*", self._fresh)
+            host = self._host(other)
         elif covers_host(other.host, rule.host):
-            host = rule.host.replace("*", self._fresh)
+            host = self._host(rule)
         else:
             return
         methods = [m for m in self._methods if covers_method(rule, m) and covers_method(other, m)]
@@ -74,6 +76,9 @@ class Sampler:
         for path, query in itertools.product(self._paths(rule, other), self._queries(rule, other)):
             for method in methods:
                 yield Sample(method, rule.scheme, host, rule.port, path, query)
+
+    def _host(self, rule: Rule) -> str:
+        return self._any_host if rule.host == "*" else rule.host.replace("*", self._fresh)
 
     def _paths(self, rule: Rule, other: Rule) -> Iterator[str]:
         own = self._patterns.get(rule) or patterns(rule)

@@ -1,7 +1,7 @@
 """Answer the requests that wait for approval under `-> ask`, in any of this user's gateways.
 
-On a terminal it waits and asks about each one. An answer covers that one request, and no answer
-is a refusal. Exit 1 if the named request no longer waits.
+On a terminal it waits and asks about each one. An answer covers that one request, or with `for=`
+its host for that long. No answer is a refusal. Exit 1 if the named request no longer waits.
 
 examples:
   sandbox-gateway approvals
@@ -17,12 +17,11 @@ import sys
 import termios
 import time
 
+from sandbox_gateway.link.approvals import describe, extent, headline, query
 from sandbox_gateway.link.wire import LinkError, Message
-from sandbox_gateway.sandbox.approvals import query
 from sandbox_policy.errors import PolicyError, printable
 
 _POLL = 0.25
-_SHOWN_LINES = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     except LinkError as error:
         raise PolicyError(error.cause, error.fix) from None
     for request in requests:
-        print(json.dumps(request) if args.json else _headline(request))
+        print(json.dumps(request) if args.json else headline(request))
     if not requests and not args.json:
         print("no request waits", file=sys.stderr)
     return 0
@@ -56,9 +55,9 @@ def _do(action: str, key: str, as_json: bool = False) -> int:
     approve = action == "approve"
     for request in query("list" if action == "show" else "answer", approval=key, approve=approve):
         if action == "show":
-            print(json.dumps(request) if as_json else _describe(request, whole=True))
+            print(json.dumps(request) if as_json else describe(request, whole=True))
         else:
-            print("approved" if approve else "refused", _headline(request))
+            print("approved" if approve else "refused", headline(request))
         return 0
     print(printable(f"no request {key} waits"), file=sys.stderr)
     return 1
@@ -79,7 +78,9 @@ def _watch(sandbox: str | None) -> int:
 def _prompt(request: Message) -> None:
     key = request["approval"]
     termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed for another is no answer to it.
-    print(f"\n{_describe(request, whole=False)}\nAllow {key} once? [y/N] ", end="", flush=True)
+    print(
+        f"\n{describe(request, whole=False)}\nAllow {extent(request)}? [y/N] ", end="", flush=True
+    )
     # Even if the sandbox withdraws it, the prompt stays, so that a "y" never lands on a swap.
     if not select.select([sys.stdin], [], [], max(0.0, request["expires"] - time.time()))[0]:
         print("\nno answer in time: refused")
@@ -89,22 +90,3 @@ def _prompt(request: Message) -> None:
 
 def _waiting(sandbox: str | None) -> list[Message]:
     return [request for request in query("list") if sandbox in (None, request["sandbox"])]
-
-
-def _headline(request: Message) -> str:
-    url = request["url"] + (f"?{request['query']}" if request["query"] else "")
-    return printable(
-        f"{request['approval']}  {request['method']} {url}  "
-        f"({request['size']} bytes, sandbox {request['sandbox']})"
-    )
-
-
-def _describe(request: Message, whole: bool) -> str:
-    # The bar marks the sandbox's own words, so that they cannot pass for ours.
-    sent = [": ".join(pair) for pair in request["headers"]] + ["", *request["body"].split("\n")]
-    shown = sent if whole else [line[:300] for line in sent[:_SHOWN_LINES]]
-    lines = [f"  rule: {request['rule']}", *(f"  | {line}" for line in shown)]
-    if shown != sent or request["cut"]:
-        more = "" if whole else f": see `sandbox-gateway approvals show {request['approval']}`"
-        lines.append(f"  there is more{more}")
-    return "\n".join([_headline(request), *map(printable, lines)])

@@ -30,6 +30,7 @@ from sandbox_policy.ceiling import Bounded
 from sandbox_policy.decider import Decider, Decision
 from sandbox_policy.errors import UrlError, printable
 from sandbox_policy.load.loader import load_policy
+from sandbox_policy.units import format_duration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -122,6 +123,11 @@ def _passed(decision: Decision) -> list[str]:
     lines = [f"why: {decision.reason}"]
     if decision.rule:
         lines.append(f"rule {decision.index + 1}: {decision.rule}")
+    if decision.rule and decision.rule.host == "*":
+        lines.append("after a yes, it is sent only if the host's address is public")
+    if decision.rule and decision.rule.lasts:
+        length = format_duration(decision.rule.lasts)
+        lines.append(f"a yes covers this host, within that rule, for {length}")
     if decision.backend:
         lines.append(f"backend: {decision.backend.api} at {decision.backend.url}")
     if decision.action == "allow" and (

@@ -18,6 +18,7 @@ from sandbox_policy.rules import REFUSING, Rule, covers_method
 from sandbox_policy.scan import Scan
 from sandbox_policy.sealed import Backend, Credential, KeySource, Policy
 from sandbox_policy.trie import Trie
+from sandbox_policy.units import format_duration
 from sandbox_tools.authoring.diff.widening import Widening
 from sandbox_tools.authoring.globs import uncovered
 from sandbox_tools.authoring.index import Index, deciders, narrowed, positions
@@ -38,6 +39,7 @@ class _Comparison:
         self.before, self.after = deciders(old), deciders(new)
         self.scans = [narrowed(policy.network.rules, Scan) for policy in (old, new)]
         self.sampler = Sampler([*_all_rules(old), *_all_rules(new)])
+        self.asked_by: dict[tuple[Rule, str], Rule] = {}  # A new rule and a host: an old rule.
         self.grants = [rule for rule in new.network.rules if rule.action != "deny"]
         self.grants += [rule for b in new.inference.backends for rule in backend_rules(b)]
 
@@ -119,10 +121,22 @@ class _Comparison:
             elif before.action in REFUSING:
                 yield Widening(key, str(sample), *why)
             else:
-                for detail in _unguarded(before, after):
+                for detail in (*_unguarded(before, after), *self._answers(sample, before, after)):
                     yield Widening(key, f"{sample}, {detail}", *why)
                 for detail, was, now in _backend_changes(before, after):
                     yield Widening(key, f"{sample}, {detail}", was, now)
+
+    def _answers(self, sample: Sample, before: Decision, after: Decision) -> Iterator[str]:
+        """What a yes gives now, beyond lasting longer."""
+        was, now = before.rule, after.rule
+        if not was or not now or not was.action == now.action == "ask":
+            return
+        if now.lasts and self.asked_by.setdefault((now, sample.host), was) != was:
+            yield "on an approval that was given for another rule"
+        if was.host == "*" != now.host and (
+            self.new.policy.network.private or is_address(sample.host)
+        ):
+            yield "at an address that is private or this machine's"
 
     def _now(self, sample: Sample) -> Decision:
         """An override that fails here may pass on a narrower path, if a grant has its method."""
@@ -194,6 +208,9 @@ def _unguarded(before: Decision, after: Decision) -> Iterator[str]:
     """The checks that a request had to pass, and no longer must."""
     if before.action == "ask" and after.action != "ask":
         yield "with no approval"
+    elif before.action == "ask" and before.rule and after.rule:
+        if after.rule.lasts > before.rule.lasts:
+            yield f"on an approval up to {format_duration(after.rule.lasts)} old"
     for option, example in (("tools", "the tool"), ("refs", "a push to"), ("graphql", "GraphQL")):
         was, now = _globs(before.rule, option), _globs(after.rule, option)
         if was and not now:
