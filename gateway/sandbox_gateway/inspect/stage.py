@@ -81,7 +81,7 @@ class Inspector:
                     hint = rule_for(
                         request.method, request.scheme, host, request.port, request.path
                     )
-                    reason = "`*` does not cover a host that the policy may reach privately"
+                    reason = "this host may be reached privately, so its rule must come before `*`"
                     raise Refusal(reason, event={"hint": hint})
 
     def _credentials(self, request: Request) -> list[tuple[Credential, Credential, Key | None]]:

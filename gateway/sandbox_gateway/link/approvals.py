@@ -40,7 +40,7 @@ def extent(request: Message) -> str:
     """What a yes would allow. An older gateway names no `for`."""
     if seconds := request.get("for"):
         return f"{request['host']}, within that rule, for {format_duration(seconds)}"
-    return f"{request['approval']} once"
+    return f"this one request to {request['url'].split('/')[2]}"
 
 
 def headline(request: Message) -> str:

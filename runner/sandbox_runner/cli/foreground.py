@@ -14,6 +14,7 @@ from sandbox_runner.run.commands import Request, Stream, Whom
 from sandbox_runner.run.supervisor import Supervisor
 
 if TYPE_CHECKING:
+    from sandbox_runner.cli.question import Questions
     from sandbox_runner.cli.stdin import Input
     from sandbox_runner.cli.terminal import Terminal
 
@@ -34,6 +35,7 @@ class Foreground:
     def __init__(self, supervisor: Supervisor, console: Console) -> None:
         self._supervisor, self._console = supervisor, console
         self._terminal: Terminal | None = None
+        self._questions: Questions | None = None
         self._input: Input | None = None
         self._outputs: list[streams.Output] = []
         self._interrupted = False
@@ -41,6 +43,7 @@ class Foreground:
 
     def run(self, argv: Sequence[str]) -> Message | None:
         """Run the command, then stop the sandbox. Return init's answer, if it came to one."""
+        self._console.remember = self._remember
         try:
             with _signals() as caught, self._start(argv) as command:
                 self._attend(command, caught)
@@ -74,10 +77,14 @@ class Foreground:
                 self._outputs.append(streams.Output(fd))
             stdio[fd] = self._outputs[-1].inner
         if terminals:
+            from sandbox_runner.cli.question import Questions  # noqa: PLC0415
             from sandbox_runner.cli.terminal import Terminal  # noqa: PLC0415
 
-            terminal = self._terminal = Terminal(terminals)
-            self._console.is_raw = lambda: terminal.raw
+            self._terminal = Terminal(terminals)
+            self._questions = Questions(
+                self._terminal, self._supervisor.monitor, self._console.note
+            )
+            self._console.write, self._console.asks = self._terminal.say, self._questions.add
         try:
             described = self._terminal.describe() if self._terminal else None
             tree = self._supervisor.tree  # With a policy's `project`, the user may stand below it.
@@ -89,8 +96,11 @@ class Foreground:
 
     def _attend(self, command: Request, caught: int) -> None:
         terminal = self._terminal
+        sources = [caught, command.fileno(), *([self._questions.wake] if self._questions else [])]
         while True:
-            found = streams.ready({caught: select.POLLIN, command.fileno(): select.POLLIN})
+            found = streams.ready(dict.fromkeys(sources, select.POLLIN))
+            if self._questions and found.keys() == {self._questions.wake}:
+                self._questions.put(caught, command.init)
             for number in os.read(caught, 64) if caught in found else b"":
                 self._interrupted |= number == signal.SIGINT
                 if number in _FORWARDED:
@@ -123,9 +133,16 @@ class Foreground:
             if self._terminal:
                 self._terminal.take()
 
+    def _remember(self, audit_log: str) -> str | None:
+        from sandbox_runner.host.last_runs import record  # noqa: PLC0415
+
+        return record(self._supervisor.run.id, self._supervisor.policy, audit_log)
+
     def _drain(self) -> None:
         if self._terminal:
             self._terminal.finish()
+        if self._questions:
+            self._questions.close()
         if self._input:
             self._input.finish()
         for output in self._outputs:

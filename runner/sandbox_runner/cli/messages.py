@@ -1,6 +1,5 @@
 """What `sandbox-run` itself says. All of it goes to stderr, and all of it is made printable."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable
@@ -26,14 +25,18 @@ class Console:
     """It writes on a thread: a command that fills stderr must not stall its own supervisor."""
 
     def __init__(self) -> None:
-        self.is_raw: Callable[[], bool] = bool  # Whether the terminal needs a carriage return.
+        # The command in the foreground sets these three.
+        self.write: Callable[[bytes], None] = partial(write_all, 2)
+        self.asks: Callable[[Event], bool] = lambda request: False
+        self.remember: Callable[[str], str | None] = lambda audit_log: None
         self._queue: queue.Queue[bytes] = queue.Queue(_BACKLOG)
         self._said: dict[tuple[object, object], set[str]] = {}
         self._summary: Summary | None = None
         threading.Thread(target=self._write, daemon=True).start()
 
     def listeners(self, policy_file: str | None) -> Listeners:
-        return Listeners(self.note, self._refusal, partial(self._sum_up, policy_file))
+        sum_up = partial(self._sum_up, policy_file)
+        return Listeners(self.note, self._refusal, sum_up, lambda request: self.asks(request))
 
     def say(self, text: str) -> None:
         self.show(f"sandbox-run: {text}".splitlines())
@@ -43,8 +46,7 @@ class Console:
         self.show([f"sandbox-run: {sentence}"])
 
     def show(self, lines: list[str]) -> None:
-        end = "\r\n" if self.is_raw() and os.isatty(2) else "\n"
-        text = "".join(printable(line) + end for line in lines)
+        text = "".join(printable(line) + "\n" for line in lines)
         with suppress(queue.Full):
             self._queue.put_nowait(text.encode(errors="backslashreplace"))
 
@@ -74,11 +76,14 @@ class Console:
         if self._summary:
             self.show(self._summary.lines(audit_log, policy_file))
             self._summary = None
+            if audit_log and (run := self.remember(audit_log)):
+                self.show([f"  to review them and carry on, run: sandbox-gateway widen {run}"])
         if audit_log and closing_hash:
             self.say(f"audit log {audit_log} closed with hash {closing_hash}")
 
     def _write(self) -> None:
         while True:
+            data = self._queue.get()
             with suppress(OSError):  # Nobody is listening.
-                write_all(2, self._queue.get())
+                self.write(data)
             self._queue.task_done()

@@ -5,13 +5,16 @@ The command never has the real terminal, so it can neither type into it nor leav
 
 import fcntl
 import os
+import re
 import select
+import stat
+import struct
 import termios
 import threading
 import time
 import tty
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from sandbox_runner.host.streams import ready, ready_before, write_all
@@ -21,6 +24,8 @@ _IFLAG, _OFLAG, _LFLAG, _CC = 0, 1, 3, 6
 _LOOK_AGAIN = 0.1  # Seconds between looks at a keyboard that is not ours to read.
 _SUSPEND_KEYS = (b"\x1a", b"[122;5u", b"[27;5;122~")  # Ctrl-Z: plain, kitty's, xterm's.
 _SUSPEND_WINDOW = 5.0  # Seconds for which that key explains a stop.
+_SET_MODES = re.compile(rb"\x1b\[\?([0-9;]{1,60})([hl])")
+_ALTERNATE, _PASTE = {b"47", b"1047", b"1049"}, b"2004"
 
 
 class Terminal:
@@ -37,7 +42,9 @@ class Terminal:
         self._master: int | None = None
         self._threads: list[threading.Thread] = []
         self._modes_lock = threading.Lock()
-        self.raw = self.interrupt_was_typed = False
+        self._drawing, self._reading = threading.Lock(), threading.Lock()
+        self._tail = b""  # A sequence may come in two pieces.
+        self.raw = self.interrupt_was_typed = self.alternate = self._pastes = False
 
     def describe(self) -> dict[str, Any]:
         """What init needs to make a pty like this one."""
@@ -48,11 +55,13 @@ class Terminal:
             modes[_OFLAG] &= ~termios.OPOST
         return {"modes": modes, "size": self.size()}
 
-    def size(self) -> str:
+    def size(self, narrower: bool = False) -> str:
         try:
-            return fcntl.ioctl(self._fd, termios.TIOCGWINSZ, bytes(8)).hex()
+            size = fcntl.ioctl(self._fd, termios.TIOCGWINSZ, bytes(8))
         except OSError:
             return bytes(8).hex()  # Hung up.
+        rows, columns, *pixels = struct.unpack("4H", size)
+        return struct.pack("4H", rows, abs(columns - narrower), *pixels).hex()
 
     def attach(self, master: int) -> None:
         self._master = master
@@ -80,6 +89,45 @@ class Terminal:
                     # printed, which the user's shell would read as typing.
                     termios.tcsetattr(0, termios.TCSAFLUSH, self._saved)
 
+    def full_screen(self) -> bool:
+        """Whether the command has the alternate screen, or reads keys one by one."""
+        if self._master is None or self.alternate:
+            return self.alternate
+        try:
+            return not termios.tcgetattr(self._master)[_LFLAG] & termios.ICANON
+        except termios.error:  # Under another kernel we have a socket, and see only the output.
+            return self._pastes
+
+    def say(self, data: bytes) -> None:
+        """Write a message of ours to stderr, once it would not land inside a program's screen."""
+        while os.isatty(2):
+            with self._drawing:
+                if not self.full_screen():
+                    write_all(2, data.replace(b"\n", b"\r\n") if self.raw else data)
+                    return
+            time.sleep(_LOOK_AGAIN)
+        write_all(2, data)
+
+    def can_ask(self) -> bool:
+        """Whether all that the command shows passes through us. A pipe may lead to the screen."""
+        mode = os.fstat(2).st_mode
+        self.take()
+        return self.raw and self._in_foreground() and (stat.S_ISCHR(mode) or stat.S_ISREG(mode))
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Hold the command's output and keep the keys from it. Neither gets the other's input."""
+        with self._drawing, self._reading:
+            self._discard_input()
+            try:
+                yield
+            finally:
+                self._discard_input()
+
+    def _discard_input(self) -> None:
+        with suppress(termios.error):
+            termios.tcflush(0, termios.TCIFLUSH)
+
     def suspend_was_typed(self) -> bool:
         """A command must not be able to halt its supervisor by stopping itself."""
         return time.monotonic() - self._typed_at < _SUSPEND_WINDOW
@@ -95,10 +143,15 @@ class Terminal:
         os.eventfd_write(self._stop, 1)
         for thread in self._threads:
             thread.join()
-        self.give_back()
-        os.close(self._stop)
-        if self._master is not None:
-            os.close(self._master)
+        with self._drawing:
+            if self.alternate:  # It was killed there, and our last words would go with that screen.
+                with suppress(OSError):
+                    write_all(self._screen, b"\x18\x1b[?1049l\x1b[?25h")
+            self.give_back()
+            os.close(self._stop)
+            if self._master is not None:
+                os.close(self._master)
+            self._master, self.alternate = None, False
 
     def _show(self, master: int) -> None:
         while True:
@@ -113,8 +166,19 @@ class Terminal:
                 return  # EIO: the other side is closed, and all its output has been read.
             if not data:
                 return
-            with suppress(OSError):  # Hung up. Keep reading, or the command would block in a write.
+            # After a hang-up keep reading, or the command would block in a write.
+            with self._drawing, suppress(OSError):
+                self._follow(data)
                 write_all(self._screen, data)
+
+    def _follow(self, data: bytes) -> None:
+        data = self._tail + data
+        for numbers, letter in _SET_MODES.findall(data):
+            if not _ALTERNATE.isdisjoint(modes := numbers.split(b";")):
+                self.alternate = letter == b"h"
+            if _PASTE in modes:
+                self._pastes = letter == b"h"
+        self._tail = data[-64:]
 
     def _type(self, master: int) -> None:
         with suppress(OSError, termios.error):
@@ -122,7 +186,10 @@ class Terminal:
                 if not self._may_read():
                     ready({self._stop: select.POLLIN}, _LOOK_AGAIN)
                     continue
-                data = os.read(0, _CHUNK)
+                with self._reading:
+                    if not ready({0: select.POLLIN}, 0):
+                        continue  # It was the answer to a question of ours.
+                    data = os.read(0, _CHUNK)
                 if not data and not self._exclusive:
                     termios.tcgetattr(0)  # Fails on a hang-up. Otherwise this was Ctrl-D.
                     data = self._saved[_CC][termios.VEOF]

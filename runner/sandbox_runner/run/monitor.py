@@ -41,11 +41,12 @@ class Ending(NamedTuple):
 
 
 class Listeners(NamedTuple):
-    """The first two are called on the watching thread, so they must not block."""
+    """All but `log_closed` are called on the watching thread, so they must not block."""
 
     say: Callable[[str], None]
     refusal: Callable[[Event], None] = lambda event: None
     log_closed: Callable[[str | None, str], None] = lambda kept_at, closing_hash: None
+    asks: Callable[[Event], bool] = lambda request: False  # Whether it will put the question.
 
 
 class Monitor:
@@ -231,10 +232,8 @@ class Monitor:
             for event in self._link.refusals():
                 self._respond(event)
         for request in self._link.waiting():
-            self._tell.say(
-                f"{request['method']} {request['url'][:200]} waits for your answer: "
-                "run `sandbox-gateway approvals` in another terminal"
-            )
+            if not self._tell.asks(request):
+                self._tell.say(ask_elsewhere(request))
         if self.gateway_lost:
             raise EOFError
         return []
@@ -379,6 +378,11 @@ class Monitor:
             self._note("limit", "deny", self.ending.message)
         self._note("end", "allow", self.ending.reason if self.ending else "finished")
         self.audit_hash = self._log.seal(gateway_hash)
+
+
+def ask_elsewhere(request: Event) -> str:
+    what = f"{request['method']} {request['url'][:200]}"
+    return f"{what} waits for your answer: run `sandbox-gateway approvals` in another terminal"
 
 
 def _event(kind: Kind, decision: Literal["allow", "deny"], reason: str) -> Event:
