@@ -31,6 +31,7 @@ _COMMANDS = {
     "init": "write a first policy for this project",
     "serve": "run a gateway for many sandboxes and for any proxy client",
     "approvals": "answer the requests that `-> ask` rules hold",
+    "widen": "review what the last run was refused, and start it again with that allowed",
     "policy check": "validate a policy and warn of risks",
     "policy explain": "show the decision on one request",
     "policy suggest": "turn an audit log into rules",

@@ -44,6 +44,8 @@ class Invocation:
                 # Opened now: once the command has run, its name may lead anywhere.
                 result = _open(args.result_json, policy)
             outcome.policy = policy.digest
+            if os.environ.pop("SANDBOX_RUN_SEAL", policy.digest) != policy.digest:
+                raise SandboxError("the policy is not the one that `widen` showed", "read it again")
             patch = _open(args.patch_out, policy)
             options = Options(
                 gateway=args.gateway,

@@ -1,0 +1,99 @@
+import json
+import re
+
+import pytest
+
+from sandbox_tools.authoring.resume import resumed
+from support.origin import Origin
+from support.sandbox import SANDBOX_GATEWAY, account
+from support.window import CODE, Window
+
+
+@pytest.fixture
+def user():
+    with account() as user:
+        yield user
+
+
+@pytest.fixture
+def origin(user):
+    with Origin(user.base / "origin") as origin:
+        user.env |= origin.env
+        yield origin
+
+
+def refused_run(user, origin, **options):
+    agent = user.work / "claude"
+    agent.write_text(
+        f'#!/bin/sh\necho turn >> ~/talk; echo "args [$*] turns $(wc -l < ~/talk)"\n'
+        f"curl -so /dev/null -w 'got %{{http_code}}' {origin.url('/pkg', 'localhost')} --noproxy ''"
+    )
+    agent.chmod(0o755)
+    done = user.run("./claude", "-v", log=False, **options)
+    assert "got 200" not in done.stdout
+    return re.search(r"sandbox-gateway widen (\w+)", done.stderr)[1]
+
+
+def test_a_yes_reseals_and_resumes_and_nothing_else_does(user, origin):
+    policy = user.write_policy({"filesystem": {"home": "dev"}})
+    before, run = policy.read_text(), refused_run(user, origin, policy=policy)
+    assert "only from a terminal" in user.host(SANDBOX_GATEWAY, "widen", input="y\n").stderr
+    with Window(user, SANDBOX_GATEWAY, "widen", cwd=user.home) as window:
+        window.expect("no refused run")
+    with Window(user, SANDBOX_GATEWAY, "widen") as window:
+        window.expect(r"\+ network.rules: GET https://localhost:\d+/pkg")
+        window.expect("REACHES THIS MACHINE")
+        window.expect(CODE)
+        window.type("y\r")
+        assert window.process.wait(60) == 1
+    assert policy.read_text() == before and not origin.seen
+    with Window(user, SANDBOX_GATEWAY, "widen", run) as window:
+        window.say_yes()
+        window.expect(r"args \[--continue -v\] turns 2")
+        window.expect("got 200")
+        assert window.process.wait(60) == 0
+    assert "/pkg" in policy.read_text()
+
+
+def test_the_built_in_policy_is_widened_outside_the_project(user, origin):
+    refused_run(user, origin)
+    with Window(user, SANDBOX_GATEWAY, "widen") as window:
+        window.say_yes()
+        window.expect(r"args \[-v\] turns 1")
+        window.expect("got 200")
+        assert window.process.wait(60) == 0
+    assert window.shown.count("    was: ") == 1
+    assert [path.name for path in user.work.iterdir()] == ["claude"]
+
+
+def test_a_changed_file_is_shown_and_never_written(user, origin):
+    policy = user.write_policy({})
+    refused_run(user, origin, policy=policy)
+    data = json.loads(policy.read_text())
+    with Window(user, SANDBOX_GATEWAY, "widen") as window:
+        code = window.expect(CODE)[1]
+        policy.write_text(edited := json.dumps(data | {"process": {"env": ["SHOWN"]}}))
+        window.type(code + "\r")
+        window.expect("changed while you were reading")
+    with Window(user, SANDBOX_GATEWAY, "widen") as window:
+        window.expect(r'(?s)has changed since that run.*\+ +"SHOWN"')
+        code = window.expect(CODE)[1]
+        assert policy.read_text() == edited
+        policy.write_text(json.dumps(data | {"process": {"env": ["UNSEEN"]}}))
+        window.type(code + "\r")
+        window.expect("not the one that `widen` showed")
+        assert window.process.wait(60) == 125
+    assert "/pkg" not in policy.read_text()
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("codex -m x", "codex resume --last -m x"),
+        ("codex resume --last", "codex resume --last"),
+        ("claude --resume=abc", "claude --resume=abc"),
+        ("make claude", "make claude"),
+    ],
+)
+def test_a_conversation_is_resumed_once(command, expected):
+    assert resumed(command.split()) == expected.split()
