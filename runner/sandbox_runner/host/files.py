@@ -25,6 +25,7 @@ from sandbox_runner.plan.rights import is_system
 
 if TYPE_CHECKING:
     from sandbox_runner.host.repository.writable import Repositories
+    from sandbox_runner.host.shown import Shown
     from sandbox_runner.host.watch import Watch
 
 
@@ -49,6 +50,7 @@ class Files:
         self._inside: list[int] = []  # Scratch space, pins, and the user and mount namespaces.
         self._idmapped = False
         self._repositories: Repositories | None = None
+        self._shown: Shown | None = None
         self._written: list[str] = []
         self._reserved: set[str] = set()  # Those that the command can make on the host.
 
@@ -74,6 +76,12 @@ class Files:
         private = [*protect, *filter(None, [policy.source])]
         private += [rundir.state_directory(), rundir.runs_directory()]
         self.guards = Guards(policy, grants, private, roots + views, own)
+        if policy.filesystem.mounts:
+            from sandbox_runner.host import shown  # noqa: PLC0415
+
+            self._shown = shown.Shown(policy, grants, self.guards)
+            self.weaker += self._shown.weaker
+            self._written += self._shown.written
         if any(map(grants.writable, self.guards.survey.git_directories)):
             from sandbox_runner.host.repository import writable  # noqa: PLC0415
 
@@ -84,6 +92,8 @@ class Files:
         self.notices += self.guards.notices
 
     def granted(self, copied: Container[str]) -> Iterable[Mount]:
+        if copied and self._shown:
+            self._shown.refuse_writes()
         if self._repositories and self.policy.runtime == "namespaces":
             self._repositories.make_room(copied)
         owners = {path: s.st_uid for path in self.grants.rights if (s := paths.status(path))}
@@ -98,8 +108,9 @@ class Files:
 
             steps += devices(self.policy)
         homes = {os.path.expanduser("~").rstrip("/"), paths.home()}
-        self.mounts = layout.in_order(steps)
-        self.mounts += [Mount("directory", self.cwd), *layout.shortcuts(grants, self.home, homes)]
+        binds, shows = (self._shown.binds, self._shown.shows) if self._shown else ([], [])
+        self.mounts = [*layout.in_order(steps + binds), Mount("directory", self.cwd)]
+        self.mounts += layout.shortcuts(grants, self.home, homes, (step.path for step in shows))
         if not grants.writable("/etc"):
             self.mounts += system.generated_files(os.urandom(16).hex())
         self._carry_git_settings()
@@ -110,7 +121,7 @@ class Files:
         self.mounts += passed.mounts
         self.notices += passed.notices
         self.env, self.host_env = self.env | passed.env, self.host_env | passed.env
-        self.guard_mounts = self.guards.mounts()
+        self.guard_mounts = self.guards.mounts() + shows
 
         found = {p: paths.resolve(p) for p in os.get_exec_path() if os.path.isabs(p)}
         # By its real name, if a link on the way is not there inside.
@@ -156,7 +167,7 @@ class Files:
         self._start_watch()
         if self._repositories and self._watch:
             self._repositories.start(self._watch, host_ids)
-        self._written = [path for path, writable in self.grants.rights.items() if writable]
+        self._written += [path for path, writable in self.grants.rights.items() if writable]
         history.record(self._written)
         self._channel, theirs = socket.socketpair()
         fds = [theirs.detach()]
@@ -178,7 +189,7 @@ class Files:
                     if path == f"{self._run_dir}/git":
                         continue  # It is the sandbox's own already.
                     required = step.writable or step.kind == "overlay"
-                    if required or not (is_system(path) or step is self.root):
+                    if required or not (is_system("/" + path.lstrip("/")) or step is self.root):
                         mapper.own(fds[-1], path, required)
             on_failure.pop_all()
         hidden = self.guards.hidden
@@ -211,6 +222,7 @@ class Files:
         repositories = self._repositories
         return [
             *self._disarm(),
+            *(self._shown.report(self.started) if self._shown else ()),
             *(repositories.report() if repositories else ()),
             *(
                 f"{path} was saved during the run, and had no mask for a moment: no open was seen"

@@ -12,6 +12,7 @@ from sandbox_runner.plan.mounts import Mount
 Setting = tuple[str, str]
 
 SYSTEM_CONFIG = "/etc/gitconfig"
+CREDENTIALS = ("~/.git-credentials", "~/.config/git/credentials")
 MOST_CONFIG = 1 << 22
 
 # A file in which this finds nothing needs no closer look, so most starts never run git.

@@ -29,6 +29,9 @@ class Grants(Rights):
         ]
         # An earlier run may have had another policy, but it most likely wrote the workspace.
         self._hostile = {self.workdir} - {"/", paths.home()}
+        self._hostile.update(
+            os.path.realpath(m.source) for m in policy.filesystem.mounts if m.write
+        )
         for (_, _, writable), found in zip(wanted, matches, strict=True):
             self._hostile.update(found if writable else ())
 

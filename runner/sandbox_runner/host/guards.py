@@ -42,7 +42,8 @@ class Guards:
         self.links: set[str] = set()
         self.work_trees: set[str] = set()
         self.made: list[str] = []  # Folders to make for the run, and remove if they stay empty.
-        self._fixed: set[str] = set()  # Keys, and our own files.
+        self.private: set[str] = set()  # Keys, and our own files.
+        self.fixed: set[str] = set()  # What the next run trusts.
 
         tops = [path for path, write in grants.rights.items() if write or not is_system(path)]
         self.survey = trusted.Survey(filter(paths.is_directory, tops))
@@ -98,7 +99,7 @@ class Guards:
         """Whether the guarded `path` may be given a version from one of the user's commits."""
         rights = self._grants.rights
         top = nearest(path, rights) or ""
-        if path in self.configs or nearest(path, self._fixed):
+        if path in self.configs or nearest(path, self.private) or nearest(path, self.fixed):
             return False
         return top in self.protected or rights.get(top, False)
 
@@ -132,7 +133,7 @@ class Guards:
         literal = [pattern.base for pattern in patterns if not pattern.parts]
         wild = [pattern for pattern in patterns if pattern.parts]
         for path in literal + paths.search(wild, grants.rights, self._close):
-            self._hide(path, secret=True)
+            self.hide(path, secret=True)
         for root in roots:
             found = paths.search(wild, ["/"], self.hidden.add, root)
             for path in literal + found:
@@ -142,13 +143,13 @@ class Guards:
     def _own_files(self, policy: Policy, private: Iterable[str]) -> None:
         for key in policy.keys:
             if key.file:
-                self._hide(key.file, secret=True)
-                self._fixed.add(paths.resolve(key.file).path)
+                self.hide(key.file, secret=True)
+                self.private.add(paths.resolve(key.file).path)
             for word in key.command:
                 if os.path.isfile(path := os.path.join(policy.workdir, word)):
                     self._fix(path)
         for path in map(os.path.abspath, private):
-            self._fixed.add(real := paths.resolve(path).path)
+            self.private.add(real := paths.resolve(path).path)
             tree = nearest(real, self.work_trees)
             # A tracked policy is in git's history anyway, and a mask would break stash and rebase.
             is_policy = policy.source and real == os.path.realpath(policy.source)
@@ -156,7 +157,7 @@ class Guards:
                 self._fix(path)
             else:
                 self.links.update(paths.resolve(path).links)
-                self._hide(real, secret=False)
+                self.hide(real, secret=False)
         installation = trusted.installation()
         self.ours = outermost(filter(self._grants.writable, installation))
         base = (policy.filesystem.rootfs, policy.filesystem.image)
@@ -204,10 +205,10 @@ class Guards:
             self.replaced[path] = config.scrubbed
             self.secret.add(path)
         stores = [f"{directory}/credentials" for directory in places]
-        stores += map(os.path.expanduser, ("~/.git-credentials", "~/.config/git/credentials"))
+        stores += map(os.path.expanduser, git.CREDENTIALS)
         for path in stores + [f"{tree}/.git-credentials" for tree in self.work_trees]:
             if os.path.lexists(path):
-                self._hide(os.path.abspath(path), secret=True)
+                self.hide(os.path.abspath(path), secret=True)
 
     def _worktree_folders(self) -> None:
         """An agent keeps its worktrees among its settings, and the host trusts nothing there."""
@@ -222,7 +223,7 @@ class Guards:
                 elif not os.path.lexists(path) and within(grants.workdir, os.path.dirname(parent)):
                     self.made.append(path)
 
-    def _hide(self, path: str, secret: bool) -> None:
+    def hide(self, path: str, secret: bool) -> None:
         found = paths.resolve(path)
         ends = {_in_real_parent(path)}
         # Its other name must not show it either, but a planted link must not hide a whole grant.
@@ -264,7 +265,7 @@ class Guards:
     def _fix(self, path: str) -> None:
         """Like `protect`, but no policy lifts it."""
         found = paths.resolve(path)
-        self._fixed.add(found.path)
+        self.fixed.add(found.path)
         for grant, writable in self._grants.rights.items():
             if writable and within(grant, found.path):
                 raise SandboxError(

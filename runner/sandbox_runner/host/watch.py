@@ -186,7 +186,7 @@ class Watch:
                 "reason": "it appeared on the host during the run, and is now guarded",
             }
             for step in steps
-            if step.kind not in ("pin", "detour")
+            if step.kind not in ("pin", "detour", "show")
         ]
 
 

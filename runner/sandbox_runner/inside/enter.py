@@ -79,6 +79,8 @@ def guard(step: Mount, pins: int, root: str = "") -> None:
         make(place := os.urandom(8).hex(), directory, pins)
         attach(clone(path), place, pins)
         attach(clone(f"{stubs}/{'empty' if directory else 'sealed'}"), place, pins)
+    elif step.kind == "show":
+        attach(clone(root + step.source), path)
     elif step.kind == "detour":
         os.symlink(step.text, place := os.urandom(8).hex(), dir_fd=pins)
         attach(mounts.restrict(clone(place, pins), RDONLY), path)
@@ -96,7 +98,9 @@ class _Builder(Scaffold):
         super().__init__(message["scratch"], absent)
 
     def play(self, step: Mount) -> None:
-        if step.kind in RESTORABLE:
+        if step.kind == "show":  # Unlike a guard, it may need a place made for it.
+            self._mount(clone(ROOT + step.source), step.path)
+        elif step.kind in RESTORABLE:
             self._guard(step)
         else:
             getattr(self, f"_play_{step.kind}")(step)

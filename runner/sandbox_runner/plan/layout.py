@@ -59,9 +59,11 @@ def private(grants: Rights, wanted: Filesystem, home: str, seeds: Mapping[str, s
     return steps
 
 
-def shortcuts(grants: Rights, home: str, host_homes: Set[str]) -> Iterator[Mount]:
+def shortcuts(
+    grants: Rights, home: str, host_homes: Set[str], more: Iterable[str] = ()
+) -> Iterator[Mount]:
     """Tools look for a granted ~/.cargo or ~/.gitconfig under $HOME."""
-    for path in outermost([*grants.rights, *grants.links]):
+    for path in outermost([*grants.rights, *grants.links, *more]):
         for host in host_homes:
             if path.startswith(f"{host}/.") and not within(path, grants.workdir):
                 yield Mount("shortcut", home + path[len(host) :], text=path)

@@ -22,10 +22,12 @@ Kind = Literal[
     "mask",  # "Not found", or an empty directory.
     "seal",  # A file that cannot be opened.
     "detour",  # A link to `text`, over the file that is there.
+    "show",  # What is mounted at `source`, once more.
     "cover",  # A read-only copy of a directory, in which the file `source` holds `text`.
 ]
 
-RESTORABLE = ("rebind", "pin", "mask", "seal", "detour")  # These can be played again during a run.
+# These can be played again during a run.
+RESTORABLE = ("rebind", "pin", "mask", "seal", "detour", "show")
 
 
 class Mount(NamedTuple):
