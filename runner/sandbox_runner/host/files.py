@@ -45,6 +45,7 @@ class Files:
         self.cwd = grants.workdir if related else ""
         self.root: Mount | None = None  # The mount at /, if the programs are not the host's.
         self.uppers: dict[str, str] = {}  # A copied host path: where its changes are.
+        self.private: list[str] = []  # Grants that a workspace replaces with its own checkout.
         self._watch: Watch | None = None
         self._channel: socket.socket | None = None
         self._inside: list[int] = []  # Scratch space, pins, and the user and mount namespaces.
@@ -54,12 +55,8 @@ class Files:
         self._written: list[str] = []
         self._reserved: set[str] = set()  # Those that the command can make on the host.
 
-    def guard(self, protect: Iterable[str], views: list[str], own: Container[str] = ()) -> None:
-        """Complete the grants, then take back from them. `views` are more trees that show at /.
-
-        The grants among `own` must become copies in which the host never runs anything. They keep
-        their masks, and need no protected paths or reserved names. No copy is watched.
-        """
+    def guard(self, protect: Iterable[str], views: list[str]) -> None:
+        """Complete the grants, then take back from them. `views` are more trees that show at /."""
         policy, grants = self.policy, self.grants
         if policy.filesystem.programs:
             from sandbox_runner.host.programs import grant_programs  # noqa: PLC0415
@@ -75,7 +72,7 @@ class Files:
             store.directory()  # Or the command could make it, and plant a home or an image.
         private = [*protect, *filter(None, [policy.source])]
         private += [rundir.state_directory(), rundir.runs_directory()]
-        self.guards = Guards(policy, grants, private, roots + views, own)
+        self.guards = Guards(policy, grants, private, roots + views)
         if policy.filesystem.mounts:
             from sandbox_runner.host import shown  # noqa: PLC0415
 
@@ -95,7 +92,7 @@ class Files:
         if copied and self._shown:
             self._shown.refuse_writes()
         if self._repositories and self.policy.runtime == "namespaces":
-            self._repositories.make_room(copied)
+            self._repositories.make_room(copied, self.private)
         owners = {path: s.st_uid for path in self.grants.rights if (s := paths.status(path))}
         return layout.granted(self.grants, owners, copied, has_root=bool(self.root))
 
@@ -161,9 +158,6 @@ class Files:
         If root started the run, `host_ids` are the uid and gid that the sandbox has on the host.
         """
         self._idmapped = host_ids is not None
-        for path in self.grants.rights:
-            if self.guards.is_own(path) and not nearest(path, self.uppers):
-                raise SandboxError(f"{path} has no protected paths, and is not a copy")
         self._start_watch()
         if self._repositories and self._watch:
             self._repositories.start(self._watch, host_ids)

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from sandbox_policy.paths import Pattern, ancestors, nearest, outermost, within
 from sandbox_policy.protected import WORKTREES
@@ -19,18 +19,10 @@ class Guards:
     """Read-only paths go into `grants.rights`, where the deepest entry wins. The rest is here."""
 
     def __init__(
-        self,
-        policy: Policy,
-        grants: Grants,
-        private: Iterable[str],
-        roots: Sequence[str],
-        own: Container[str] = (),
+        self, policy: Policy, grants: Grants, private: Iterable[str], roots: Sequence[str]
     ) -> None:
-        """`private` are the runner's own files. `roots` are further trees that appear at /.
-
-        `own` are the grants that will be the sandbox's own copies.
-        """
-        self._grants, self._own = grants, own
+        """`private` are the runner's own files. `roots` are further trees that appear at /."""
+        self._grants = grants
         self.hidden: set[str] = set()
         self.secret: set[str] = set()  # If one of these is uncovered, the run ends.
         self.replaced: dict[str, str] = {}
@@ -64,7 +56,7 @@ class Guards:
                 path
                 for path in reserved.names(self.survey)
                 if grants.writable(path) and path not in grants.named
-                if not (os.path.lexists(path) or self.is_own(path))
+                if not os.path.lexists(path)
             }
         self.table = sockets.Table(grants.covers)
         if rootfs := policy.filesystem.rootfs and os.path.realpath(policy.filesystem.rootfs):
@@ -72,17 +64,12 @@ class Guards:
             self.hidden.update(path[len(rootfs) :] for path in bound)
         self.sockets = {*self.table.new(), *sockets.live(self.survey.special)}
 
-    def is_own(self, path: str) -> bool:
-        return nearest(path, self._own) is not None
-
     def protect(self, path: str, entries: bool = True) -> None:
         """Keep `path`, and every link on the way to it, as it is, unless `write` names it."""
         found = paths.resolve(path)
         if not self._grants.named.isdisjoint((path, found.path)):
             return
-        self.links.update(link for link in found.links if not self.is_own(link))
-        if self.is_own(found.path):
-            return
+        self.links.update(found.links)
         self.trusted.add(found.path)
         if found.links and self._grants.rights.get(found.path):
             return  # A planted link must not make the whole workspace read-only.
@@ -197,7 +184,7 @@ class Guards:
                 self.protect(os.path.join(tree, os.path.expanduser(value)))
             if config.scrubbed is None or nearest(path, self.hidden):
                 continue
-            if grants.writable(path) and not self.is_own(path):
+            if grants.writable(path):
                 raise SandboxError(
                     f"{path} holds a token or a password, and the policy makes it writable",
                     "take the secret out of that file, or the file out of filesystem.write",
@@ -215,7 +202,7 @@ class Guards:
         grants = self._grants
         for path in [f"{tree}/{name}" for tree in self.survey.work_trees for name in WORKTREES]:
             parent = os.path.dirname(path)
-            if self.is_own(path) or nearest(path, self.hidden) or parent in grants.named:
+            if nearest(path, self.hidden) or parent in grants.named:
                 continue
             if grants.writable(path) and paths.is_directory(parent):
                 if paths.is_directory(path):

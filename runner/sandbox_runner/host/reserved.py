@@ -46,13 +46,13 @@ def disarm(reserved: Iterable[str], seen: Container[str] = ()) -> list[str]:
         if name == "HEAD" and not any(beside):
             continue  # An ordinary file.
         if paths.status(path):
-            lines.append(f"{path} appeared and {WHY}, {_rename(directory, name)}")
+            lines.append(f"{path} appeared and {WHY}, {rename(directory, name)}")
         elif path in seen:
             lines.append(f"{path} appeared for a moment, and {WHY}")
     return lines
 
 
-def _rename(directory: str, name: str) -> str:
+def rename(directory: str, name: str) -> str:
     new = f"{name}.untrusted-{os.urandom(4).hex()}"
     _unlock(directory, stat.S_IWUSR)
     try:

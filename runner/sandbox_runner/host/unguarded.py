@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Mapping
+from functools import partial
 
 from sandbox_policy.paths import nearest, within
 from sandbox_runner.host import paths, trusted
@@ -21,13 +22,19 @@ def unguarded(
     lines = dict.fromkeys(
         restored, "was replaced on the host during the run, and could be written for a moment"
     )
+    disarmed: list[str] = []
     # The layers contain nothing but changes, so they are searched as the grants are.
     for top, place in [*zip(shared, shared, strict=True), *uppers.items()]:
         if top == place and nearest(os.path.dirname(top), shared):
             continue
-        if guards.is_own(top) or not (grants.writable(top) and paths.is_directory(place)):
+        if not (grants.writable(top) and paths.is_directory(place)):
             continue
         survey = trusted.Survey([place], started)
+        if top == place and len(survey.work_trees) > 1:
+            from sandbox_runner.host.repository.nested import disarm  # noqa: PLC0415
+
+            changed = partial(_changed, since=started, whole=True)
+            disarmed += disarm(set(survey.work_trees), grants, guards, changed)
         named = [place + path[len(top) :] for path in guards.trusted if within(path, top)]
         for found in (*survey.trusted, *survey.closed, *named):
             path = top + found[len(place) :]
@@ -49,7 +56,7 @@ def unguarded(
     ]
     if len(order) > _MOST_LINES:
         shown.append(f"and {len(order) - _MOST_LINES} more such paths: trust nothing the run wrote")
-    return shown
+    return disarmed[:_MOST_LINES] + shown
 
 
 def _changed(path: str, since: int, whole: bool) -> bool:

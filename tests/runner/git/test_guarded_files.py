@@ -132,6 +132,18 @@ def test_the_users_own_edits_and_marks_are_never_lost(anyone):
     assert git(anyone, "diff", "--name-only", "main", "main@{1}") == f"{CI}\n"
 
 
+def test_an_untracked_file_in_the_way_is_never_overwritten(anyone):
+    two_branches(anyone, new="theirs", folder="theirs", **{"a/folder/b/y": "theirs"})
+    lay(anyone.work, {"new": "mine", "a/folder/x": "mine", "folder/x": "mine"})
+    refused = ["git switch two", "git merge two", "git rebase two", "git cherry-pick two"]
+    assert succeeded(anyone, *refused) == []
+    assert git(anyone, "status", "--porcelain") == "?? a/\n?? folder/\n?? new\n"
+    done = anyone.sh("git pull . two")  # What a pull brings cannot be foreseen.
+    assert "git kept this untracked file as a change: new" in done.stderr
+    assert [text(anyone, name) for name in ("new", "folder/x", CI)] == ["mine", "mine", "two"]
+    assert text(anyone, "a/folder/b/y") == "theirs"
+
+
 def test_what_the_policy_makes_read_only_does_not_follow(anyone):
     two_branches(anyone)
     anyone.sh("git switch two", policy=filesystem(read=["/usr", CI]))

@@ -1,5 +1,7 @@
 """A save or a switch on the host ends the run only if a hidden file may have been read."""
 
+import time
+
 import pytest
 
 from support.files import SECRET, filesystem, git, lay, paused, repository
@@ -35,6 +37,18 @@ def test_an_editors_saves_leave_the_file_hidden_and_the_run_going(user, save):
     out, err = child.communicate("\n")
     assert (child.returncode, out) == (0, "on\n"), err
     assert ".env was saved during the run" in err
+
+
+@pytest.mark.long
+def test_a_hundred_saves_beside_a_busy_command(anyone):
+    lay(anyone.work, {".env": "old", "code": ""})
+    child = paused(anyone, "while cat code; do sleep 0.01; done &", "cat .env; echo on", policy=ENV)
+    for _ in range(100):
+        by_rename(anyone.work / ".env")
+        time.sleep(0.005)
+    time.sleep(1)
+    out, err = child.communicate("\n")
+    assert (child.returncode, out) == (0, "on\n"), err
 
 
 def test_so_does_a_switch_of_branch(user):

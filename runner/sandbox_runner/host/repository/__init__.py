@@ -6,4 +6,5 @@ in_place   plans the `folder` that both sides share, the private configs and `wr
 service    serves those from the host, through:
   config     a private config's changes, of which the `harmless` ones come out
   checkout   guarded files follow git, if `objects` finds them under the user's own `tips`
+nested     at exit, disarms a submodule that the command made
 """

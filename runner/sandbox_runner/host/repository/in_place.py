@@ -14,7 +14,7 @@ from sandbox_runner.plan.mounts import Mount
 
 PROGRAMS = "/dev/.sandbox/bin"
 MARKS = "sandbox-marks"  # In git's directory, while the wrapper has marks in the index.
-_NEEDED = ("sh", "sed", "grep", "flock", "cksum")
+_NEEDED = ("sh", "sed", "grep", "flock", "cksum", "sort")
 
 
 class WorkTree(NamedTuple):

@@ -18,6 +18,7 @@ done
 
 # What a command does with the work tree: it `writes` it, `stages` from it, or `looks` at it.
 classify() {
+  verb=$1 words=" $* "
   case $1 in
     checkout | switch | merge | rebase | pull | cherry-pick | revert | stash | bisect | clean) does=writes ;;
     reset) case "$* " in *' --hard '* | *' --merge '* | *' --keep '*) does=writes ;; *) does=stages ;; esac ;;
@@ -62,6 +63,40 @@ here() { "$git" -C "$top" -c core.sparseCheckout=false -c core.quotePath=false "
 marked() { here ls-files -t | sed -n 's/^S //p'; }
 mark() { here ls-files -tci -X "$patterns" | sed -n 's/^H //p' | here update-index --skip-worktree --stdin; }
 listing() { here ls-files -zsci -X "$folder/$number.guarded"; }
+# In a sparse checkout git overwrites an untracked file, where it would otherwise refuse. So if we
+# can foresee that, there is no sparse checkout; and where we cannot, the file lies outside it.
+untracked() {
+  case $verb$words in
+    *' --hard '* | checkout*' -f '* | *' --force '* | *' --discard-changes '* | clean*) ;;
+    stash*' pop '* | stash*' apply '* | stash*' branch '*) here ls-files -o --exclude-standard -X "$patterns" ;;
+    stash*) ;;
+    *) here ls-files -o --exclude-standard -X "$patterns" ;;
+  esac
+}
+arriving() {
+  case $verb in
+    pull) set -- '@{upstream}' ;;
+    stash) set -- stash ;;
+    reset) set -- HEAD "$@" ;;
+  esac
+  for word; do
+    case $word in -) word='@{-1}' ;; -* | *[=\ ]*) continue ;; esac
+    commit=$(here rev-parse -q --verify "$word^{commit}" || here rev-parse -q --verify "origin/$word") || continue
+    case $verb in
+      merge | pull) here diff --name-only --no-renames --diff-filter=A "HEAD...$commit" ;;
+      cherry-pick | stash) here diff --name-only --no-renames --diff-filter=A "$commit^" "$commit" ;;
+      reset) here diff --name-only --no-renames --diff-filter=D --cached "$commit" ;;
+      checkout | switch | rebase) here diff --name-only --no-renames --diff-filter=A HEAD "$commit" ;;
+    esac
+  done 2>/dev/null
+}
+outside() { sed 's/[][*?\\ ]/\\&/g; s,^,!/,' "$@"; }
+# Nor may a file take the place of a folder that holds one.
+folders_outside() {
+  outside "$1" | sed -n ':up
+    s,^\(!/.*\)/[^/]*$,\1,p
+    t up' | sort -u | sed 'p; s,^!\(.*\),\1/*,'
+}
 # A sparse checkout removes a file that the user has marked, whatever is in it. So it has a copy.
 each_mark() {
   count=0
@@ -103,22 +138,29 @@ exec 9<"$directory"
 flock 9 || exit 128
 if [ -e "$marks" ]; then unmark || exit 128; fi
 marked >"$mine.marks" && cp "$mine.marks" "$marks" || exit 128
+set -- -c core.sparseCheckout=false "$@"
 if [ $does = writes ]; then
   listing >"$mine.before"
-  each_mark keep
-  mkdir -p "$directory/info"
-  {
-    printf '# sandbox\n/*\n'
-    sed 's/^/!/' "$patterns"
-    sed 's/[][*?\\ ]/\\&/g; s,^,!/,' "$marks"
-  } >"$sparse" || exit 128
-  set -- -c core.sparseCheckout=true -c core.sparseCheckoutCone=false -c index.sparse=false \
-    -c sparse.expectFilesOutsideOfPatterns=true "$@"
-else
-  set -- -c core.sparseCheckout=false "$@"
+  untracked >"$mine.untracked" || exit 128
+  if [ ! -s "$mine.untracked" ] || ! arriving "$@" | grep -qxFf "$mine.untracked"; then
+    each_mark keep
+    mkdir -p "$directory/info"
+    {
+      printf '# sandbox\n/*\n'
+      folders_outside "$mine.untracked"
+      sed 's/^/!/' "$patterns"
+      outside "$marks" "$mine.untracked"
+    } >"$sparse" || exit 128
+    shift 2
+    set -- -c core.sparseCheckout=true -c core.sparseCheckoutCone=false -c index.sparse=false \
+      -c sparse.expectFilesOutsideOfPatterns=true "$@"
+  fi
 fi
 mark && "$git" "$@" 9<&-
 status=$?
+if [ -s "$mine.untracked" ]; then
+  marked | grep -xFf "$mine.untracked" | sed 's/^/sandbox: git kept this untracked file as a change: /' >&2
+fi
 unmark || { sleep 1 && unmark; } # An editor's git may have had the lock.
 
 if [ $does = writes ] && listing >"$mine.after" && [ "$(cksum <"$mine.before")" != "$(cksum <"$mine.after")" ]; then

@@ -39,9 +39,11 @@ class Repositories:
         self._events: collections.deque[Event] = collections.deque()
         self._undo = ExitStack()
 
-    def make_room(self, copied: Container[str]) -> None:
+    def make_room(self, *copies: Container[str]) -> None:
         """A protected folder is read-only, so the command could not make these in it."""
-        for path in [path for path in self._guards.made if not nearest(path, copied)]:
+        for path in self._guards.made:
+            if any(nearest(path, places) for places in copies):
+                continue
             directory, name = os.path.split(path)
             with suppress(OSError):
                 parent = self._undo.enter_context(linux.closing(open_path(directory)))
