@@ -67,9 +67,13 @@ _MODEL_HOSTS = {
 # Those with a region or a customer in their name.
 _MODEL_HOST_FAMILIES = (
     r".*\.(api\.openai\.com|openai\.azure\.com|services\.ai\.azure\.com)",
+    r"((.*-)?aiplatform|generativelanguage(\.mtls)?|cloudcode-pa)\.googleapis\.com",
+    r"bedrock-runtime.*\.(amazonaws\.com|api\.aws)",
+)
+# Add new ones here. A stored policy may name them, so it loads, and they are closed all the same.
+_LATER_MODEL_HOSTS = (
     r"(.*-)?(aiplatform|generativelanguage|claude|cloudcode-pa)"
     r"(\.[a-z0-9-]+\.rep)?(\.mtls)?(\.sandbox)?\.googleapis\.com",
-    r"bedrock-runtime.*\.(amazonaws\.com|api\.aws)",
     # AWS has other domains for China, Europe and governments, so its region marks the name.
     r"(.*\.)?(bedrock(-runtime|-mantle|-agent-runtime|-agentcore)?|aws-external-anthropic)(-fips)?"
     r"\.[a-z]+(-[a-z]+)+-\d+\.(vpce\.)?(amazonaws|api|c2s|sc2s|cloud|csp)\..+",
@@ -97,6 +101,11 @@ def endpoint(backend: Backend, method: str, path: str) -> str | None:
 
 def is_model_host(host: str) -> bool:
     """Whether a canonical `host` is a well-known model provider."""
+    return cannot_be_named(host) or any(re.fullmatch(each, host) for each in _LATER_MODEL_HOSTS)
+
+
+def cannot_be_named(host: str) -> bool:
+    """Whether it is one of those for which an allow rule or a tunnel has always been an error."""
     return host in _MODEL_HOSTS or any(re.fullmatch(each, host) for each in _MODEL_HOST_FAMILIES)
 
 

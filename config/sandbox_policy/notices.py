@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sandbox_policy.endpoints import is_model_host
 from sandbox_policy.errors import printable
 from sandbox_policy.paths import Pattern, ancestors, nearest, within
-from sandbox_policy.rules import Rule
+from sandbox_policy.rules import REFUSING, Rule
 from sandbox_policy.sealed import Budget, KeySource, NetworkLimits, Policy
 
 # The syntax of other tools, which is part of a name here: what it looks like, and the fix.
@@ -24,6 +24,7 @@ _IN_PATHS = (
     (r"\\", "separate folders with `/`, and escape nothing"),
     (r"\s/|/\s|\s$", "remove the space, give each path an entry, and start a comment with `#`"),
 )
+_APPROVE = "approve the host under inference.backends"
 _SEARCHED = 1024  # Characters of a path, since a search can take the square of that.
 
 
@@ -76,9 +77,13 @@ def _network(policy: Policy) -> Iterator[Notice]:
     for index, rule in enumerate(network.rules):
         place = ("network", "rules", index)
         yield from _literals(place, rule)
-        if rule.action == "ask" and rule.host not in pinned and is_model_host(rule.host):
-            cause = f"`{rule}` never asks, because no rule opens a model host"
-            yield Notice(place, cause, "approve the host under inference.backends")
+        if rule.action not in REFUSING and rule.host not in pinned and is_model_host(rule.host):
+            cause = f"`{rule}` never {rule.action}s, because no rule opens a model host"
+            yield Notice(place, cause, _APPROVE)
+    for host, port in network.tunnels:
+        if is_model_host(host):
+            cause = f"{host}:{port} stays closed, because no tunnel opens a model host"
+            yield Notice(("network", "tunnels"), cause, _APPROVE)
     for index, credential in enumerate(network.credentials):
         place = ("network", "credentials", index)
         yield from _ttl(place, credential.key)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from sandbox_policy import sealed
 from sandbox_policy.canonical import is_loopback, parse_url, split_authority
-from sandbox_policy.endpoints import FEATURES, is_model_host, never_passes
+from sandbox_policy.endpoints import FEATURES, cannot_be_named, never_passes
 from sandbox_policy.errors import PolicyError, UrlError
 from sandbox_policy.load import model
 from sandbox_policy.paths import sealed_entry
@@ -355,7 +355,7 @@ def _check_exits(policy: sealed.Policy) -> None:
                 f"a rule cannot open {host}, which is a pinned inference backend",
                 "remove the rule; list further routes in the backend's `routes`",
             )
-        if host[0] != "*" and is_model_host(host):
+        if host[0] != "*" and cannot_be_named(host):
             raise PlacedError(
                 ("network", "rules", index),
                 f"a rule cannot open {host}, which is a model host",
@@ -363,7 +363,7 @@ def _check_exits(policy: sealed.Policy) -> None:
             )
     for tunnel in network.tunnels:
         name, port = service(*tunnel)
-        if (name, port) in pinned or is_model_host(name):
+        if (name, port) in pinned or cannot_be_named(name):
             clash = "is an inference host"
         elif any(
             rule.port == port and covers_host(service(rule.host, port)[0], name)
