@@ -5,6 +5,7 @@ A run that is killed cannot clean up, so the next one sweeps every directory who
 
 import fcntl
 import os
+import socket
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -46,16 +47,30 @@ class Lease:
 class RunDir(Lease):
     def __init__(self) -> None:
         self.id = os.urandom(6).hex()
-        super().__init__(os.path.join(_private_runs(), self.id))
+        super().__init__(os.path.join(private_runs(), self.id))
+
+    def listen(self) -> socket.socket:
+        """The socket of `run.control`."""
+        with control_address(self.path) as address:
+            listener = socket.create_server(address, family=socket.AF_UNIX)
+        listener.setblocking(False)
+        return listener
 
     def remove(self) -> None:
         with self._held:
             remove_tree(self.path)
 
 
+@contextmanager
+def control_address(run_dir: str) -> Iterator[str]:
+    """A socket's path holds only 107 bytes, and TMPDIR may be longer."""
+    with closed(os.open(run_dir, _DIRECTORY)) as fd:
+        yield f"/proc/self/fd/{fd}/control"
+
+
 def sweep(release: Callable[[str], None]) -> None:
     """Remove the directories of dead runs, after `release(path)` frees what else each one owned."""
-    sweep_in(_private_runs(), release)
+    sweep_in(private_runs(), release)
 
 
 def sweep_in(parent: str, release: Callable[[str], object] = bool) -> None:
@@ -110,7 +125,7 @@ def _unlink(name: str, parent: int) -> bool:
     return True
 
 
-def _private_runs() -> str:
+def private_runs() -> str:
     path = runs_directory()
     fix = "set TMPDIR to a directory that you can write"
     try:

@@ -43,7 +43,9 @@ def _start(message: "Spawn", stdio: list[int], terminal: int | None) -> int:
     if "job" in message:
         return spawn.fork(partial(_JOBS[message["job"]], message["path"]), stdio)
     if terminal is not None:
-        return spawn.start_on_terminal(message["argv"], message["env"], stdio, terminal)
+        if not (apart := message.get("apart", False)):
+            spawn.take_terminal(terminal)
+        return spawn.start_on_terminal(message["argv"], message["env"], stdio, terminal, apart)
     return spawn.start(message["argv"], message["env"], stdio)
 
 
@@ -53,7 +55,7 @@ class Server:
         self._channel, self._watch = channel, daemons.Watch(allowed_daemons or ())
         self._scans = allowed_daemons is not None
         self._running: dict[int, int] = {}  # A request's id, by pid.
-        self._master: int | None = None
+        self._ptys: dict[int | None, tuple[int, int]] = {}  # By a request's id. None is init's.
         self._next_scan: float | None = None  # None while init has no child, and can sleep.
 
     def serve(self) -> None:
@@ -99,9 +101,10 @@ class Server:
                 fds.append(opened["null"])
             if "pty" in message["stdio"]:
                 # Init keeps the slave open, or the master would read as hung up between jobs.
-                self._master, opened["pty"] = spawn.open_terminal(**message["terminal"])
+                master, opened["pty"] = pty = spawn.open_terminal(**message["terminal"])
+                self._ptys[number if message.get("apart") else None] = pty
                 started = {"op": "started", "id": number, "fds": ["rw"]}
-                wire.send(self._channel, started, [self._master])
+                wire.send(self._channel, started, [master])
             stdio = [next(given) if kind == "fd" else opened[kind] for kind in message["stdio"]]
             stage = "cwd"
             os.chdir(message["cwd"])
@@ -110,7 +113,7 @@ class Server:
                 pid = _start(message, stdio, opened.get("pty"))
         except (OSError, ValueError) as error:
             code = getattr(error, "errno", None) or errno.EINVAL
-            wire.send(self._channel, {"op": "exit", "id": number, "errno": code, "stage": stage})
+            self._exited(number, errno=code, stage=stage)
             return
         self._running[pid] = number
         if self._scans:
@@ -131,13 +134,13 @@ class Server:
             if os.WIFSTOPPED(status):
                 wire.send(self._channel, {"op": "stopped", "id": self._running[pid]})
                 continue
-            answer = {
-                "op": "exit",
-                "id": self._running.pop(pid),
-                "status": os.waitstatus_to_exitcode(status),
-                "scratch_full": scratch_is_full(),
-            }
-            wire.send(self._channel, answer)
+            status = os.waitstatus_to_exitcode(status)
+            self._exited(self._running.pop(pid), status=status, scratch_full=scratch_is_full())
+
+    def _exited(self, number: int, **how: object) -> None:
+        wire.send(self._channel, {"op": "exit", "id": number, **how})
+        for fd in self._ptys.pop(number, ()):
+            os.close(fd)
 
     def on_signal(self, message: "Signal", fds: list[int]) -> None:
         pid = next((pid for pid, number in self._running.items() if number == message["id"]), 0)
@@ -150,8 +153,8 @@ class Server:
                 os.kill(pid, message["signal"])
 
     def on_resize(self, message: "Resize", fds: list[int]) -> None:
-        if self._master is not None:
-            spawn.resize(self._master, message["size"])
+        if pty := self._ptys.get(message.get("id")):
+            spawn.resize(pty[0], message["size"])
 
     def on_dial(self, message: "Dial", fds: list[int]) -> None:
         reply = {"op": "reply", "id": message["id"]}

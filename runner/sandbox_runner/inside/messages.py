@@ -18,6 +18,7 @@ class Spawn(TypedDict, total=False):
     argv: list[str]
     env: dict[str, str]
     terminal: dict[str, Any]
+    apart: bool  # Its terminal is not init's, but that of a session which it leads.
     job: Literal["read", "write"]  # On `path`, in place of `argv`.
     path: str
 
@@ -28,7 +29,8 @@ class Signal(TypedDict):
     whom: Literal["process", "group", "tree"]
 
 
-class Resize(TypedDict):
+class Resize(TypedDict, total=False):
+    id: int  # Of a command that is apart. Without one, init's own terminal.
     size: str
 
 

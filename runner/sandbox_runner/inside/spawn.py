@@ -24,17 +24,21 @@ def start(argv: Sequence[str], env: Mapping[str, str], stdio: Sequence[int]) -> 
 
 
 def start_on_terminal(
-    argv: Sequence[str], env: Mapping[str, str], stdio: Sequence[int], terminal: int
+    argv: Sequence[str], env: Mapping[str, str], stdio: Sequence[int], terminal: int, apart: bool
 ) -> int:
     """Start a command as the foreground job of init's terminal, as a shell would.
 
-    Were it a session leader, its group would be orphaned, and the kernel would ignore Ctrl-Z.
+    Init can have only one terminal, so a command that is `apart` leads a session of its own. Its
+    group is then orphaned, and the kernel ignores Ctrl-Z.
     """
     reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:
         try:
-            os.setpgid(0, 0)
+            if apart:
+                take_terminal(terminal)
+            else:
+                os.setpgid(0, 0)
             signal.signal(signal.SIGTTOU, signal.SIG_IGN)
             os.tcsetpgrp(terminal, os.getpid())
             for fd, number in zip(stdio, range(3), strict=True):
@@ -55,14 +59,17 @@ def start_on_terminal(
 
 
 def open_terminal(modes: list[Any], size: str) -> tuple[int, int]:
-    """Make a pty, and take it as init's controlling terminal. Return its master and slave."""
+    """Make a pty. Return its master and slave."""
     master, slave = os.openpty()
     termios.tcsetattr(slave, termios.TCSANOW, modes)
     resize(master, size)
+    return master, slave
+
+
+def take_terminal(slave: int) -> None:
     if os.getsid(0) != os.getpid():
         os.setsid()
     fcntl.ioctl(slave, termios.TIOCSCTTY, 0)
-    return master, slave
 
 
 def resize(master: int, size: str) -> None:

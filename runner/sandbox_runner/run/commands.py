@@ -22,8 +22,8 @@ Whom = Literal["process", "group", "tree"]
 class Request(AbstractContextManager["Request"]):
     """Something asked of init. As a file it is readable when there is news: call `poll` then."""
 
-    def __init__(self, init: "Init", number: int) -> None:
-        self.init, self.number = init, number
+    def __init__(self, init: "Init", number: int, argv: Sequence[str] = ()) -> None:
+        self.init, self.number, self.argv = init, number, argv
         self.answer: wire.Message | None = None  # Stays None if the sandbox ends first.
         self.fd: int | None = None  # A pty's master or a dialled socket, for the caller to close.
         self._news, self._teller = socket.socketpair()
@@ -80,8 +80,12 @@ class Init:
         }
         return self.ask(message, list(fds.values()))
 
+    def commands(self) -> list[Request]:
+        """Those that are running, the oldest first."""
+        return [request for request in list(self._pending.values()) if request.argv]
+
     def ask(self, message: wire.Message, fds: Sequence[int] = ()) -> Request:
-        request = Request(self, next(self._numbers))
+        request = Request(self, next(self._numbers), message.get("argv", ()))
         self._pending[request.number] = request
         if not self.tell({**message, "id": request.number}, fds):
             self._finish(request.number)
