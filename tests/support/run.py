@@ -9,13 +9,14 @@ from dnslib import DNSRecord
 from sandbox_gateway.link import client as link
 from sandbox_gateway.link.audit.writer import open_log
 from sandbox_gateway.link.client import LinkError, Listener
+from sandbox_gateway.link.shared import connect
 from sandbox_policy.load.loader import parse_policy
 from support.gateway import PATIENCE, request_through
 
 
 class Run(contextlib.AbstractContextManager):
     def __init__(self, folder, text, address=None, log=None, extra=0):
-        self.link = link.connect(address) if address else link.start_embedded()
+        self.link = connect(address) if address else link.start_embedded()
         self.log = log or folder / f"{os.urandom(4).hex()}.jsonl"
         dns = socket.socket(type=socket.SOCK_DGRAM)
         dns.bind(("127.0.0.1", 0))

@@ -5,7 +5,7 @@ import os
 import socket
 
 from sandbox_gateway.link import wire
-from sandbox_gateway.link.client import peer_of
+from sandbox_gateway.link.shared import peer_of
 from sandbox_gateway.link.wire import Message
 from sandbox_policy.errors import printable
 from sandbox_policy.units import format_duration

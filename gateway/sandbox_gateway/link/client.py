@@ -1,6 +1,6 @@
 """A run's side of its link to a gateway, embedded, shared or remote. Standard library only.
 
-    link = start_embedded()                  # or connect(address)
+    link = start_embedded()                  # or shared.connect(address)
     sockets = {l: open_listener(l) for l in listeners_for(policy)}    # each in its namespace
     link.attach(sandbox_id, policy, sockets, audit_fd)
     setup = link.attached()                  # variables and trust files; probes may run now
@@ -10,7 +10,6 @@
     link.close()
 
 Closing the link, or dying, drops the listeners and every connection made through them.
-A shared gateway may come back, so for it the run keeps copies of what it attached (`attach_as`).
 """
 
 from __future__ import annotations
@@ -20,10 +19,9 @@ import os
 import select
 import signal
 import socket
-import struct
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 from sandbox_gateway.link import wire
@@ -95,15 +93,13 @@ def open_listener(listener: Listener) -> socket.socket:
 class Link:
     """Use it from one thread at a time. Every method but `close` may raise LinkError."""
 
-    def __init__(self, sock: socket.socket, pid: int | None = None, address: str = "") -> None:
+    def __init__(self, sock: socket.socket, pid: int | None = None) -> None:
         self.pid = pid  # Of an embedded gateway.
         self.writer = ""  # The id of a shared gateway's chain in the run's log.
         self.spent = [0, 0]  # Tokens and requests, as a remote gateway last said.
         self.patience = 60.0
         self.lost = "the gateway has stopped", _LOST  # What a hang-up means, and its fix.
-        self._sock, self._address = sock, address
-        self._unproven = bool(address)  # Until the first byte shows who serves it.
-        self._kept: tuple[Attach, list[int]] | None = None  # For the next link, with descriptors.
+        self._sock = sock
         self._inbox = wire.Inbox()
         self._refusals: list[Event] = []
         self._waiting: list[Event] = []
@@ -136,42 +132,17 @@ class Link:
             "audit": audit_fd is not None,
         }
         fds += [] if audit_fd is None else [audit_fd]
-        if self._address and self._reply("hello", keep=True).get("relinks"):
-            from sandbox_certs.memfd import memfd_create  # noqa: PLC0415
+        self._attach(message, fds)
 
-            message["standing"] = True
-            fds = [*map(os.dup, fds), memfd_create("standing")]
-            self._kept = message, fds
+    def _attach(self, message: Attach, fds: list[int]) -> None:
         self._send("attach", message, fds)
 
     @property
     def can_relink(self) -> bool:
-        return self._kept is not None and isinstance(self._error, Stopped)
-
-    def reconnect(self) -> Link:
-        return connect(self._address)
-
-    def attach_as(self, lost: Link) -> None:
-        """Attach the sandbox that `lost` had, exactly as it did."""
-        assert lost._kept
-        if not self._reply("hello", keep=True).get("relinks"):
-            raise LinkError("this gateway cannot take over a live sandbox", wire.SAME_RELEASE)
-        message, fds = self._kept = lost._kept[0], [*map(os.dup, lost._kept[1])]
-        self._send("attach", message, fds)
-
-    def listeners(self) -> Iterator[socket.socket]:
-        """Those that are kept for the next link, each on loan. None blocks."""
-        assert self._kept
-        for fd in self._kept[1][: len(self._kept[0]["listeners"])]:
-            with socket.socket(fileno=os.dup(fd)) as sock:
-                sock.setblocking(False)
-                yield sock
+        return False
 
     def let_go(self) -> None:
         """There will be no next link, so let clients fail at once."""
-        kept, self._kept = self._kept, None
-        for fd in kept[1] if kept else ():
-            os.close(fd)
 
     def attach_remote(self, message: RemoteAttach) -> None:
         self._send("attach", message)
@@ -259,6 +230,9 @@ class Link:
                 raise Unreachable(f"the gateway did not answer within {self.patience:.0f} s", _LOST)
         return self._replies[kind] if keep else self._replies.pop(kind)
 
+    def _receive(self) -> bool:
+        return self._inbox.receive(self._sock)
+
     def _read(self, timeout: float) -> bool:
         """Take in what arrives within `timeout`. False if nothing does."""
         poller = select.poll()
@@ -266,9 +240,7 @@ class Link:
         if not poller.poll(timeout * 1000):
             return False
         try:
-            if self._unproven:
-                self._check_sender()
-            alive = self._inbox.receive(self._sock)
+            alive = self._receive()
         except LinkError as error:
             self._error = error
             return True
@@ -295,19 +267,6 @@ class Link:
             self._error = error
         return True
 
-    def _check_sender(self) -> None:
-        """A command can bind the path that a gateway has left, and it is the same user.
-
-        The sender is asked about, not the listener, whose pid may be another process's by now.
-        """
-        data, extras, _, _ = self._sock.recvmsg(1, socket.CMSG_SPACE(12), socket.MSG_PEEK)
-        if data and not is_outside(struct.unpack("iII", extras[0][2])[0]):
-            raise LinkError(
-                f"{self._address} is served from another user namespace, such as a sandbox's",
-                "start the gateway beside sandbox-run, with --socket where no sandbox can write",
-            )
-        self._unproven = False
-
 
 def start_embedded() -> Link:
     """Start a gateway for one sandbox and return at once. It ends when the link closes."""
@@ -324,35 +283,3 @@ def start_embedded() -> Link:
             ],
         )
     return Link(ours, pid)
-
-
-def connect(address: str) -> Link:
-    """Reach the gateway at `address`, as `sandbox-gateway serve` printed it."""
-    sock = socket.socket(socket.AF_UNIX)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-    try:
-        sock.connect(address.removeprefix("unix:"))
-    except OSError as error:
-        sock.close()
-        raise Unreachable(
-            f"cannot reach the gateway at {address}: {error.strerror or error}",
-            "start `sandbox-gateway serve` as this user, and pass the socket's path that it prints",
-        ) from None
-    if peer_of(sock)[1] not in (0, os.geteuid()) and os.geteuid() != 0:
-        sock.close()
-        raise LinkError(f"{address} belongs to another user", "start a gateway as this user")
-    return Link(sock, address=address)
-
-
-def peer_of(sock: socket.socket) -> tuple[int, int]:
-    """The pid and uid at the other end of a Unix socket."""
-    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return pid, uid
-
-
-def is_outside(pid: int) -> bool:
-    """Whether a peer is in our user namespace, and so in no sandbox. OSError if it has gone."""
-    if pid == 0:  # It is outside our pid namespace, so it is in none of our sandboxes.
-        return True
-    with open(f"/proc/{pid}/uid_map", "rb") as theirs, open("/proc/self/uid_map", "rb") as ours:
-        return theirs.read() == ours.read()

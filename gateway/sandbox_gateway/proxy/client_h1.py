@@ -5,16 +5,19 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Callable
-from typing import Final, cast
+from typing import TYPE_CHECKING, Final, cast
 
 from sandbox_gateway.http.answers import answer
-from sandbox_gateway.http.framing import END, Chunked, Reply, chunk, malformed, read_fields
+from sandbox_gateway.http.framing import END, Reply, chunk, malformed, read_fields
 from sandbox_gateway.http.messages import Headers, Refusal, Target, over
 from sandbox_gateway.http.screen import METHOD, URL
 from sandbox_gateway.proxy.pipeline import Exchange, Pipeline
 from sandbox_gateway.proxy.sides import LINGER
 from sandbox_gateway.proxy.tls import FULL_READ, read_on
 from sandbox_policy.canonical import join_authority
+
+if TYPE_CHECKING:
+    from sandbox_gateway.http.chunked import Chunked
 
 _REQUEST_LINE: Final = re.compile(rb"(%b) (%b) HTTP/1\.([01])\r\n" % (METHOD, URL)).match
 _UNFINISHED_LINE: Final = re.compile(rb"[A-Z_-]{0,32}(?: [^\x00-\x1f]*\r?)?|\r").fullmatch
@@ -97,7 +100,7 @@ class ClientH1(asyncio.Protocol):
         body, ended = b"", True
         if length != 0:
             self._left = length or 0
-            self._decoder = None if length else Chunked(pipeline.limits.header_size)
+            self._decoder = None if length else _decoder(pipeline.limits.header_size)
             if length:
                 body, data = self._split_body(data)
             ended = length is not None and not self._left
@@ -329,3 +332,9 @@ def not_http(target: Target, why: str) -> Refusal:
         return malformed(why)
     place = join_authority(target.host, target.port)
     return Refusal(f"{why}. Other protocols need {place} in network.tunnels", 400)
+
+
+def _decoder(limit: int) -> Chunked:
+    from sandbox_gateway.http.chunked import Chunked  # noqa: PLC0415
+
+    return Chunked(limit)

@@ -10,17 +10,10 @@ from typing import Final
 
 from httptools import HttpResponseParser
 
-from sandbox_gateway.http.framing import (
-    HAS_BODY,
-    LARGEST_HEAD,
-    Chunked,
-    Heads,
-    Reply,
-    as_lines,
-    chunk,
-    read_reply,
-)
+from sandbox_gateway.http.chunked import Chunked
+from sandbox_gateway.http.framing import HAS_BODY, Heads, Reply, as_lines, chunk
 from sandbox_gateway.http.messages import Failure, Headers
+from sandbox_gateway.http.replies import LARGEST_HEAD, read_reply
 from sandbox_gateway.proxy.pipeline import Exchange
 from sandbox_gateway.proxy.sides import IDLE, MOST_IDLE, Key
 

@@ -15,8 +15,8 @@ from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.link import wire
 from sandbox_gateway.link.approvals import PREFIX
 from sandbox_gateway.link.channel import UnixChannel
-from sandbox_gateway.link.client import peer_of
 from sandbox_gateway.link.events import Event
+from sandbox_gateway.link.shared import peer_of
 from sandbox_gateway.link.wire import LinkError, Message
 from sandbox_gateway.sandbox.acceptor import Acceptor
 from sandbox_policy.matching import Decision

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from sandbox_gateway.inspect.budget import Ledger
 from sandbox_gateway.link.channel import UnixChannel
-from sandbox_gateway.link.client import is_outside, peer_of
+from sandbox_gateway.link.shared import is_outside, peer_of
 from sandbox_gateway.link.wire import LinkError
 from sandbox_gateway.sandbox.acceptor import Acceptor
 from sandbox_gateway.sandbox.attachment import ATTACHED, Attachment

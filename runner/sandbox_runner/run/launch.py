@@ -49,8 +49,10 @@ class Launch:
                 self._link.close()
 
     def _open(self) -> tuple[links.Link, Boundary]:
-        if not self._link:
-            embedded = self._address == "embedded"
-            self._link = links.start_embedded() if embedded else links.connect(self._address)
+        if not self._link and self._address != "embedded":
+            from sandbox_gateway.link.shared import connect  # noqa: PLC0415
+
+            self._link = connect(self._address)
+        self._link = self._link or links.start_embedded()
         self._boundary = self._boundary or open_boundary(self._runtime)
         return self._link, self._boundary

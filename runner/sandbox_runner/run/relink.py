@@ -9,6 +9,7 @@ import threading
 import time
 
 from sandbox_gateway.link.client import Link
+from sandbox_gateway.link.shared import SharedLink
 from sandbox_gateway.link.wire import LinkError, Unreachable
 from sandbox_runner.run.log import RunLog
 
@@ -20,6 +21,7 @@ class Relink:
     """Works in a thread, so that the sandbox stays watched. `done` turns readable at the end."""
 
     def __init__(self, lost: Link, log: RunLog) -> None:
+        assert isinstance(lost, SharedLink)
         self.done = os.eventfd(0)
         self._lost, self._log = lost, log
         self._link: Link | None = None

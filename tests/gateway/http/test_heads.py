@@ -6,8 +6,10 @@ import pytest
 from httptools import HttpRequestParser, HttpResponseParser
 
 from sandbox_gateway.http import framing
-from sandbox_gateway.http.framing import Chunked, Heads, read_fields, read_reply
+from sandbox_gateway.http.chunked import Chunked
+from sandbox_gateway.http.framing import Heads, read_fields
 from sandbox_gateway.http.messages import Failure, Refusal
+from sandbox_gateway.http.replies import read_reply
 
 PLAIN = b"\r\nHost: h\r\nUser-Agent: a b \r\n\r\n"
 OK = b"HTTP/1.1 200 OK\r\nETag: a\r\nContent-Length: 2\r\n\r\n"
