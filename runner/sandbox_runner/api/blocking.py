@@ -16,6 +16,7 @@ from sandbox_policy.sealed import MIB, Policy
 from sandbox_runner.api.capture import Cancel, Capture, Sink, capture
 from sandbox_runner.errors import SandboxEnded, SandboxError
 from sandbox_runner.plan.exits import TIMED_OUT, exit_code
+from sandbox_runner.run.choice import supervise
 from sandbox_runner.run.monitor import Listeners, Monitor
 from sandbox_runner.run.outcome import Outcome, cannot_start
 from sandbox_runner.run.supervisor import Options, Supervisor
@@ -54,6 +55,7 @@ class BlockingSandbox:
         audit_log: StrPath | None = None,
         copy_on_write: bool = False,
         base: Snapshot | None = None,
+        workspace: str | None = None,
     ) -> None:
         self.policy = _sealed(policy, workdir)
         options = Options(
@@ -61,9 +63,11 @@ class BlockingSandbox:
             audit_log=None if audit_log is None else os.path.abspath(audit_log),
             builtin=policy is None,
             base=base,
+            workspace=workspace,
             throwaway=copy_on_write or bool(base and base.workspace),
         )
-        self._supervisor = Supervisor(self.policy, options, Listeners(_warn), Outcome())
+        self._supervisor = supervise(self.policy, options, Listeners(_warn), Outcome())
+        self.policy = self._supervisor.policy
         self._state = threading.Condition()
         self._calls = 0  # Under way. They use the supervisor, so it is closed only after them.
         self._reported: Monitor | None = None  # The last one whose end the caller was told of.

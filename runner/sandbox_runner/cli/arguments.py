@@ -11,6 +11,7 @@ _EXAMPLES = """\
 examples:
   sandbox-run make test                            this directory writable, no network
   sandbox-run --policy policy.yaml -- claude       an agent, under your policy
+  sandbox-run --workspace fix -- claude            in its own checkout; commits go to sandbox/fix
   sandbox-run --review -- npm run lint:fix         read the changes, then apply or drop them
   sandbox-run --policy policy.yaml --verify        try nine escapes, and print the results
 
@@ -40,11 +41,15 @@ def build_parser() -> argparse.ArgumentParser:
         ("--gateway", "ADDR", "a running `sandbox-gateway serve` (default: an embedded one)"),
         ("--audit-log", "F", "append every decision to F (default: keep a log only on a refusal)"),
         ("--result-json", "F", "write how the run ended to F"),
+        ("--workspace", "NAME", "work in a private checkout; commits come back as sandbox/NAME"),
         ("--patch-out", "F", "work on a copy of the workspace, and write the changes to F"),
     ):
         parser.add_argument(flag, metavar=value, help=text)
     parser.add_argument(
         "--review", action="store_true", help="work on a copy, then apply or drop the changes"
+    )
+    parser.add_argument(
+        "--keep-ignored", action="store_true", help="put what git ignores in a patch or review"
     )
     instead = parser.add_argument_group("in place of a command").add_mutually_exclusive_group()
     instead.add_argument("--verify", action="store_true", help="run only the escape checklist")
@@ -68,10 +73,12 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         if getattr(args, name) == "":  # An unset shell variable must not select the default.
             parser.error(f"{_flag(name)} is empty")
     if args.verify or args.doctor or args.check_evidence:
-        if args.command or args.review or args.patch_out:
+        if args.command or args.review or args.patch_out or args.workspace is not None:
             parser.error("--verify, --doctor and --check-evidence run no command")
     elif not args.command:
         parser.error("name a command to run")
+    if args.keep_ignored and not (args.review or args.patch_out):
+        parser.error("--keep-ignored goes with --review or --patch-out")
     if args.json and not (args.verify or args.doctor):
         parser.error("--json goes with --verify or --doctor; for a run, use --result-json F")
     for name in ("policy", "gateway", "audit_log", "result_json"):

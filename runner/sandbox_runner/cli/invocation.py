@@ -18,6 +18,7 @@ from sandbox_runner.cli.interrupt import die_of_interrupt
 from sandbox_runner.cli.messages import Console
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host.checklist import report
+from sandbox_runner.run.choice import supervise
 from sandbox_runner.run.commands import Whom
 from sandbox_runner.run.launch import Launch
 from sandbox_runner.run.outcome import Outcome, Reason, cannot_start, start_failure
@@ -53,11 +54,13 @@ class Invocation:
                 keep_log=True,
                 builtin=not args.policy,
                 protect=[os.path.abspath(f) for f in (args.result_json, args.patch_out) if f],
+                workspace=args.workspace,
+                keep_ignored=args.keep_ignored,
                 patch=patch and stack.enter_context(patch),
                 review=self._review if args.review else None,
             )
             tell = self._console.listeners(policy.source)
-            supervisor = Supervisor(policy, options, tell, outcome)
+            supervisor = supervise(policy, options, tell, outcome)
             self._use(stack.enter_context(closing(supervisor)), launch)
         if result:
             outcome.seconds = round(time.monotonic() - began, 3)

@@ -41,6 +41,8 @@ class Options(NamedTuple):
     protect: Sequence[str] = ()  # The caller's own files, which the sandbox must not see.
     builtin: bool = False  # Whether the policy is our own, which needs no notices.
     base: "Snapshot | None" = None
+    workspace: str | None = None  # Its name, for a `NamedSupervisor`.
+    keep_ignored: bool = False  # In a patch or a review.
     # With any of the rest, the command works on a copy.
     throwaway: bool = False
     patch: BinaryIO | None = None
@@ -89,14 +91,7 @@ class Supervisor:
 
         private = link.private_paths()
         self._workspace = self._new_workspace()
-        self.tree = Tree(
-            policy,
-            protect=[*filter(None, [audit_log]), *options.protect, *private],
-            copy_on_write=options.throwaway or bool(self._workspace),
-            run_dir=self.run.path,
-            snapshot=options.base,
-            keep_in=self._workspace.path if self._workspace else "",
-        )
+        self.tree = self._new_tree([*filter(None, [audit_log]), *options.protect, *private])
         self._owned.callback(self.tree.close)
         self._owned.callback(boundary.destroy)  # Before the tree that it stands on.
         if policy.filesystem.image and (options.patch or options.review):
@@ -124,7 +119,8 @@ class Supervisor:
         """The time limit starts at the first hand-over, and covers every rebuild."""
         report.require(self.results)
         if self._workspace:
-            self._workspace.begin(self.tree)
+            shown = bool(self._options.patch or self._options.review)
+            self._workspace.begin(self.tree, skip_ignored=shown and not self._options.keep_ignored)
         self._deadline = self._deadline or time.monotonic() + self.policy.process.limits.time
         self.monitor.hand_over(self._deadline)
         if self._publisher:
@@ -176,6 +172,16 @@ class Supervisor:
     def close(self) -> None:
         """Free everything but a copy that has been neither applied nor dropped."""
         self._owned.close()
+
+    def _new_tree(self, protect: list[str]) -> Tree:
+        return Tree(
+            self.policy,
+            protect=protect,
+            copy_on_write=self._options.throwaway or bool(self._workspace),
+            run_dir=self.run.path,
+            snapshot=self._options.base,
+            keep_in=self._workspace.path if self._workspace else "",
+        )
 
     def _new_workspace(self) -> "Workspace | None":
         options = self._options

@@ -3,4 +3,5 @@
 `tree` lays copies (`layers`), an `image` or a `snapshot` under the confinement of `host.files`.
 A copy that is not to be thrown away has a `record`, and is `kept` until it is applied or dropped.
 `changes` reads a copy afterwards, for `review`, `patch` and `apply`.
+A named workspace is a `checkout`, made by `cloning`, whose commits come back as a `branch`.
 """

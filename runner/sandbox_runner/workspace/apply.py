@@ -12,6 +12,7 @@ from sandbox_runner import linux
 from sandbox_runner.host import paths, reserved
 from sandbox_runner.host.streams import closed
 from sandbox_runner.inside.mounts import open_path
+from sandbox_runner.workspace import manifest
 from sandbox_runner.workspace.changes import SKIPPED, Change, Changes, content
 from sandbox_runner.workspace.record import Workspace
 
@@ -20,16 +21,26 @@ _MOST_LINES = 20
 _CONFLICT = "changed on the host during the run or since"
 
 
-def apply(workspace: Workspace) -> list[str]:
+def apply(workspace: Workspace, wanted: Callable[[str], bool] = bool) -> list[str]:
     """Apply every change that can be, with a sentence for each other. If none is left, drop it."""
     with contextlib.closing(Changes(workspace)) as steps:
-        lines, left = carry(workspace, steps)
+        lines, left = carry(workspace, steps, wanted)
+        lines = steps.notes + lines
+        left += [step.path for step in steps if not wanted(step.path)]
     if not left:
         workspace.drop()
         return lines
     with contextlib.suppress(OSError):  # Then what was applied is merely compared once more.
         workspace.update(left=left)
     return lines
+
+
+def apply_checkout(workspace: Workspace) -> tuple[list[str], bool]:
+    """The same for a named workspace, which stays. Also say whether all of it was applied."""
+    with contextlib.closing(Changes(workspace)) as steps:
+        lines, left = carry(workspace, steps)
+        manifest.applied(workspace, {step.path for step in steps}.difference(left))
+        return steps.notes + lines, not left
 
 
 def carry(
@@ -60,34 +71,40 @@ def first_few(lines: list[str]) -> list[str]:
 
 
 def copy_content(source: str, target: int) -> None:
-    """Holes stay holes, so a sparse file cannot fill the disk."""
     with content(source) as file:
-        fd, position = file.fileno(), 0
-        size = os.fstat(fd).st_size
-        os.ftruncate(target, size)
-        while position < size:
-            try:
-                position = os.lseek(fd, position, os.SEEK_DATA)
-            except OSError as error:
-                if error.errno != errno.ENXIO:
-                    raise
-                return
-            end = os.lseek(fd, position, os.SEEK_HOLE)
-            os.lseek(target, position, os.SEEK_SET)
-            while position < end:
-                position += os.sendfile(target, fd, position, end - position)
+        copy_data(file.fileno(), target)
+
+
+def copy_data(fd: int, target: int) -> None:
+    """Holes stay holes, so a sparse file cannot fill the disk."""
+    position, size = 0, os.fstat(fd).st_size
+    os.ftruncate(target, size)
+    while position < size:
+        try:
+            position = os.lseek(fd, position, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            return
+        end = os.lseek(fd, position, os.SEEK_HOLE)
+        os.lseek(target, position, os.SEEK_SET)
+        while position < end and (sent := os.sendfile(target, fd, position, end - position)):
+            position += sent
 
 
 def refusals(workspace: Workspace, steps: Changes) -> dict[str, str]:
     """Judged before the first write, which moves the times of directories and of hard links."""
     record, refused = workspace.record, {}
     never, moved = set(record.reserved), set(record.moved)
+    ours = manifest.read(workspace).written if workspace.is_checkout else {}
     for step in steps:
         found = paths.status(step.path)
         if nearest(step.path, never):
             refused[step.path] = reserved.WHY
         elif found is None or (stat.S_ISDIR(found.st_mode) and step.action != "modify"):
             continue
+        elif ours.get(step.path) == manifest.stamp(found):
+            continue  # As an earlier apply left it.
         elif found.st_ctime_ns >= record.started:
             refused[step.path] = _CONFLICT
         elif step.path in moved or _was_moved_in(step.path, workspace):

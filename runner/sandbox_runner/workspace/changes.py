@@ -12,6 +12,8 @@ from sandbox_policy.paths import nearest
 from sandbox_runner.host import paths
 from sandbox_runner.host.streams import closed
 from sandbox_runner.inside.mounts import open_path
+from sandbox_runner.workspace import manifest
+from sandbox_runner.workspace.ignored import Ignored
 from sandbox_runner.workspace.record import Workspace
 
 _CHUNK = 1 << 20
@@ -26,7 +28,10 @@ class Change(NamedTuple):
 
 
 # What no step can carry over.
-SKIPPED = {"special": "it is no ordinary file", "too deep": "its path is too long"}
+SKIPPED = {
+    "special": "it is no ordinary file",
+    "too deep": "its path is too long, or cannot be searched",
+}
 
 
 class Changes:
@@ -34,8 +39,11 @@ class Changes:
 
     def __init__(self, workspace: Workspace) -> None:
         self._file = tempfile.SpooledTemporaryFile(_CHUNK, dir=workspace.path)
-        for step in compare(workspace):
+        steps, ignored = compare(workspace), Ignored(workspace.record.workdir)
+        skip = workspace.record.skip_ignored and not workspace.keep_ignored
+        for step in ignored.without(steps) if skip else steps:
             self._file.write(json.dumps(step).encode() + b"\n")
+        self.notes = ignored.notes()  # What was left out, a sentence each.
 
     def __iter__(self) -> Iterator[Change]:
         self._file.seek(0)
@@ -50,7 +58,8 @@ def compare(workspace: Workspace) -> Iterator[Change]:
     grants, record = workspace.grants, workspace.record
     hidden, left = set(record.hidden), set(record.left)
     for top, upper in workspace.uppers.items():
-        for step in _compare(top, upper) if not grants.covers(top) or grants.writable(top) else ():
+        steps = _compare_checkout(top, workspace) if workspace.is_checkout else _compare(top, upper)
+        for step in steps if not grants.covers(top) or grants.writable(top) else ():
             # A layer that came from a snapshot was written under another policy.
             allowed = grants.writable(step.path) and not nearest(step.path, hidden)
             if (allowed or not grants.covers(step.path)) and (not left or step.path in left):
@@ -113,6 +122,27 @@ def _compare(top: str, upper: str) -> Iterator[Change]:
             for name in sorted(set(os.listdir(path)).difference(names)) if old and opaque else ():
                 yield from _deletions(f"{path}/{name}")
             todo.append((f"{path}/", f"{source}/", opaque, names))
+
+
+def _compare_checkout(top: str, workspace: Workspace) -> Iterator[Change]:
+    """What the command touched, against the host's files as they are now."""
+    before, upper = manifest.read(workspace).copied, workspace.uppers[top]
+    closed: list[str] = []
+    now = manifest.scan(top, upper, closed.append)
+    unknown = {top + path[len(upper) :] for path in closed}
+    yield from (Change(path, "too deep") for path in sorted(unknown))
+    for path in sorted(before.keys() - now.keys(), reverse=True):
+        if (old := paths.status(path)) and not nearest(path, unknown):
+            yield Change(path, "delete", old.st_mode)
+    for path in sorted(path for path, stamp in now.items() if before.get(path) != stamp):
+        new, old = os.lstat(source := upper + path[len(top) :]), paths.status(path)
+        if stat.S_IFMT(new.st_mode) not in _ORDINARY:
+            yield Change(path, "special")
+        elif old is None or stat.S_IFMT(old.st_mode ^ new.st_mode):
+            yield from [Change(path, "delete", old.st_mode)] if old else ()
+            yield Change(path, "add", new.st_mode, source)
+        elif not _same(path, old, source, new):
+            yield Change(path, "modify", new.st_mode, source)
 
 
 def _deletions(path: str) -> Iterator[Change]:

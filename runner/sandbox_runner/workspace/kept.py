@@ -23,18 +23,17 @@ class Entry(NamedTuple):
 
 def create(name: str) -> Workspace:
     with rundir.locked(store.directory(store.WORKSPACES), fcntl.LOCK_SH):  # Against `entries`.
-        return Workspace(store.directory(store.WORKSPACES, name))
+        try:
+            return Workspace(store.directory(store.WORKSPACES, name))
+        except BlockingIOError:
+            raise SandboxError(f"{name} is in use", "wait for its run to end") from None
 
 
 def take(name: str) -> Workspace:
     """Lock the workspace of that name. Its record is not read yet."""
     if name not in store.names(store.WORKSPACES):
         raise SandboxError(f"there is no workspace {name}", "see `sandbox-gateway workspaces list`")
-    with rundir.locked(top := store.directory(store.WORKSPACES), fcntl.LOCK_SH):
-        try:
-            return Workspace(f"{top}/{name}")
-        except BlockingIOError:
-            raise SandboxError(f"{name} is in use", "wait for its run to end") from None
+    return create(name)
 
 
 def release(workspace: Workspace) -> bool:
@@ -65,7 +64,8 @@ def entries() -> list[Entry]:
 
 def notices(workdir: str) -> Iterator[str]:
     """What earlier runs left unapplied, this project's first."""
-    waiting = [entry for entry in entries() if not entry.in_use]
+    idle = [entry for entry in entries() if not entry.in_use]
+    waiting = [entry for entry in idle if not entry.record or entry.record.kind == "copy"]
     waiting.sort(key=lambda entry: not entry.record or entry.record.workdir != workdir)
     for path, record, _ in waiting[:_NAMED]:
         place = f" in {record.workdir}" if record else ""
@@ -88,8 +88,10 @@ def _record(path: str) -> Record | None:
 def _is_untouched(workspace: Workspace) -> bool:
     """Not merely the same as the host's files, which may be otherwise tomorrow."""
     workspace.load()
+    if workspace.record.kind != "copy":
+        return False
     for upper in filter(paths.is_directory, workspace.uppers.values()):
         with os.scandir(upper) as inside:
             if any(inside):
                 return False
-    return workspace.record.kind == "copy" and not any(compare(workspace))
+    return not any(compare(workspace))

@@ -90,7 +90,7 @@ def _write(workspace: Workspace, steps: Changes, fd: int) -> tuple[list[str], bo
             ) from None
         raise
     lines = first_few([f"{path} is not in the patch: {why}" for path, why in left.items()])
-    return lines, any(why != SKIPPED["special"] for why in left.values())
+    return steps.notes + lines, any(why != SKIPPED["special"] for why in left.values())
 
 
 def _chosen(workspace: Workspace, steps: Changes, left: dict[str, str]) -> Iterator[Change]:

@@ -24,7 +24,7 @@ _RECORD = "record.json"
 class Record(NamedTuple):
     """All that judging the layers takes, as it stood before the command started."""
 
-    kind: str  # "copy": what a run left unapplied.
+    kind: str  # "copy": what a run left unapplied. "checkout": a named workspace.
     workdir: str
     started: int  # When the host's files were first seen.
     layers: dict[str, str]  # A copied host path: where in the folder its changes are.
@@ -37,18 +37,24 @@ class Record(NamedTuple):
     quarantined: bool = False
     moved: tuple[str, ...] = ()  # The user's own files, which only their directory's time shows.
     left: tuple[str, ...] = ()  # After an apply, the paths that it could not change.
+    skip_ignored: bool = False  # Whether what the user's git ignores is left out.
+    # The rest is of a checkout.
+    seen: str = ""  # A digest of its refs, when its commits last came back.
+    start: str = ""  # The commit that it began on.
+    given: tuple[str, ...] = ()  # Each branch that we wrote, and its commit, with a space between.
 
 
 class Workspace:
     """One process at a time has it. If another does, this raises BlockingIOError."""
 
     record: Record
+    keep_ignored = False  # Whatever the record says.
 
     def __init__(self, path: str) -> None:
         self.path, self.name, self._held = path, os.path.basename(path), ExitStack()
         self._held.enter_context(rundir.locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
 
-    def begin(self, tree: Files) -> None:
+    def begin(self, tree: Files, **fields: Any) -> None:
         """Make it findable, even after a power cut. Call this before any command starts."""
         grants, guards = tree.grants, tree.guards
         record = Record(
@@ -64,7 +70,7 @@ class Workspace:
             trusted=sorted(guards.trusted),
         )
         try:
-            self._save(record)
+            self._save(record._replace(**fields))
             for directory in {up for upper in tree.uppers.values() for up in ancestors(upper)}:
                 if os.access(directory, os.W_OK | os.R_OK):  # We made nothing in the others.
                     _sync(directory)
@@ -85,6 +91,10 @@ class Workspace:
         by_name = is_protected(path, self.record.workdir) or path.endswith("/.git")
         return by_name or nearest(path, self._trusted) is not None
 
+    @property
+    def is_checkout(self) -> bool:
+        return self.record.kind == "checkout"
+
     def exists(self) -> bool:
         return os.path.lexists(f"{self.path}/{_RECORD}")
 
@@ -100,12 +110,7 @@ class Workspace:
         self._held.close()
 
     def _save(self, record: Record) -> None:
-        with open(new := f"{self.path}/{_RECORD}.new", "w", encoding="ascii") as file:
-            json.dump(record._asdict(), file)
-            file.flush()
-            os.fsync(file)
-        os.rename(new, f"{self.path}/{_RECORD}")
-        _sync(self.path)
+        write_json(f"{self.path}/{_RECORD}", record._asdict())
         self._adopt(record)
 
     def _adopt(self, record: Record) -> None:
@@ -125,6 +130,15 @@ def read(folder: str) -> Record:
         f"{folder}/{_RECORD} is damaged, or is of a later version",
         "take the files that you need from that folder, then drop it",
     )
+
+
+def write_json(path: str, value: object) -> None:
+    with open(f"{path}.new", "w", encoding="ascii") as file:
+        file.write(json.dumps(value))
+        file.flush()
+        os.fsync(file)
+    os.rename(f"{path}.new", path)
+    _sync(os.path.dirname(path))
 
 
 def _sync(directory: str) -> None:

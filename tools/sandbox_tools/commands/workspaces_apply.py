@@ -3,33 +3,40 @@
 A file that you have changed since the run began is left as it is. Then the rest is applied, the
 copy stays, and the exit status is 1. To take the copy's version, move yours away and apply again.
 Never do that under .git: merge the commit that is named instead.
+A named workspace stays, and its files arrive as uncommitted changes.
 """
 
 import argparse
 from contextlib import closing
 
 from sandbox_runner.workspace import kept
-from sandbox_runner.workspace.apply import apply
-from sandbox_runner.workspace.changes import compare
+from sandbox_runner.workspace.apply import apply, apply_checkout
+from sandbox_runner.workspace.changes import Changes
 from sandbox_runner.workspace.review import RISKY
 from sandbox_tools.authoring.output import tell
+from sandbox_tools.workspaces import opened
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="as `workspaces list` shows it")
+    parser.add_argument("--keep-ignored", action="store_true", help="also what git ignores")
 
 
 def run(args: argparse.Namespace) -> int:
-    with closing(kept.take(args.name)) as workspace:
-        workspace.load()
+    with opened(args.name, args.keep_ignored) as workspace:
         if workspace.record.quarantined:
             tell(kept.QUARANTINED)
-        for step in compare(workspace):
-            if workspace.grants.covers(step.path) and workspace.is_risky(step.path):
-                tell(f"  {step.action:6}  {step.path}  {RISKY}")
-        for sentence in apply(workspace):
+        with closing(Changes(workspace)) as steps:
+            for step in steps:
+                if workspace.grants.covers(step.path) and workspace.is_risky(step.path):
+                    tell(f"  {step.action:6}  {step.path}  {RISKY}")
+        if workspace.is_checkout:
+            sentences, whole = apply_checkout(workspace)
+        else:
+            sentences, whole = apply(workspace), not workspace.exists()
+        for sentence in sentences:
             tell(sentence)
-        if workspace.exists():
+        if not whole:
             tell(f"applied the rest. What is left is {kept.where(workspace.path)}")
             return 1
     tell(f"applied the changes to {workspace.record.workdir}")

@@ -10,16 +10,17 @@ from sandbox_runner.workspace.changes import Changes
 from sandbox_runner.workspace.patch import write_patch
 from sandbox_runner.workspace.review import show
 from sandbox_tools.authoring.output import tell
+from sandbox_tools.workspaces import opened
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="as `workspaces list` shows it")
     parser.add_argument("--patch-out", metavar="F", help="write a patch for `git apply` instead")
+    parser.add_argument("--keep-ignored", action="store_true", help="also what git ignores")
 
 
 def run(args: argparse.Namespace) -> int:
-    with closing(kept.take(args.name)) as workspace:
-        workspace.load()
+    with opened(args.name, args.keep_ignored) as workspace:
         if args.patch_out is None:
             with closing(Changes(workspace)) as steps:
                 show(workspace, steps, sys.stdout)

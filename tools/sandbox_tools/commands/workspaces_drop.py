@@ -1,19 +1,28 @@
-"""Delete kept copies. Their changes cannot be brought back."""
+"""Delete kept copies and named workspaces. What they alone hold cannot be brought back.
+
+The branch sandbox/NAME stays.
+"""
 
 import argparse
 from contextlib import ExitStack, closing
 
+from sandbox_runner.errors import SandboxError
 from sandbox_runner.workspace import kept
 from sandbox_tools.authoring.output import tell
+from sandbox_tools.workspaces import catch_up
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", metavar="NAME", nargs="+", help="as `workspaces list` shows it")
+    parser.add_argument("--force", action="store_true", help="even if commits cannot come back")
 
 
 def run(args: argparse.Namespace) -> int:
     with ExitStack() as stack:  # All are taken first, so that one wrong name drops none.
         taken = [stack.enter_context(closing(kept.take(n))) for n in dict.fromkeys(args.names)]
+        for workspace in taken:
+            if not catch_up(workspace) and not args.force:
+                raise SandboxError(f"{workspace.name} was not dropped", "add --force to lose them")
         for workspace in taken:
             workspace.drop()
             tell(f"dropped {workspace.name}")

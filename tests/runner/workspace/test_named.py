@@ -1,0 +1,246 @@
+"""`--workspace NAME`: a private checkout that lasts, whose commits come back as a branch."""
+
+import json
+import sys
+
+import pytest
+
+from support import git_player
+from support.files import SECRET, filesystem, git, lay, listing, paused, repository
+from support.sandbox import SANDBOX_GATEWAY
+
+NAMED = ["--workspace", "w"]
+HIDING = filesystem(absent=["**/.env"])
+COMMIT = "echo $$ >> a; git add -A; git commit -qm"
+
+
+def inside(user, script, flags=NAMED, **options):
+    done = user.run("sh", "-ec", script, flags=flags, **options)
+    assert done.returncode == 0, done.stderr
+    user.own = lambda: None  # Its chown would count as a change to every file.
+    return done
+
+
+def on_host(user, script):
+    env = {"EMAIL": "t@example.com", "GIT_AUTHOR_NAME": "T", "GIT_COMMITTER_NAME": "T"}
+    done = user.host("sh", "-ec", script, env=env)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def workspaces(user, *words):
+    return user.host(SANDBOX_GATEWAY, "workspaces", *words)
+
+
+def subjects(user, branch="sandbox/w"):
+    return git(user, "log", "--format=%s", branch).split()
+
+
+def test_all_of_git_works_on_the_users_files_and_only_commits_come_back(user):
+    repository(user, {"src/b": "b\n", ".env": SECRET, ".gitignore": ".venv\n", ".github/ci": ""})
+    lay(user.work, {"src/b": "edited\n", ".venv/lib": "lib\n", "deep/.env": SECRET})
+    git(user, "remote", "add", "origin", f"https://me:{SECRET}@git.example.com/r.git")
+    config = (user.work / ".git/config").read_text()
+    script = f"""
+        pwd; cat .venv/lib; git status --porcelain; git remote get-url origin
+        find . -name .env; grep -rl {SECRET} . || true
+        printf '#!/bin/sh\\necho hooked > "$1"' > .git/hooks/commit-msg; chmod +x .git/hooks/*
+        git config my.key kept; git mv src lib; echo new > .github/ci; git add -A; git commit -qm x
+        git worktree add -q /tmp/other; ls -A /tmp/other | grep env || true; echo left > over
+    """
+    policy = user.write_policy(HIDING)
+    done = inside(user, script, policy=policy)
+    assert done.stdout == f"{user.work}\nlib\n M src/b\nhttps://git.example.com/r.git\n"
+    assert "sandbox/w changes .github/ci, which the host or CI may run" in done.stderr
+    assert subjects(user) == ["hooked", "first"]
+    tree = git(user, "ls-tree", "-r", "--name-only", "sandbox/w").split()
+    assert tree == [".env", ".github/ci", ".gitignore", "lib/b"]
+    assert git(user, "status", "--porcelain") == " M src/b\n?? deep/\n"
+    assert (user.work / ".git/config").read_text() == config
+    again = inside(user, "git config my.key; cat over", policy=policy)
+    assert (again.stdout, again.stderr.count("sandbox/w")) == ("kept\nleft\n", 0)
+
+
+def test_nothing_that_the_user_does_meanwhile_reaches_it(anyone):
+    user = anyone
+    repository(user, {"a": "a\n", ".env": "old"})
+    after = f"cat a; ls -A; git fsck; {COMMIT} mine"
+    child = paused(user, "", after, flags=NAMED, policy=HIDING)
+    assert "w is in use" in user.run("true", flags=NAMED).stderr
+    inside(user, f"{COMMIT} other", flags=["--workspace", "v"], log=False)
+    on_host(
+        user,
+        f"""echo {SECRET} > new; mv new .env; echo b > a; git commit -qam rewritten --amend
+        git branch -qD sandbox/v; git reflog expire --expire=now --all; git gc -q --prune=now""",
+    )
+    out, err = child.communicate("\n")
+    assert (child.returncode, out) == (0, "a\n.git\na\n"), err
+    assert subjects(user) == ["mine", "first"]
+    git(user, "fsck", "--strict")
+
+
+def test_a_commit_of_the_users_on_the_branch_is_never_lost(anyone):
+    user = anyone
+    repository(user, {"a": ""})
+    inside(user, f"{COMMIT} one")
+    assert "in place of" in inside(user, "git commit -q --amend -m two").stderr
+    git(user, "switch", "-q", "sandbox/w")
+    assert "sandbox/w+1" in inside(user, f"{COMMIT} three").stderr
+    assert git(user, "status", "--porcelain") == ""
+    on_host(user, "git commit -q --allow-empty -m users; git switch -q main")
+    done = inside(user, f"git switch -qc side; {COMMIT} aside; git switch -q main; {COMMIT} four")
+    assert "the branch side has commits that stay" in done.stderr
+    assert subjects(user) == ["users", "two", "first"]
+    assert subjects(user, "sandbox/w+1") == ["four", "three", "two", "first"]
+
+
+def test_after_a_kill_the_commands_bring_back_show_apply_and_drop(user):
+    repository(user, {"a": "", "gone": "", "both": "", "d/x": "", "mine": "", ".gitignore": "*.o"})
+    script = f"{COMMIT} one; rm gone; echo theirs > both; mv d e; echo new > .envrc; touch a.o"
+    child = paused(user, script, "", flags=NAMED)
+    child.kill()
+    child.communicate()
+    user.own = lambda: None
+    on_host(user, "echo mine > both; echo mine > mine; touch added")
+    row = json.loads(workspaces(user, "list", "--json").stdout)
+    assert (row["name"], row["state"], subjects(user)) == ("w", "idle", ["one", "first"])
+    assert "not applied" not in user.run("true").stderr
+    shown = workspaces(user, "diff", "w").stdout
+    assert "+new" in shown and "may run or trust" in shown and "git ignores (a.o)" in shown
+    assert "added" not in shown and "a/mine" not in shown
+    done = workspaces(user, "apply", "w")
+    assert done.returncode == 1 and "both changed on the host" in done.stderr
+    files = {name: data for name, data in listing(user.work).items() if name[:4] != ".git"}
+    assert sorted(files) == [".envrc", "a", "added", "both", "e", "e/x", "mine"]
+    assert files["both"] == files["mine"] == b"mine\n"
+    inside(user, "echo newer > .envrc")
+    on_host(user, "rm both")
+    assert workspaces(user, "apply", "w", "--keep-ignored").returncode == 0
+    assert on_host(user, "cat .envrc both a.o") == "newer\ntheirs\n"
+    assert workspaces(user, "drop", "w").returncode == 0
+    assert workspaces(user, "list").stdout == "" and subjects(user) == ["one", "first"]
+
+
+def test_nothing_that_the_command_plants_runs_on_the_host(anyone):
+    user = anyone
+    repository(user, {"a": ""})
+    ran = user.base / "ran"
+    script = f"""
+        {COMMIT} one
+        printf '#!/bin/sh\\necho $0 >> {ran}; cat' > plant; chmod +x plant
+        for name in reference-transaction post-index-change; do cp plant .git/hooks/$name; done
+        cp plant filter; echo '* filter=x' > .git/info/attributes; touch a
+        git config filter.x.clean ./filter; git config core.fsmonitor ./plant
+    """
+    inside(user, script)
+    for words in (["list"], ["diff", "w"], ["apply", "w"]):
+        assert workspaces(user, *words).returncode == 0
+    on_host(user, "git status; git stash -u; git merge sandbox/w")
+    assert not ran.exists()
+    copy = json.loads(workspaces(user, "list", "--json").stdout)["path"] + f"/root{user.work}"
+    on_host(user, f"cd {copy}; git add a; git branch unguarded")
+    assert all(name in ran.read_text() for name in ("plant", "filter", "reference-transaction"))
+
+
+def test_a_malformed_commit_does_not_come_back_and_is_not_dropped_unasked(anyone):
+    user = anyone
+    repository(user, {"a": ""})
+    script = """
+        tree=$(printf '040000 tree %s\\t.git\\n' $(git rev-parse HEAD:) | git mktree)
+        git update-ref HEAD $(git commit-tree -m bad $tree)
+    """
+    assert "hasDotgit" in inside(user, script).stderr
+    assert git(user, "branch", "--list", "sandbox/*") == ""
+    assert workspaces(user, "drop", "w").returncode == 2
+    assert workspaces(user, "drop", "w", "--force").returncode == 0
+
+
+def test_lfs_objects_come_back_or_are_named(anyone):
+    user = anyone
+    repository(user, {"a": ""})
+    script = """
+        git lfs install --local; git lfs track '*.bin'; echo good > good.bin; echo bad > bad.bin
+        git add -A; git commit -qm large; echo forged > $(grep -rl bad .git/lfs/objects)
+    """
+    said = inside(user, script).stderr
+    assert "LFS object of bad.bin did not come back" in said and "good.bin" not in said
+    assert on_host(user, "cat .git/lfs/objects/*/*/*") == "good\n"
+
+
+def test_it_works_from_a_subfolder_of_a_linked_worktree(user):
+    repository(user, {"sub/a": ""})
+    git(user, "worktree", "add", "-q", "../linked")
+    here = user.base / "linked/sub"
+    narrow = user.run("true", flags=NAMED, cwd=here, policy={})
+    assert narrow.returncode == 125 and f"add {here.parent} to filesystem.write" in narrow.stderr
+    done = inside(user, f"pwd; ls -A {user.work}; {COMMIT} one", cwd=here)
+    assert done.stdout == f"{here}\n.git\n"
+    assert (subjects(user), subjects(user, "linked")) == (["one", "first"], ["first"])
+    assert "is taken" in user.run("true", flags=NAMED).stderr
+
+
+def test_a_git_file_that_a_sandbox_could_write_brings_no_other_repository(anyone):
+    repository(anyone, {"a": SECRET})
+    lay(anyone.base, {"other/.git": f"gitdir: {anyone.work}/.git\n"})
+    assert SECRET in git(anyone, "show", "HEAD:a", cwd=anyone.base / "other")
+    done = anyone.run("git", "show", "HEAD:a", flags=NAMED, cwd=anyone.base / "other")
+    assert (done.returncode, done.stdout) == (125, "")
+
+
+def test_a_later_policy_hides_more_and_its_read_only_paths_hold(anyone):
+    user = anyone
+    repository(user, {".env": SECRET, "docs/a": ""})
+    assert inside(user, "cat .env; touch docs/b; mkdir own; echo own > own/.env").stdout == SECRET
+    policy = filesystem(read=["/usr", "docs"], absent=["**/.env"])
+    script = "find . -name .env; git status -s -uno; touch docs/c || echo refused"
+    done = inside(user, script, policy=policy)
+    assert done.stdout == "./own/.env\nrefused\n" and ".env is hidden now" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "policy", "said"),
+    [
+        (["--workspace", "../up"], None, "cannot name a workspace"),
+        (["--workspace", ""], None, "cannot name a workspace"),
+        ([*NAMED, "--review"], None, "is a copy already"),
+        (NAMED, {"runtime": "gvisor"}, "runtime: gvisor cannot"),
+        (NAMED, {"on-violation": "rebuild"}, "on-violation: rebuild cannot"),
+        (NAMED, None, "is in no git checkout"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(anyone, flags, policy, said):
+    done = anyone.run("true", flags=flags, policy=policy)
+    assert done.returncode == 125 and said in done.stderr and "fix:" in done.stderr
+
+
+def test_the_api_has_workspaces_too(anyone):
+    repository(anyone, {"a": ""})
+    program = f"""
+from sandbox_runner import Sandbox
+with Sandbox(workspace="w") as box:
+    assert box.run(["sh", "-ec", "{COMMIT} one"]).returncode == 0
+"""
+    done = anyone.host(sys.executable, "-c", program)
+    assert done.returncode == 0, done.stderr
+    assert (subjects(anyone), (anyone.work / "a").read_text()) == (["one", "first"], "")
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2, 3))])
+def test_everyday_git_agrees_with_the_host(anyone, seed):
+    user = anyone
+    settings = ["/usr", "~/.gitconfig", "~/.config/git"]
+    policy = filesystem(**git_player.POLICY["filesystem"], read=settings)
+    # The one difference: the hidden file is outside a sparse checkout.
+    same = """git() { case "$*" in
+        "ls-files -sv") command git "$@" | sed '/\\t.env$/s/^S/H/';;
+        "config --local --list") command git "$@" | grep -v ^core.sparsecheckout;;
+        *) command git "$@";; esac; }
+    """
+
+    def run(script):
+        return user.sh(same + script, flags=NAMED, policy=policy)
+
+    commands = git_player.sequence(seed, len(git_player.COMMANDS))
+    expected, got = git_player.differential(user, commands, run, run)
+    assert got == expected
+    assert git(user, "rev-parse", "sandbox/w") == run("git rev-parse HEAD").stdout
