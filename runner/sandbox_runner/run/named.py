@@ -18,6 +18,7 @@ from sandbox_policy.paths import ancestors
 from sandbox_policy.sealed import Policy, seal
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import paths
+from sandbox_runner.host.git import pattern
 from sandbox_runner.plan import heal
 from sandbox_runner.run.monitor import Listeners
 from sandbox_runner.run.outcome import Outcome
@@ -32,18 +33,23 @@ _NAME = re.compile(r"(?!.*\.lock$)\w[\w-]*(\.[\w-]+)*", re.ASCII)
 _LONGEST_NAME = 64
 _SECONDS = 300
 _GIT = 'git() { command git -c core.hooksPath=/dev/null -c core.fsmonitor=false "$@"; }\n'
-# Outside a sparse checkout, a tracked file is neither missed, nor committed, nor written.
+# Outside a sparse checkout, a tracked file is neither missed, nor committed, nor written. This
+# prints the tracked ones.
 _HIDE = """
 cd "$1" && patterns=$2 && shift 2
-[ -n "$(git --literal-pathspecs ls-files -- "$@")" ] || exit 0
+list=$(git rev-parse --git-path info/exclude)
+mkdir -p "${list%/*}"
+printf '\\n%s\\n' "$patterns" >> "$list"
+git --literal-pathspecs ls-files -- "$@" | grep . || exit 0
 git --literal-pathspecs ls-files -z -- "$@" | git update-index -z --skip-worktree --stdin
 list=$(git rev-parse --git-path info/sparse-checkout)
 mkdir -p "${list%/*}"
 [ -s "$list" ] && [ "$(git config --bool core.sparseCheckout)" = true ] || echo '/*' > "$list"
-printf '\\n%s\\n' "$patterns" >> "$list"
+printf '%s\\n' "$patterns" | sed 's/^/!/; 1s/^/\\n/' >> "$list"
 [ "$(git config --bool extensions.worktreeConfig)" = true ] && scope=--worktree || scope=--local
 git config $scope core.sparseCheckout true
 git config $scope core.sparseCheckoutCone false
+git config $scope sparse.expectFilesOutsideOfPatterns true
 """
 # HEAD, the branches with commits that neither it nor the user has, an empty line, and the pack.
 _PACK = """
@@ -83,6 +89,8 @@ class NamedSupervisor(Supervisor):
                     workspace.update(quarantined=True)
                 for sentence in bring_back(workspace)[0]:
                     self._tell.say(sentence)
+                show = f"sandbox-gateway workspaces diff {self._name}"
+                self._tell.say(f"what is not committed stays in the workspace: see `{show}`")
         finally:
             kept.release(workspace)
 
@@ -99,6 +107,8 @@ class NamedSupervisor(Supervisor):
         tree = CheckoutTree(self.policy, workspace, found, protect=protect, run_dir=self.run.path)
         with ExitStack() as undo:
             undo.callback(tree.close)
+            if not is_old:
+                self._tell.say(f"copying {found.top} for the new workspace {self._name}")
             tree.notices += (_resume if is_old else _begin)(workspace, found, tree)
             undo.pop_all()
         return tree
@@ -163,7 +173,7 @@ def _repository(workdir: str) -> Repository:
 def _begin(workspace: Workspace, found: Repository, tree: CheckoutTree) -> list[str]:
     notices = tree.fill()
     with _git_in(workspace, found) as git:
-        git.hide(sorted(tree.hidden))
+        notices += git.hide(sorted(tree.hidden))
         # Once, or every `git status` would read each file until one could write the index.
         script = "git update-index -q --refresh >&2 || true; git rev-parse -q --verify HEAD || true"
         with git.script(script) as out:
@@ -179,17 +189,21 @@ def _begin(workspace: Workspace, found: Repository, tree: CheckoutTree) -> list[
         seen=branch.digest(workspace, found),
         start=start,
     )
+    tree.make_mount_points()
     return notices
 
 
 def _resume(workspace: Workspace, found: Repository, tree: CheckoutTree) -> list[str]:
-    if moved := tree.hide_more():
+    moved = tree.hide_more()
+    notices = first_few(
+        [f"{p} is hidden now, and was moved to {workspace.path}/hidden" for p in moved]
+    )
+    if new := {*moved, *tree.make_mount_points()}:
         with _git_in(workspace, found) as git:
-            git.hide(moved)
+            notices += git.hide(sorted(new))
     if not tree.hidden.issubset(workspace.record.hidden):
         workspace.update(hidden=sorted(tree.hidden.union(workspace.record.hidden)))
-    notices = [f"{path} is hidden now, and was moved to {workspace.path}/hidden" for path in moved]
-    return first_few(notices) + [kept.QUARANTINED] * workspace.record.quarantined
+    return notices + [kept.QUARANTINED] * workspace.record.quarantined
 
 
 class _Git(Supervisor):
@@ -200,15 +214,23 @@ class _Git(Supervisor):
         quiet = Listeners(lambda _: None)
         super().__init__(builtin_policy(found.top), Options(builtin=True), quiet, Outcome())
 
-    def hide(self, hidden: Sequence[str]) -> None:
+    def hide(self, hidden: Sequence[str]) -> list[str]:
+        """Have git pass over these paths. Return a sentence for each that it tracks."""
         copy, trees = checkout.root(self._checkout), dict[str, list[str]]()
         for path in hidden:
             tree = next((up for up in ancestors(path) if paths.status(f"{copy}{up}/.git")), None)
             if tree and "/.git/" not in path:
-                trees.setdefault(tree, []).append(path[len(tree) + 1 :])
-        for tree, names in trees.items():
-            lines = ["!/" + re.sub(r"([\\*?\[ ])", r"\\\1", n).replace("\n", "?") for n in names]
-            self.script(_HIDE, tree, "\n".join(lines), *names).close()
+                trees.setdefault(tree, []).append(path)
+        tracked = []
+        for tree, found in trees.items():
+            lines = "\n".join(pattern(tree, path) for path in found)
+            names = [path[len(tree) + 1 :] for path in found]
+            with self.script(_HIDE, tree, lines, *names) as out:
+                tracked += [
+                    f"{tree}/{name}" for name in os.fsdecode(out.read(1 << 20)).splitlines()
+                ]
+        why = "is hidden, but git tracks it: what was committed or staged of it can be read"
+        return first_few([f"{path} {why}" for path in tracked])
 
     def script(self, text: str, *words: str, data: bytes = b"") -> BinaryIO:
         """Run a shell script, and return its output in a file, which the caller closes."""

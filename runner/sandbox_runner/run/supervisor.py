@@ -95,7 +95,9 @@ class Supervisor:
         self._owned.callback(self.tree.close)
         self._owned.callback(boundary.destroy)  # Before the tree that it stands on.
         if policy.filesystem.image and (options.patch or options.review):
-            _check_work_is_on_the_host(self.tree)
+            from sandbox_runner.run import copies  # noqa: PLC0415
+
+            copies.check_work_is_on_the_host(self.tree)
 
         with targets(policy, (links.EDGE_ADDRESS, links.PROXY_PORT), private) as chosen:
             attached = cache(link.attached)
@@ -166,7 +168,9 @@ class Supervisor:
                 self._tell.say(sentence)
             self._keep_log()
             if workspace and not monitor.violation:
-                for sentence in self._settle_changes(workspace):
+                from sandbox_runner.run import copies  # noqa: PLC0415
+
+                for sentence in copies.settle(workspace, self._options.patch, self._options.review):
                     self._tell.say(sentence)
 
     def close(self) -> None:
@@ -188,17 +192,11 @@ class Supervisor:
         wanted = options.patch or options.review or heal.copy_on_write(self.policy)
         if options.throwaway or not wanted:
             return None
+        from sandbox_runner.run import copies  # noqa: PLC0415
         from sandbox_runner.workspace import kept  # noqa: PLC0415
 
-        def release() -> None:
-            if kept.release(workspace):
-                self._outcome.workspace = workspace.path
-                self._tell.say(
-                    f"the changes that were not applied are {kept.where(workspace.path)}"
-                )
-
         workspace = kept.create(self.run.id)
-        self._owned.callback(release)
+        self._owned.callback(copies.release, workspace, self._outcome, self._tell.say)
         return workspace
 
     def _notices(self, weaker: Sequence[str]) -> Iterator[str]:
@@ -228,31 +226,6 @@ class Supervisor:
         if path:
             self._outcome.audit_log, self._outcome.audit_hash = path, monitor.audit_hash or None
         self._tell.log_closed(path, monitor.audit_hash)
-
-    def _settle_changes(self, workspace: "Workspace") -> Iterator[str]:
-        """Give a copy's changes to whoever is to have them, and say what became of them."""
-        options = self._options
-        if options.patch:
-            from sandbox_runner.workspace import patch  # noqa: PLC0415
-
-            settle = patch.write_patch if options.review else patch.turn_into_patch
-            yield from settle(workspace, options.patch)
-        if options.review:
-            yield from options.review(workspace)
-        elif not options.patch:
-            from sandbox_runner.workspace.apply import apply  # noqa: PLC0415
-
-            yield from apply(workspace)
-
-
-def _check_work_is_on_the_host(tree: Tree) -> None:
-    if tree.cwd != tree.grants.workdir and not tree.grants.covers(tree.cwd):
-        raise SandboxError(
-            f"--patch-out and --review cannot see changes under {tree.cwd}, where the command "
-            "would start: it is part of the image, whose layer ends with the run",
-            "leave the flag out, and have the command save its own patch in a directory of "
-            "filesystem.write, as with `git diff > DIR/out.patch`",
-        )
 
 
 @contextmanager

@@ -14,6 +14,9 @@ from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import paths, rundir
 from sandbox_runner.host.streams import closed
+from sandbox_runner.inside.mounts import open_path
+from sandbox_runner.inside.scaffold import make
+from sandbox_runner.inside.steps import step as attempt
 from sandbox_runner.plan.mounts import Mount
 from sandbox_runner.workspace import cloning, manifest
 from sandbox_runner.workspace.apply import first_few
@@ -55,6 +58,17 @@ class CheckoutTree(Tree):
         grants.rights.update(own)
         self.private = self._places
         super().guard(protect, views)
+        for place in {*self._places, self._repository.common, self._repository.directory}:
+            if nearest(place, self.guards.hidden) or not grants.covers(place):
+                raise SandboxError(
+                    f"a workspace needs a copy of {place}, which the policy hides",
+                    "narrow filesystem.absent, or use --review",
+                )
+        for source in filter(self._is_copied, self._shown.written if self._shown else ()):
+            raise SandboxError(
+                f"filesystem.mounts would let a workspace write your own {source}",
+                "make that mount read-only, or move its source out of the project",
+            )
         self.hidden = set(filter(self._is_copied, self.guards.hidden))
         for path in list(filter(self._is_copied, grants.rights)):
             del grants.rights[path]
@@ -71,7 +85,11 @@ class CheckoutTree(Tree):
 
     def arrange(self, steps: list[Mount]) -> None:
         super().arrange(steps)
-        self.guard_mounts = [step for step in self.guard_mounts if not self._is_copied(step.path)]
+        self.guard_mounts = [
+            step
+            for step in self.guard_mounts
+            if step.kind == "show" or not self._is_copied(step.path)
+        ]
         self.mounts = [s for s in self.mounts if s in steps or not self._is_copied(s.path)]
 
     def report(self) -> list[str]:
@@ -101,6 +119,12 @@ class CheckoutTree(Tree):
             unread = cloning.copy_git_directory(common, self._copy, skip)
             unread += cloning.copy_work_tree(top, self._copy, skip)
             cloning.scrub([f"{common}/config"], self._copy)  # It may include a file of the project.
+            self._search_copies()  # For what the user made while they were copied.
+            for path in sorted(self.hidden):
+                if paths.is_directory(self._copy + path):
+                    rundir.remove_tree(self._copy + path)
+                elif paths.status(self._copy + path):
+                    os.unlink(self._copy + path)
             with closed(os.open(self._copy, os.O_RDONLY)) as fd:
                 linux.call("syncfs", fd)
         except OSError as error:
@@ -114,10 +138,7 @@ class CheckoutTree(Tree):
 
     def hide_more(self) -> list[str]:
         """Move out of the copies what came from the host, and is hidden only now. Return it."""
-        patterns = [paths.Pattern(entry) for entry in self.policy.filesystem.absent]
-        wild = [pattern for pattern in patterns if pattern.parts]
-        self.hidden.update(paths.search(wild, self._places, lambda _: None, self._copy))
-        self.hidden.update(p.base for p in patterns if not p.parts and self._is_copied(p.base))
+        self._search_copies()
         new = self.hidden.difference(self._workspace.record.hidden)
         if not (there := sorted(path for path in new if paths.status(self._copy + path))):
             return []
@@ -129,6 +150,25 @@ class CheckoutTree(Tree):
                 os.rename(self._copy + path, f"{aside}/{os.path.basename(path)}")
                 moved.append(path)
         return moved
+
+    def make_mount_points(self) -> list[str]:
+        """An empty file or folder where the copies lack one for `filesystem.mounts`."""
+        made = []
+        for path in (step.path for step in self.guard_mounts if step.kind == "show"):
+            if not self._is_copied(path) or paths.status(self._copy + path):
+                continue
+            folder, name = os.path.split(self._copy + path)
+            with attempt(f"make a place for {path} in the workspace"):
+                with closed(open_path(folder)) as parent:
+                    make(name, paths.is_directory(path), parent)
+            made.append(path)
+        return made
+
+    def _search_copies(self) -> None:
+        patterns = [paths.Pattern(entry) for entry in self.policy.filesystem.absent]
+        wild = [pattern for pattern in patterns if pattern.parts]
+        self.hidden.update(paths.search(wild, self._places, lambda _: None, self._copy))
+        self.hidden.update(p.base for p in patterns if not p.parts and self._is_copied(p.base))
 
     def _is_copied(self, path: str) -> bool:
         return any(within(path, place) for place in self._places)

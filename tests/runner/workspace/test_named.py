@@ -1,6 +1,7 @@
 """`--workspace NAME`: a private checkout that lasts, whose commits come back as a branch."""
 
 import json
+import subprocess
 import sys
 
 import pytest
@@ -61,6 +62,7 @@ def test_all_of_git_works_on_the_users_files_and_only_commits_come_back(user):
     assert (again.stdout, again.stderr.count("sandbox/w")) == ("kept\nleft\n", 0)
 
 
+@pytest.mark.long
 def test_nothing_that_the_user_does_meanwhile_reaches_it(anyone):
     user = anyone
     repository(user, {"a": "a\n", ".env": "old"})
@@ -79,6 +81,7 @@ def test_nothing_that_the_user_does_meanwhile_reaches_it(anyone):
     git(user, "fsck", "--strict")
 
 
+@pytest.mark.long
 def test_a_commit_of_the_users_on_the_branch_is_never_lost(anyone):
     user = anyone
     repository(user, {"a": ""})
@@ -142,6 +145,7 @@ def test_nothing_that_the_command_plants_runs_on_the_host(anyone):
     assert all(name in ran.read_text() for name in ("plant", "filter", "reference-transaction"))
 
 
+@pytest.mark.long
 def test_a_malformed_commit_does_not_come_back_and_is_not_dropped_unasked(anyone):
     user = anyone
     repository(user, {"a": ""})
@@ -155,6 +159,7 @@ def test_a_malformed_commit_does_not_come_back_and_is_not_dropped_unasked(anyone
     assert workspaces(user, "drop", "w", "--force").returncode == 0
 
 
+@pytest.mark.long
 def test_lfs_objects_come_back_or_are_named(anyone):
     user = anyone
     repository(user, {"a": ""})
@@ -167,6 +172,7 @@ def test_lfs_objects_come_back_or_are_named(anyone):
     assert on_host(user, "cat .git/lfs/objects/*/*/*") == "good\n"
 
 
+@pytest.mark.long
 def test_it_works_from_a_subfolder_of_a_linked_worktree(user):
     repository(user, {"sub/a": ""})
     git(user, "worktree", "add", "-q", "../linked")
@@ -187,6 +193,7 @@ def test_a_git_file_that_a_sandbox_could_write_brings_no_other_repository(anyone
     assert (done.returncode, done.stdout) == (125, "")
 
 
+@pytest.mark.long
 def test_a_later_policy_hides_more_and_its_read_only_paths_hold(anyone):
     user = anyone
     repository(user, {".env": SECRET, "docs/a": ""})
@@ -195,6 +202,67 @@ def test_a_later_policy_hides_more_and_its_read_only_paths_hold(anyone):
     script = "find . -name .env; git status -s -uno; touch docs/c || echo refused"
     done = inside(user, script, policy=policy)
     assert done.stdout == "./own/.env\nrefused\n" and ".env is hidden now" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"absent": [".git"]}, "which the policy hides"),
+    ],
+)
+def test_a_policy_that_a_workspace_would_undo_is_refused(anyone, keys, said):
+    repository(anyone, {"a": ""})
+    done = anyone.run("true", flags=NAMED, policy=filesystem(**keys))
+    assert done.returncode == 125 and said in done.stderr
+    assert anyone.run("true", policy=filesystem(**keys)).returncode == 0
+
+
+@pytest.mark.long
+def test_a_hidden_repository_is_not_copied_for_its_linked_worktree(anyone):
+    repository(anyone, {"a": ""})
+    git(anyone, "worktree", "add", "-q", "../linked")
+    here = anyone.base / "linked"
+    done = anyone.run("true", flags=NAMED, cwd=here, policy=filesystem(absent=[str(anyone.work)]))
+    assert done.returncode == 125 and "which the policy hides" in done.stderr
+    inside(anyone, "git log", cwd=here, policy={})
+
+
+@pytest.mark.long
+def test_three_start_at_once_and_a_killed_one_goes_on_where_it_was(user):
+    repository(user, {"a": ""})
+    user.own()
+    user.own = lambda: None
+    runs = {
+        name: user.start(
+            *("sh", "-ec", f"{COMMIT} {name}; echo {name} > open; echo ready; read line"),
+            flags=["--workspace", name],
+            log=False,
+            stdin=subprocess.PIPE,
+        )
+        for name in "uvw"
+    }
+    for run in runs.values():
+        assert run.stdout.readline() == "ready\n", run.communicate()
+    runs["w"].kill()
+    for run in runs.values():
+        run.stdin.write("\n" * (run is not runs["w"]))
+        run.stdin.flush()
+    assert [run.wait(120) for run in runs.values()] == [0, 0, -9]
+    assert inside(user, "cat open").stdout == "w\n"
+    assert [subjects(user, f"sandbox/{name}") for name in runs] == [[n, "first"] for n in runs]
+    assert git(user, "status", "--porcelain") == ""
+
+
+@pytest.mark.long
+def test_a_quarantine_marks_it_and_a_script_must_say_so_to_apply(anyone):
+    repository(anyone, {"a": ""})
+    script = f"{COMMIT} one; curl -s http://unlisted.example.com/"
+    done = anyone.sh(script, flags=NAMED, policy={"on-violation": "quarantine"})
+    assert done.returncode == 123 and "read its evidence before" in done.stderr
+    assert workspaces(anyone, "apply", "w").returncode == 2
+    assert (anyone.work / "a").read_text() == ""
+    assert workspaces(anyone, "apply", "w", "--quarantined").returncode == 0
+    assert (anyone.work / "a").read_text() != ""
 
 
 @pytest.mark.parametrize(
@@ -233,7 +301,7 @@ def test_everyday_git_agrees_with_the_host(anyone, seed):
     # The one difference: the hidden file is outside a sparse checkout.
     same = """git() { case "$*" in
         "ls-files -sv") command git "$@" | sed '/\\t.env$/s/^S/H/';;
-        "config --local --list") command git "$@" | grep -v ^core.sparsecheckout;;
+        "config --local --list") command git "$@" | grep -v sparse;;
         *) command git "$@";; esac; }
     """
 

@@ -12,6 +12,7 @@ import pytest
 
 from support.files import SECRET, filesystem, git, lay, listing, paused, repository
 from support.sandbox import SANDBOX_GATEWAY
+from support.window import CODE, Window
 
 STATE = ".local/state/sandbox-gateway"
 REBUILD = {"on-violation": "rebuild"}
@@ -201,6 +202,15 @@ def test_a_quarantined_copy_is_kept_and_marked(anyone):
     (row,) = listed(anyone)
     assert row["state"] == "quarantined"
     assert "was quarantined" in workspaces(anyone, "diff", row["name"]).stderr
+    unasked = workspaces(anyone, "apply", row["name"])
+    assert unasked.returncode == 2 and "--quarantined" in unasked.stderr
+    with Window(anyone, SANDBOX_GATEWAY, "workspaces", "apply", row["name"]) as window:
+        window.expect(CODE)
+        window.type("y\r")
+        assert window.process.wait(60) == 1 and not (anyone.work / "new").exists()
+    with Window(anyone, SANDBOX_GATEWAY, "workspaces", "apply", row["name"]) as window:
+        window.say_yes()
+        assert window.process.wait(60) == 0 and (anyone.work / "new").exists()
 
 
 def test_a_copy_to_throw_away_is_removed_even_after_a_kill(anyone):

@@ -4,11 +4,15 @@ A file that you have changed since the run began is left as it is. Then the rest
 copy stays, and the exit status is 1. To take the copy's version, move yours away and apply again.
 Never do that under .git: merge the commit that is named instead.
 A named workspace stays, and its files arrive as uncommitted changes.
+The copy of a quarantined run takes a yes on a terminal, or --quarantined.
 """
 
 import argparse
+import os
 from contextlib import closing
 
+from sandbox_runner.cli.confirm import confirmed
+from sandbox_runner.errors import SandboxError
 from sandbox_runner.workspace import kept
 from sandbox_runner.workspace.apply import apply, apply_checkout
 from sandbox_runner.workspace.changes import Changes
@@ -20,6 +24,9 @@ from sandbox_tools.workspaces import opened
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="as `workspaces list` shows it")
     parser.add_argument("--keep-ignored", action="store_true", help="also what git ignores")
+    parser.add_argument(
+        "--quarantined", action="store_true", help="do not ask, even if its run was quarantined"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -30,6 +37,9 @@ def run(args: argparse.Namespace) -> int:
             for step in steps:
                 if workspace.grants.covers(step.path) and workspace.is_risky(step.path):
                     tell(f"  {step.action:6}  {step.path}  {RISKY}")
+        if workspace.record.quarantined and not args.quarantined and not _confirmed():
+            tell("nothing was applied")
+            return 1
         if workspace.is_checkout:
             sentences, whole = apply_checkout(workspace)
         else:
@@ -41,3 +51,12 @@ def run(args: argparse.Namespace) -> int:
             return 1
     tell(f"applied the changes to {workspace.record.workdir}")
     return 0
+
+
+def _confirmed() -> bool:
+    if not (os.isatty(0) and os.isatty(1)):
+        raise SandboxError(
+            "a quarantined copy takes its yes only from a terminal",
+            "read `workspaces diff`, and in a script add --quarantined",
+        )
+    return confirmed("apply them all the same")
