@@ -15,6 +15,7 @@ from sandbox_runner.run.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from sandbox_runner.cli.question import Questions
+    from sandbox_runner.cli.refused.writes import RefusedWrites
     from sandbox_runner.cli.stdin import Input
     from sandbox_runner.cli.terminal import Terminal
 
@@ -38,12 +39,14 @@ class Foreground:
         self._questions: Questions | None = None
         self._input: Input | None = None
         self._outputs: list[streams.Output] = []
+        self._writes: RefusedWrites | None = None
         self._interrupted = False
         self.output_failure: OSError | None = None
 
     def run(self, argv: Sequence[str]) -> Message | None:
         """Run the command, then stop the sandbox. Return init's answer, if it came to one."""
         self._console.remember = self._remember
+        self._supervisor.monitor.last_words = self._catch_up
         try:
             with _signals() as caught, self._start(argv) as command:
                 self._attend(command, caught)
@@ -74,13 +77,13 @@ class Foreground:
                 continue
             # After `2>&1`, one pipe keeps the two streams in order.
             if not (fd == 2 and self._outputs and os.path.sameopenfile(1, 2)):
-                self._outputs.append(streams.Output(fd))
+                self._outputs.append(streams.Output(fd, self._overhear))
             stdio[fd] = self._outputs[-1].inner
         if terminals:
             from sandbox_runner.cli.question import Questions  # noqa: PLC0415
             from sandbox_runner.cli.terminal import Terminal  # noqa: PLC0415
 
-            self._terminal = Terminal(terminals)
+            self._terminal = Terminal(terminals, self._overhear)
             self._questions = Questions(
                 self._terminal, self._supervisor.monitor, self._console.note
             )
@@ -137,6 +140,20 @@ class Foreground:
         from sandbox_runner.host.last_runs import record  # noqa: PLC0415
 
         return record(self._supervisor.run.id, self._supervisor.policy, audit_log)
+
+    def _overhear(self, output: bytes) -> None:
+        if b"ead-only file system" in output or b"resource busy" in output:
+            from sandbox_runner.cli.refused.writes import RefusedWrites  # noqa: PLC0415
+
+            self._writes = self._writes or RefusedWrites(self._supervisor.tree)
+            self._supervisor.monitor.hear(self._writes.events(output))
+
+    def _catch_up(self) -> None:
+        """Not for long: whoever reads our output must not hold up the log's close."""
+        for output in self._outputs:
+            output.finish(0.5)
+        if self._terminal:
+            self._terminal.catch_up(0.5)
 
     def _drain(self) -> None:
         if self._terminal:

@@ -70,6 +70,8 @@ class Console:
             said.add(what)
             verb = "refused" if refused else "failed"
             reason = str(event.get("reason"))[:_WIDTH]
+            if event.get("kind") == "guard":  # No summary follows with its hint.
+                verb, reason = "refused", f"{reason}; {event.get('hint')}"
             self.show([f"sandbox-run: {verb}: {what}: {reason}"])
 
     def _sum_up(self, policy_file: str | None, audit_log: str | None, closing_hash: str) -> None:

@@ -13,11 +13,11 @@ import termios
 import threading
 import time
 import tty
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from sandbox_runner.host.streams import ready, ready_before, write_all
+from sandbox_runner.host.streams import LINE, ready, ready_before, write_all
 
 _CHUNK = 1 << 14
 _IFLAG, _OFLAG, _LFLAG, _CC = 0, 1, 3, 6
@@ -29,14 +29,14 @@ _ALTERNATE, _PASTE = {b"47", b"1047", b"1049"}, b"2004"
 
 
 class Terminal:
-    def __init__(self, streams: Sequence[int]) -> None:
+    def __init__(self, streams: Sequence[int], overhear: Callable[[bytes], None]) -> None:
         """`streams` are those of 0, 1 and 2 that are terminals."""
         self._keyboard = 0 in streams
         self._screen = next((fd for fd in streams if fd), 0)
         # In a pipeline the terminal is shared, perhaps with a pager, so its modes are left alone.
         self._exclusive = self._keyboard and 1 in streams
         self._saved = termios.tcgetattr(streams[0])
-        self._fd = streams[0]
+        self._fd, self._overhear = streams[0], overhear
         self._typed_at = -_SUSPEND_WINDOW
         self._stop = os.eventfd(0)
         self._master: int | None = None
@@ -138,6 +138,11 @@ class Terminal:
             return os.tcgetpgrp(0) == os.getpgrp()
         return False
 
+    def catch_up(self, seconds: float) -> None:
+        """Once the sandbox is gone: wait for its last output."""
+        for thread in self._threads[:1]:
+            thread.join(seconds)
+
     def finish(self) -> None:
         """Call once the sandbox is gone: shows the last output, and restores the modes."""
         os.eventfd_write(self._stop, 1)
@@ -178,7 +183,8 @@ class Terminal:
                 self.alternate = letter == b"h"
             if _PASTE in modes:
                 self._pastes = letter == b"h"
-        self._tail = data[-64:]
+        self._tail = data[-LINE:]
+        self._overhear(data)
 
     def _type(self, master: int) -> None:
         with suppress(OSError, termios.error):

@@ -52,6 +52,7 @@ class Files:
         self._idmapped = False
         self._repositories: Repositories | None = None
         self._shown: Shown | None = None
+        self._undo = ExitStack()
         self._written: list[str] = []
         self._reserved: set[str] = set()  # Those that the command can make on the host.
 
@@ -76,7 +77,7 @@ class Files:
         if policy.filesystem.mounts:
             from sandbox_runner.host import shown  # noqa: PLC0415
 
-            self._shown = shown.Shown(policy, grants, self.guards)
+            self._shown = shown.Shown(policy, grants, self.guards, self._undo)
             self.weaker += self._shown.weaker
             self._written += self._shown.written
         if any(map(grants.writable, self.guards.survey.git_directories)):
@@ -211,23 +212,14 @@ class Files:
         """A sentence for each path that the host would run or trust, and the run may have made."""
         from sandbox_runner.host.unguarded import unguarded  # noqa: PLC0415
 
-        watch = self._watch
-        restored, locked = (watch.restored, watch.locked) if watch else (set(), set())
-        repositories = self._repositories
+        watch, repositories = self._watch, self._repositories
+        restored = watch.restored if watch else set()
         return [
             *self._disarm(),
             *(self._shown.report(self.started) if self._shown else ()),
-            *(repositories.report() if repositories else ()),
-            *(
-                f"{path} was saved during the run, and had no mask for a moment: no open was seen"
-                for path in sorted(watch.uncovered if watch else ())
-            ),
+            *(repositories.report(self.started) if repositories else ()),
             *unguarded(self.grants, self.guards, self.uppers, self.started, restored),
-            *(
-                f"git could not change {path}, which is protected: make that change on the host"
-                for path in sorted(locked - restored)
-                if not self.grants.writable(path) and path not in self._detours()
-            ),
+            *(watch.report(self.grants.writable, self._detours()) if watch else ()),
         ]
 
     def hints(self) -> list[str]:
@@ -261,6 +253,7 @@ class Files:
             self._channel = None
         while self._inside:
             os.close(self._inside.pop())
+        self._undo.close()
 
     def _disarm(self) -> list[str]:
         if not self._reserved:

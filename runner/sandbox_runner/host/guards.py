@@ -22,7 +22,7 @@ class Guards:
         self, policy: Policy, grants: Grants, private: Iterable[str], roots: Sequence[str]
     ) -> None:
         """`private` are the runner's own files. `roots` are further trees that appear at /."""
-        self._grants = grants
+        self._grants, self.rights = grants, grants.rights
         self.hidden: set[str] = set()
         self.secret: set[str] = set()  # If one of these is uncovered, the run ends.
         self.replaced: dict[str, str] = {}
@@ -81,14 +81,6 @@ class Guards:
                 for link in [prefix + entry.name for entry in inner if entry.is_symlink()]:
                     self.protect(link, entries=False)
                 break
-
-    def may_follow_git(self, path: str) -> bool:
-        """Whether the guarded `path` may be given a version from one of the user's commits."""
-        rights = self._grants.rights
-        top = nearest(path, rights) or ""
-        if path in self.configs or nearest(path, self.private) or nearest(path, self.fixed):
-            return False
-        return top in self.protected or rights.get(top, False)
 
     def mounts(self) -> list[Mount]:
         """The guards, in the order in which they are played."""

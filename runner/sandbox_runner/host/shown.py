@@ -6,12 +6,13 @@ would need one is refused.
 
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 from sandbox_policy import sealed
 from sandbox_policy.paths import Pattern, ancestors, nearest, within
 from sandbox_policy.protected import is_protected
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import git, paths, sockets, trusted
+from sandbox_runner.host import git, paths, placeholder, sockets, trusted
 from sandbox_runner.host.grants import Grants
 from sandbox_runner.host.guards import Guards
 from sandbox_runner.inside import landlock
@@ -24,7 +25,10 @@ _KERNELS = ("/proc", "/dev", "/sys")
 
 
 class Shown:
-    def __init__(self, policy: sealed.Policy, grants: Grants, guards: Guards) -> None:
+    def __init__(
+        self, policy: sealed.Policy, grants: Grants, guards: Guards, undo: ExitStack
+    ) -> None:
+        """`undo` removes what is made on the host to mount over."""
         if policy.runtime != "namespaces":
             raise SandboxError(
                 f"the {policy.runtime} runtime cannot enforce filesystem.mounts",
@@ -39,13 +43,13 @@ class Shown:
             source, stage = self._source(wanted), f"{_STAGE}/{number}"
             # A source serves one mount, and is known by its spelling. So each gets its own.
             self.binds.append(Mount("bind", stage, "/" * (number + 1) + source, wanted.write))
-            self.shows.append(Mount("show", self._place(wanted, source), stage))
+            self.shows.append(Mount("show", self._place(wanted, source, undo), stage))
             self.written += [source] if wanted.write else []
         places = [step.path for step in self.shows]
         for place in places:
             if places.count(place) > 1 or nearest(os.path.dirname(place), places):
                 raise _refused(place, "it lies in another mount")
-            guards.hide(place, secret=False)  # What is under it stays, and git leaves it alone.
+            guards.hide(place, secret=True)  # What is under it stays, and git leaves it alone.
 
     def refuse_writes(self) -> None:
         for source in self.written:
@@ -110,7 +114,7 @@ class Shown:
             self.weaker.append(f"a socket that you bind in {source} during the run can be reached")
         return {path for path in survey.trusted if within(path, source)}
 
-    def _place(self, wanted: sealed.Mount, source: str) -> str:
+    def _place(self, wanted: sealed.Mount, source: str, undo: ExitStack) -> str:
         grants, (parent, name) = self._grants, os.path.split(wanted.at)
         found = paths.resolve(parent if grants.covers(parent) else "/")
         place = os.path.join(found.path, name) if grants.covers(parent) else wanted.at
@@ -121,11 +125,14 @@ class Shown:
             raise _refused(place, "it would cover a grant, or a directory of the sandbox's own")
         if not self._guards.hidden.isdisjoint(ancestors(place)):
             raise _refused(place, "it lies in a hidden directory")
-        if grants.writable(place) and not paths.status(place):
-            raise SandboxError(
-                f"filesystem.mounts cannot use {place}: it does not exist",
-                "create it, even empty: nothing is made in your directories to mount over",
-            )
+        if grants.writable(place):
+            try:
+                placeholder.hold(place, paths.is_directory(source), undo)
+            except OSError as error:
+                raise SandboxError(
+                    f"filesystem.mounts cannot use {place}: it cannot be made ({error.strerror})",
+                    "see that its folder exists, and that you can write there",
+                ) from None
         if grants.covers(place) and paths.status(place):
             if paths.is_directory(place) != paths.is_directory(source):
                 raise _refused(place, f"only one of it and {source} is a directory")

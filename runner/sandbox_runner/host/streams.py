@@ -8,10 +8,11 @@ write to a shell that reads its script from it.
 import os
 import select
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _CHUNK = 1 << 16
+LINE = 512  # So much is overheard again, as a line may come in pieces.
 
 
 @contextmanager
@@ -56,18 +57,21 @@ def ready_before(stop: int, fd: int, event: int) -> bool:
 class Output:
     """Copies what is written to `inner` to `target`, until every writer has gone."""
 
-    def __init__(self, target: int) -> None:
+    def __init__(self, target: int, overhear: Callable[[bytes], None]) -> None:
         self.failure: OSError | None = None
+        self._overhear, self._recent = overhear, b""
         self._reader, self.inner = pipe()
         self._thread = threading.Thread(target=self._copy, args=(target,), daemon=True)
         self._thread.start()
 
-    def finish(self) -> None:
-        self._thread.join()
+    def finish(self, seconds: float | None = None) -> None:
+        self._thread.join(seconds)
 
     def _copy(self, target: int) -> None:
         try:
             while data := os.read(self._reader, _CHUNK):
+                self._recent = self._recent[-LINE:] + data
+                self._overhear(self._recent)
                 write_all(target, data)
         except ConnectionError:
             pass  # Closing our end passes the broken pipe on.

@@ -13,7 +13,7 @@ import struct
 import sys
 import termios
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from sandbox_gateway.link.events import Event
 from sandbox_policy.paths import nearest
@@ -72,6 +72,15 @@ class Watch:
         """Call `on_save` with each file that is saved beside one of `files`; with "" for any."""
         self._followed, self._on_save = set(map(os.path.dirname, files)), on_save
         self._add(files, _SAVED)
+
+    def report(self, writable: Callable[[str], bool], detours: set[str]) -> Iterator[str]:
+        for path in sorted(self.uncovered):
+            yield f"{path} was saved during the run, and had no mask for a moment: no open was seen"
+        for path in sorted(self.locked - self.restored - detours):
+            if not writable(path):
+                yield (
+                    f"git could not change {path}, which is protected: make that change on the host"
+                )
 
     def close(self) -> None:
         while self.handlers:

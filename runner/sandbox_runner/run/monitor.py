@@ -58,6 +58,8 @@ class Monitor:
         self.audit_hash = ""
         self.gateway_lost = False
         self.refused = 0
+        self.last_words: Callable[[], None] = lambda: None  # Waits for what is still to `hear`.
+        self._heard: collections.deque[Event] = collections.deque()
         self._plan, self._boundary, self._init, self._link = plan, boundary, init, link
         self._log, self._tell = log, tell
         self._recent: collections.deque[Event] = collections.deque(maxlen=_RECENT)
@@ -87,6 +89,11 @@ class Monitor:
     def record(self, event: Event) -> None:
         with self._live():
             self._log.record(event)
+
+    def hear(self, events: Iterable[Event]) -> None:
+        """Like `record`, for a thread that must not wait."""
+        self._heard.extend(events)
+        os.eventfd_write(self._wake, 1)
 
     def hand_over(self, deadline: float) -> None:
         """From now on refusals are the command's, and it lives until `deadline` (monotonic)."""
@@ -218,7 +225,10 @@ class Monitor:
 
     def _woken(self) -> list[Event]:
         os.eventfd_read(self._wake)
-        return []
+        return self._take_heard()
+
+    def _take_heard(self) -> list[Event]:
+        return [self._heard.popleft() for _ in range(len(self._heard))]
 
     def _from_init(self) -> list[Event]:
         try:
@@ -369,6 +379,8 @@ class Monitor:
         self._log.record(evidence.event())
 
     def _close_log(self) -> None:
+        self.last_words()
+        self._serve(self._take_heard)
         gateway_hash = ""
         if not self.gateway_lost:
             with self._gateway():

@@ -51,6 +51,20 @@ def test_a_hundred_saves_beside_a_busy_command(anyone):
     assert (child.returncode, out) == (0, "on\n"), err
 
 
+@pytest.mark.parametrize("pause", [":", pytest.param("sleep 0.2", marks=pytest.mark.long)])
+def test_a_command_that_keeps_trying_cannot_both_read_a_save_and_go_on(user, pause):
+    lay(user.work, {".env": SECRET})
+    loop = f"while :; do read -r x <.env; case $x in made*) echo $x;; esac; {pause}; done 2>&- &"
+    child = paused(user, loop, "", policy=ENV)
+    for _ in range(100):
+        by_rename(user.work / ".env")
+        time.sleep(0.005)
+    out, err = child.communicate("\n")
+    if SECRET in out or child.returncode:
+        assert child.returncode == 125, err
+        assert ".env was replaced on the host" in err
+
+
 def test_so_does_a_switch_of_branch(user):
     repository(user, {".env": "one", ".mcp.json": "one"})
     git(user, "switch", "-qc", "two")

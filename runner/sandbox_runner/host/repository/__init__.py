@@ -7,4 +7,5 @@ service    serves those from the host, through:
   config     a private config's changes, of which the `harmless` ones come out
   checkout   guarded files follow git, if `objects` finds them under the user's own `tips`
 nested     at exit, disarms a submodule that the command made
+unfinished at exit, disarms a rebase or the like that would run a program
 """

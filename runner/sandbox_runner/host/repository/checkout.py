@@ -71,7 +71,7 @@ class Checkout:
         present = _version(path, like)
         if present == wanted:
             return True
-        if not self._guards.may_follow_git(path) or (wanted and wanted[0] not in _MODES):
+        if not _may_follow(self._guards, path) or (wanted and wanted[0] not in _MODES):
             return False
         # With its name free, the command could make a guarded path anew.
         if wanted is None and (path == top or path in self._guards.hidden):
@@ -141,3 +141,11 @@ def _remove(path: str, top: str) -> None:
                 break
             with linux.closing(open_path(os.path.dirname(folder), _DIRECTORY)) as parent:
                 os.rmdir(os.path.basename(folder), dir_fd=parent)
+
+
+def _may_follow(guards: Guards, path: str) -> bool:
+    """Whether the guarded `path` may be given a version from one of the user's commits."""
+    top = nearest(path, guards.rights) or ""
+    if path in guards.configs or nearest(path, guards.private) or nearest(path, guards.fixed):
+        return False
+    return top in guards.protected or guards.rights.get(top, False)

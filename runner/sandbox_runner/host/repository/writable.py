@@ -15,6 +15,7 @@ from sandbox_runner import linux
 from sandbox_runner.host import git, paths
 from sandbox_runner.host.grants import Grants
 from sandbox_runner.host.guards import Guards
+from sandbox_runner.host.repository import unfinished
 from sandbox_runner.host.repository.in_place import MARKS, PROGRAMS, InPlace
 from sandbox_runner.host.repository.tips import Tips
 from sandbox_runner.host.watch import Watch
@@ -24,6 +25,7 @@ from sandbox_runner.plan.mounts import Mount
 if TYPE_CHECKING:
     from sandbox_runner.host.repository.service import Service
 
+_MOST_LINES = 20
 _MOST_TIPS = 64  # Each holds a descriptor.
 
 
@@ -92,8 +94,14 @@ class Repositories:
             self._copies = {f"{plan.folder.path}/{name}" for name in plan.configs.values()}
             watch.follow([*plan.configs, f"{plan.folder.path}/"], self._on_save)
 
-    def report(self) -> Iterator[str]:
+    def report(self, started: int) -> Iterator[str]:
         self._stop()
+        shared = (
+            directory
+            for directory in self._guards.survey.git_directories
+            if self._grants.writable(directory) and not nearest(directory, self._copied)
+        )
+        yield from [line for it in shared for line in unfinished.disarm(it, started)][:_MOST_LINES]
         yield from self._service.report() if self._service else ()
         for tree in self._plan.trees if self._plan else ():
             if paths.status(f"{tree.directory}/{MARKS}"):
