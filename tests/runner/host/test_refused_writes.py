@@ -1,6 +1,7 @@
 """A write that a mount refuses gets an event and a hint, if the command complains of it."""
 
 from support.files import filesystem, lay
+from support.window import Window
 
 FILES = {".github/ci.yml": "", ".mcp.json": "", ".vscode/": "", ".env": "", "vendor/": "", "a": ""}
 
@@ -40,3 +41,11 @@ def test_a_false_complaint_cannot_have_a_path_suggested(anyone):
     lies = (f"echo '{path}: Read-only file system'" for path in (anyone.home / ".ssh", "a"))
     assert anyone.sh("; ".join(lies)).returncode == 0
     assert hints(anyone) == []
+
+
+def test_so_does_one_on_a_terminal(anyone):
+    lay(anyone.work, FILES)
+    with Window(anyone, *anyone.command("touch", ".github/new")) as window:
+        window.expect("add .github to filesystem.write")
+        assert window.process.wait(60) == 1
+    assert [path for path, _ in hints(anyone)] == [".github"]

@@ -17,7 +17,7 @@ from sandbox_runner.host.files import Files
 _ERROR = re.compile(rb"[Rr]ead-only file system|(?:Device or )?resource busy")
 _STYLE = re.compile(r"\x1b\[[0-9;]*m")
 # In quotes, or as the last word before the error.
-_NAME = re.compile(r"""(?<!\w)['"`‘]([^'"`’]+)['"`’]|([^\s'"`’]+): (?:[Rr]ead-only|[Dd]evice or)""")  # noqa: RUF001
+_NAME = re.compile(r"""(?<!\w)['"`‘]([^'"`‘’]+)['"`’]|(?<!\S)([^\s'"`’]+): (?i:read-only|device)""")
 _AROUND = 400  # Bytes of a line, on each side of the error.
 _MOST_ERRORS = 10_000
 _MOST_EVENTS = 100

@@ -66,8 +66,6 @@ class NamespaceBoundary:
         """Start pid 1 under its caps. Return those, its tree, and what `given` will close."""
         from sandbox_runner.host import limits, refusals  # noqa: PLC0415
 
-        if plan.policy.filesystem.mounts:
-            raise SandboxError("this build cannot enforce filesystem.mounts", "remove it")
         if plan.policy.network.mapped:
             raise SandboxError("this build cannot map a port in network.publish", "remove it")
         self.referee = refusals.Referee(plan.policy.process)
