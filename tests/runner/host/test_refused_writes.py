@@ -32,7 +32,8 @@ def test_each_guard_is_named_once_and_the_run_goes_on(user):
         (".vscode", f"{on_host}, or add .vscode to filesystem.write"),
     ]
     assert f"protected; {on_host}, or add .github to filesystem.write" in done.stderr
-    assert user.sh("echo > .github/ci.yml", policy=filesystem(write=[".", ".github"])).stderr == ""
+    done = user.sh("echo > .github/ci.yml", policy=filesystem(write=[".", ".github"]))
+    assert (done.returncode, len(hints(user))) == (0, 6)
 
 
 def test_a_false_complaint_cannot_have_a_path_suggested(anyone):

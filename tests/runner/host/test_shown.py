@@ -102,3 +102,13 @@ def test_one_that_would_need_a_guard_is_refused(anyone, mount, more, why):
 def test_the_gvisor_runtime_refuses_it_by_name(anyone):
     done = anyone.run("true", policy=STAND_IN | {"runtime": "gvisor"})
     assert "the gvisor runtime cannot enforce filesystem.mounts" in done.stderr
+
+
+def test_a_stand_in_works_on_a_copy_and_over_a_usual_secret(anyone):
+    lay(anyone.work, {".env.sandbox": "stand-in"})
+    lay(anyone.home, {".netrc": SECRET})
+    mounts = [{"from": ".env.sandbox", "at": at} for at in (".env", "~/.netrc")]
+    policy = filesystem(absent=[".env", "~/.netrc"], mounts=mounts) | {"on-violation": "rebuild"}
+    done = anyone.sh("cat .env ~/.netrc; touch new", policy=policy)
+    assert (done.returncode, done.stdout) == (0, "stand-in" * 2), done.stderr
+    assert sorted(os.listdir(anyone.work)) == [".env.sandbox", "new"]
