@@ -42,7 +42,10 @@ def widenings(old: Filesystem, new: Filesystem, workdir: str) -> Iterator[Wideni
             key=lambda entry: (_PRECEDENCE.index(entry.key), entry.path),
         )
         before, after = _deepest(before, here), _deepest(after, here)
-        if (pending, before, after) in seen:
+        # Nothing reopens an absent path. Walking on would visit every subset of the `**` entries.
+        if before.key == "absent":
+            pending = frozenset(item for item in pending if item[0].is_new)
+        if after.key == "absent" or (pending, before, after) in seen:
             continue
         seen.add((pending, before, after))
         if _RIGHTS[after.key] > _RIGHTS[before.key] and (before, after) not in reported:
