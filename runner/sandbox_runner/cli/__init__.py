@@ -60,11 +60,13 @@ def _dispatch() -> int:
 
         return findings.report(for_programs=args.json)
     launch = launch or Launch(args.gateway)
+    from sandbox_runner.host import store  # noqa: PLC0415
+
     wait_for_policy = None
-    if args.policy:
+    if args.policy or store.names("policies-v1"):
         from sandbox_runner.cli.loading import start_loading  # noqa: PLC0415
 
-        wait_for_policy = start_loading(args.policy)
+        wait_for_policy = start_loading(args)
     from sandbox_runner.cli.invocation import Invocation  # noqa: PLC0415
 
     return Invocation(args).run(launch, wait_for_policy)

@@ -6,9 +6,13 @@ another core, and their memory is given back before the command starts.
 
 from __future__ import annotations
 
+import argparse
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
+
+from sandbox_policy.errors import PolicyError
 
 if TYPE_CHECKING:
     from sandbox_policy.sealed import Policy
@@ -16,8 +20,26 @@ if TYPE_CHECKING:
 _SMALL = 1 << 17  # Past this size, parsing the rules a second time costs more than is saved.
 
 
-def start_loading(path: str) -> Callable[[], Policy]:
-    """Return a function that waits for the policy. Call this while there is only one thread."""
+def start_loading(args: argparse.Namespace) -> Callable[[], Policy] | None:
+    """Return a function that waits for the policy. Call this while there is only one thread.
+
+    With no --policy, that becomes the working directory's saved policy, if it has one.
+    """
+    if not args.policy:
+        from sandbox_runner.cli import saved  # noqa: PLC0415
+
+        try:
+            args.policy = saved.find()
+        except PolicyError as error:
+            return partial(_refuse, error)  # Reported as a fault in a policy is, in a result file.
+    return _start(args.policy) if args.policy else None
+
+
+def _refuse(error: PolicyError) -> Policy:
+    raise error
+
+
+def _start(path: str) -> Callable[[], Policy]:
     # Only a regular file can be read again to report an error.
     if not os.path.isfile(path) or os.path.getsize(path) > _SMALL:
         return lambda: _load(path)
@@ -53,6 +75,10 @@ def _receive(path: str, reader: int, pid: int) -> Policy:
 
 
 def _load(path: str) -> Policy:
+    from sandbox_policy.builtin import working_directory  # noqa: PLC0415
     from sandbox_policy.load.loader import load_policy  # noqa: PLC0415
+    from sandbox_policy.load.project import Worktree  # noqa: PLC0415
+    from sandbox_runner.cli.worktree import believed  # noqa: PLC0415
 
-    return load_policy(path)
+    found = believed(working_directory(None))
+    return load_policy(path, worktree=found and Worktree(*found))

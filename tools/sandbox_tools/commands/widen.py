@@ -23,10 +23,12 @@ from fnmatch import fnmatchcase
 from sandbox_gateway.link.audit.reader import read_events
 from sandbox_policy.errors import PolicyError, printable
 from sandbox_policy.load.loader import parse_policy
+from sandbox_policy.load.project import Worktree
 from sandbox_policy.load.source import read_text
 from sandbox_policy.sealed import Policy, from_json, to_json
 from sandbox_runner.cli.arguments import parse
 from sandbox_runner.cli.confirm import PLAIN, new_code
+from sandbox_runner.cli.worktree import believed
 from sandbox_runner.host import last_runs, store
 from sandbox_runner.run.outputs import open_output, refuse_planted_links
 from sandbox_tools.authoring import document
@@ -62,11 +64,11 @@ def run(args: argparse.Namespace) -> int:
         raise PolicyError(cause, "apply or move that patch first")
     path = last.source or os.path.join(store.directory("widened-v1"), f"{last.sandbox}.yaml")
     before = _text_of(last.source, old)
-    new = parse_policy(before, name=path, workdir=old.workdir)
+    new = _sealed(before, path)
     changed = last.source and new.digest != old.digest
     found = Suggestion([], Counter()) if changed else _suggest(last, old, args.host)
     text = document.add_rules(before, found.rules) if found.rules else before
-    new = parse_policy(text, name=path, workdir=old.workdir)
+    new = _sealed(text, path)
 
     print(PLAIN, end="")
     if changed:
@@ -95,6 +97,12 @@ def run(args: argparse.Namespace) -> int:
     sys.stdout.flush()
     # The run reads the file for itself, and stops if it is no longer what was shown.
     return os.execve(program, [program, *arguments], os.environ | {"SANDBOX_RUN_SEAL": new.digest})
+
+
+def _sealed(text: str, path: str) -> Policy:
+    """As `sandbox-run` will seal it in this folder, which may be a subfolder or a worktree."""
+    found = believed(os.getcwd())
+    return parse_policy(text, name=path, worktree=found and Worktree(*found))
 
 
 def _text_of(source: str | None, policy: Policy) -> str:
