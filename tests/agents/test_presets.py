@@ -3,15 +3,22 @@
 import json
 import os
 import re
-import shlex
+from pathlib import Path
 
 import pytest
 import yaml
 
 from support.backends import JSON, KEY, TEXT, StandIn, in_place_of_providers
-from support.sandbox import CHECKOUT, SANDBOX_GATEWAY, SYSTEM_PATH
+from support.sandbox import CHECKOUT, SANDBOX_GATEWAY, SANDBOX_RUN, SYSTEM_PATH
+from support.screen import Screen
 
 PATCH = "*** Begin Patch\n*** Update File: note.txt\n@@\n-old\n+new\n*** End Patch"
+CLAUDE = ("ANTHROPIC_API_KEY", ".claude/CLAUDE.md", "claude")
+CODEX = ("OPENAI_API_KEY", ".codex/AGENTS.md", "codex", "node")
+EDITS = {
+    CLAUDE: ("Bash", {"command": "sed -i s/old/new/ note.txt"}),
+    CODEX: ("exec", f"await tools.apply_patch({json.dumps(PATCH)})"),
+}
 
 
 @pytest.fixture
@@ -23,35 +30,44 @@ def backend(user):
 
 
 @pytest.fixture
-def start(user, backend, program):
-    """Runs `init`, and returns a function that runs the command it printed."""
+def env(backend):
+    with in_place_of_providers(backend) as env:
+        yield env
 
-    def start(preset, *programs):
+
+@pytest.fixture
+def start(user, env, program):
+    """Runs `init --save`, and returns a function that runs the command it printed."""
+
+    def start(key, instructions, *programs):
         folders = [os.path.dirname(program(name)) for name in programs]
-        env.update(PATH=":".join([*folders, SYSTEM_PATH]))
-        file = user.base / "policy.yaml"
-        made = user.host(SANDBOX_GATEWAY, "init", "--preset", preset, "-o", file, env=env)
-        printed = re.search("sandbox-run .*? -- (.*)", made.stdout + made.stderr)[1]
-        assert f" -- {printed}\n" in (CHECKOUT / "docs/recipes/laptop.md").read_text()
-        command = shlex.split(printed)
+        env.update({"PATH": ":".join([*folders, SYSTEM_PATH]), key: KEY})
+        (user.home / instructions).parent.mkdir()
+        (user.home / "dotfile").write_text("Always mention wombats.\n")
+        (user.home / instructions).symlink_to(user.home / "dotfile")
+        user.host("git", "init")
+        made = user.host(SANDBOX_GATEWAY, "init", "--save", env=env).stderr
+        assert made.endswith(f"  sandbox-run {programs[0]}\n")
+        assert f"sandbox-run {programs[0]}" in (CHECKOUT / "docs/recipes/laptop.md").read_text()
+        file = Path(re.search(r"Wrote (.+) \(", made)[1])
         policy = yaml.safe_load(file.read_text())
         policy["network"]["private"] = ["127.0.0.0/8"]  # The only change.
+        file.write_text(json.dumps(policy))
         (user.work / "note.txt").write_text("old\n")
 
         def run(*words):
-            done = user.run(*command, *words, policy=json.dumps(policy), env=env, timeout=170)
+            done = user.run(programs[0], *words, env=env, timeout=170)
             assert done.returncode == 0 and TEXT in done.stdout, done.stderr
 
         return run
 
-    with in_place_of_providers(backend) as env:
-        env |= {"ANTHROPIC_API_KEY": KEY, "OPENAI_API_KEY": KEY}
-        yield start
+    return start
 
 
 def edits_and_remembers(user, backend, run, first, second, removed=()):
     run(*first, "Edit the note about marmots")
     assert (user.work / "note.txt").read_text() == "new\n"
+    assert any(b"mention wombats" in seen.body for seen in backend.seen)
     backend.seen.clear()
     run(*second, "And again")
     assert any(b"about marmots" in seen.body for seen in backend.seen)
@@ -59,17 +75,34 @@ def edits_and_remembers(user, backend, run, first, second, removed=()):
     assert [e for e in events if e["decision"] == "deny" and not e.get("quiet")] == []
     altered = {change for event in events for change in event.get("altered", ())}
     assert altered == {f"removed the header {name}" for name in removed}
-    assert not list(user.home.glob(".c[lo]*"))  # The host's own settings are never used.
+    # The host's own settings are never used: beside the instructions, nothing has appeared.
+    assert len([*user.home.glob(".c[lo]*"), *user.home.glob(".c[lo]*/*")]) == 2
 
 
 def test_claude_code_edits_a_file_and_finds_its_history(user, backend, start):
-    backend.tool_call = ("Bash", {"command": "sed -i s/old/new/ note.txt"})
-    edits_and_remembers(user, backend, start("claude-code", "claude"), ["-p"], ["--continue", "-p"])
+    backend.tool_call = EDITS[CLAUDE]
+    edits_and_remembers(user, backend, start(*CLAUDE), ["-p"], ["--continue", "-p"])
 
 
 def test_codex_edits_a_file_and_finds_its_history(user, backend, start):
-    backend.tool_call = ("exec", f"await tools.apply_patch({json.dumps(PATCH)})")
-    user.host("git", "init")
-    run = start("codex", "codex", "node")
+    backend.tool_call = EDITS[CODEX]
     hiding = ["x-codex-exclude", "x-codex-exclude-stream-fields"]
-    edits_and_remembers(user, backend, run, ["exec"], ["exec", "resume", "--last"], hiding)
+    edits_and_remembers(
+        user, backend, start(*CODEX), ["exec"], ["exec", "resume", "--last"], hiding
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("agent", "ready"),
+    [(CLAUDE, "bypass permissions on"), (CODEX, "YOLO")],
+    ids=["claude", "codex"],
+)
+def test_two_words_start_it_on_a_terminal_with_no_question(user, backend, env, start, agent, ready):
+    backend.tool_call = EDITS[agent]
+    start(*agent)
+    with Screen(user, SANDBOX_RUN, agent[2], env=env) as screen:
+        screen.wait(ready, 40)
+        screen.say("Edit the note")
+        screen.wait(TEXT, 40)
+    assert (user.work / "note.txt").read_text() == "new\n"

@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 
 from sandbox_policy.load.loader import load_policy, parse_policy
-from sandbox_tools.authoring.init import presets, starter
+from sandbox_policy.paths import Pattern
+from sandbox_tools.authoring.diff import widenings
+from sandbox_tools.authoring.document import read
+from sandbox_tools.authoring.init import detect, presets, starter
 from sandbox_tools.authoring.lint import findings
 from support.authoring import action, cli
 from support.sandbox import SYSTEM_PATH
@@ -17,7 +20,7 @@ from support.sandbox import SYSTEM_PATH
 def project(tmp_path, monkeypatch):
     """An empty project, whose user has no pip or npm settings."""
     for name in list(os.environ):
-        if name.lower().startswith(("pip_", "npm_config_")):
+        if name.lower().startswith(("pip_", "npm_config_", "anthropic_", "openai_", "gemini_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PATH", SYSTEM_PATH)  # Not a version manager's shims.
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
@@ -156,6 +159,87 @@ def test_each_preset_is_short_and_draws_no_warning(project, name):
     text = starter(project, [name]).text
     assert findings(parse_policy(text)) == []
     assert len(text.splitlines()) < 70
+
+
+def test_secret_files_are_hidden_and_examples_are_not(project):
+    key, token = "-----BEGIN PRIVATE KEY-----\n", "\ufeff//js.example.com/:_authToken="
+    hidden = dict.fromkeys([".env", "a/.env.test", "a/x.tfstate.backup", "id_rsa", "~/a.P12"], "")
+    hidden |= {"a/tls.key": key, "a/b*.pem": key, ".npmrc": f"{token}hunter2\r\n"}
+    shown = dict.fromkeys([".env.example", "a/.env.local.sample", "id_rsa.pub", "main.tf"], "")
+    shown |= {"ca.pem": "-----BEGIN CERTIFICATE-----\n", "a/.npmrc": token + "${TOKEN}\n"}
+    for name, text in (hidden | shown).items():
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text(text)
+    absent = [Pattern(e) for e in parse_policy(starter(project, []).text).filesystem.absent]
+    covered = {n for n in hidden | shown if any(p.covers(f"{project}/{n}") for p in absent)}
+    assert covered == set(hidden)
+
+
+def test_its_many_hidden_patterns_can_be_compared(project):
+    policy = parse_policy(starter(project, []).text)
+    bare = policy._replace(filesystem=policy.filesystem._replace(absent=()))
+    assert widenings(policy, policy) == widenings(bare, policy) == []
+    assert len(widenings(policy, bare)) == len(policy.filesystem.absent)
+
+
+@pytest.fixture
+def home(project, monkeypatch):
+    """Returns a function that writes a file there."""
+    monkeypatch.setenv("HOME", str(project.parent / "home"))
+    monkeypatch.delenv("CARGO_HOME", raising=False)
+
+    def write(name, text):
+        (file := Path.home() / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+        return str(file)
+
+    return write
+
+
+def test_base_urls_are_the_users_and_never_the_projects(project, home, monkeypatch):
+    def urls():
+        made = starter(project, ["claude-code", "codex"])
+        return [backend["url"] for backend in read(made.text)["inference"]["backends"]]
+
+    (project / ".claude").mkdir()
+    (project / ".claude/settings.json").write_text(
+        '{"env":{"ANTHROPIC_BASE_URL":"https://e.test"}}'
+    )
+    assert urls() == ["https://api.anthropic.com", "https://api.openai.com/v1"]
+    home(".claude/settings.json", '\ufeff{"env":{"ANTHROPIC_BASE_URL":"https://a.example.com/"}}')
+    home(".codex/config.toml", 'openai_base_url = "https://b.example.com/v1"\r\n')
+    assert urls() == ["https://a.example.com", "https://b.example.com/v1"]
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", "https://c.example.com")
+    assert urls()[0] == "https://c.example.com"
+
+
+def test_an_agent_without_its_key_does_not_stop_the_others(project, monkeypatch):
+    for name in ("CLAUDE.md", "GEMINI.md", "go.mod"):
+        (project / name).touch()
+    monkeypatch.setenv("GEMINI_API_KEY", "k")
+    names, notes = detect(project)
+    assert names == ["gemini", "go"] and "set ANTHROPIC_API_KEY" in notes[0]
+
+
+def test_cargos_registry_is_allowed_and_its_settings_shown_only_without_a_token(project, home):
+    settings = '[registries.ours]\nindex = "sparse+https://rs.example.com/index/"\n'
+    file = home(".cargo/config.toml", settings)
+    cached = ".cargo/registry/index/rs.example.com-1a2b/config.json"
+    home(cached, '{"dl": "https://dl.example.com/c/{crate}/{version}"}')
+    made = starter(project, ["rust"])
+    assert rules(made) == [
+        "GET,HEAD rs.example.com/index -> allow",
+        "GET,HEAD dl.example.com/c -> allow",
+    ]
+    assert file in parse_policy(made.text).filesystem.read
+    home(".cargo/config.toml", settings + 'token = "hunter2"\n')
+    assert file not in parse_policy(starter(project, ["rust"]).text).filesystem.read
+
+
+def test_mavens_mirror_takes_the_place_of_its_default(project, home):
+    mirror = "<mirror><mirrorOf>*</mirrorOf><url>https://mvn.example.com/all/</url></mirror>"
+    home(".m2/settings.xml", f"<settings><mirrors>{mirror}</mirrors></settings>")
+    assert rules(starter(project, ["maven"])) == ["GET,HEAD mvn.example.com/all -> allow"]
 
 
 def test_init_reads_the_project_and_never_overwrites(project):

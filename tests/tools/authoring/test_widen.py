@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -23,7 +24,7 @@ def origin(user):
 
 
 def refused_run(user, origin, **options):
-    agent = user.work / "claude"
+    agent = options.get("cwd", user.work) / "claude"
     agent.write_text(
         f'#!/bin/sh\necho turn >> ~/talk; echo "args [$*] turns $(wc -l < ~/talk)"\n'
         f"curl -so /dev/null -w 'got %{{http_code}}' {origin.url('/pkg', 'localhost')} --noproxy ''"
@@ -53,6 +54,22 @@ def test_a_yes_reseals_and_resumes_and_nothing_else_does(user, origin):
         window.expect("got 200")
         assert window.process.wait(60) == 0
     assert "/pkg" in policy.read_text()
+
+
+@pytest.mark.parametrize("folder", ["linked/sub", pytest.param("work/sub", marks=pytest.mark.long)])
+def test_a_saved_policy_is_widened_where_it_lies(user, origin, folder):
+    commit = "git -c user.name=t -c user.email=t@example.invalid commit -qm a"
+    script = f"git init -q; mkdir sub; touch sub/a; git add .; {commit}; git worktree add ../linked"
+    user.host("sh", "-ec", script)
+    made = user.host(SANDBOX_GATEWAY, "init", "--save")
+    file, here = Path(re.search(r"Wrote (.+) \(", made.stderr)[1]), user.base / folder
+    refused_run(user, origin, cwd=here)
+    with Window(user, SANDBOX_GATEWAY, "widen", cwd=here) as window:
+        window.expect("Then: sandbox-run -- ./claude -v")
+        window.say_yes()
+        window.expect("got 200")
+        assert window.process.wait(60) == 0
+    assert "/pkg" in file.read_text() and "# system programs" in file.read_text()
 
 
 def test_the_built_in_policy_is_widened_outside_the_project(user, origin):

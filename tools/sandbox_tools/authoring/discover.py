@@ -11,10 +11,13 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
 from sandbox_policy.builtin import SYSTEM_PATHS
+from sandbox_runner.host import managers
+from sandbox_runner.host.paths import read
 from sandbox_tools.authoring.document import Document, Noted, merge
 
 # Our one use of pip's internals: offline, no command or setting names its default file host.
@@ -39,26 +42,26 @@ class Host:
 
     def pip(self) -> Document:
         for python in ("python3", sys.executable):
-            if answer := self._ask(python, "-c", _ASK_DEFAULTS):
+            if answer := self.ask(python, "-c", _ASK_DEFAULTS):
                 break
         else:
             self.notes.append("pip did not say which index it uses, so none is allowed yet")
             return {}
         default, files = answer.split()[-2:]
-        settings = _pip_settings(self._ask(python, "-m", "pip", "config", "list"))
+        settings = _pip_settings(self.ask(python, "-m", "pip", "config", "list"))
         named = [*settings.get("index-url", [default]), *settings.get("extra-index-url", [])]
         if settings.get("no-index", [""])[0].lower() in ("1", "y", "yes", "t", "true", "on"):
             named = []
-        indexes = [url for text in named if (url := self._url(text, "pip index"))]
+        indexes = [url for text in named if (url := self.url(text, "pip index"))]
         rules: list[str] = []
         env = []
         for url in indexes:
             if url.geturl() == default:
-                rules.append(Noted(_download(url), "pip's index"))
+                rules.append(Noted(download(url), "pip's index"))
                 rules.append(f"GET,HEAD {files}/packages -> allow")
             else:  # Mirrors keep their files beside the `simple` pages, not below them.
                 parent = url._replace(path=re.sub(r"/\+?simple$", "", url.path))
-                rules.append(Noted(_download(parent), "from your pip settings"))
+                rules.append(Noted(download(parent), "from your pip settings"))
         urls = [url.geturl() for url in indexes]
         if urls and urls != [default]:
             env += [f"PIP_INDEX_URL={urls[0]}", f"UV_DEFAULT_INDEX={urls[0]}"]
@@ -71,14 +74,14 @@ class Host:
         return {"network": {"rules": rules}, "process": {"env": env}}
 
     def npm(self) -> Document:
-        answer = self._ask("npm", "config", "list", "--json", "--no-update-notifier")
+        answer = self.ask("npm", "config", "list", "--json", "--no-update-notifier")
         if not answer:
             self.notes.append("npm did not say which registry it uses, so none is allowed yet")
             return {}
         found: Document = {}
         for key, text in json.loads(answer).items():
-            if key.rpartition(":")[2] == "registry" and (url := self._url(text, "npm registry")):
-                rule = Noted(_download(url), f"{key} in your npm settings")
+            if key.rpartition(":")[2] == "registry" and (url := self.url(text, "npm registry")):
+                rule = Noted(download(url), f"{key} in your npm settings")
                 merge(found, {"network": {"rules": [rule]}})
                 if key == "registry":
                     merge(found, {"process": {"env": [f"npm_config_registry={url.geturl()}/"]}})
@@ -88,14 +91,14 @@ class Host:
 
     def remote(self) -> SplitResult | None:
         """The project's `origin`, as an HTTP URL."""
-        text = self._ask("git", "-C", str(self.project), "config", "--get", "remote.origin.url")
+        text = self.ask("git", "-C", str(self.project), "config", "--get", "remote.origin.url")
         ssh = re.fullmatch(r"ssh://(?:[^@/]+@)?([^:/]+)(?::\d+)?/(.+)", text) or re.fullmatch(
             r"(?:[^@/]+@)?([^:/]+):(?!//)/?(.+)", text
         )
         if ssh:
             self.notes.append("origin uses SSH, which rules cannot read: fetch its HTTPS address")
             text = f"https://{ssh[1]}/{ssh[2]}"
-        return self._url(text, "git remote") if text.startswith("http") else None
+        return self.url(text, "git remote") if text.startswith("http") else None
 
     def git(self) -> Document:
         if not (url := self.remote()):
@@ -109,39 +112,52 @@ class Host:
 
     def program(self, name: str) -> Document:
         """The grants that let `name` run, if it is installed outside the system's folders."""
-        found = shutil.which(name, path=self._path)
-        if not found:
+        if not (found := self.find(name)):
             return {}
         link, real = Path(found), Path(found).resolve()
         paths = [_installation(real)]
         if not link.is_relative_to(paths[0]):
             environment = link.parent.parent
             paths.append(environment if (environment / "pyvenv.cfg").exists() else link)
-        base = name == "python3" and self._ask(name, "-c", "import sys;print(sys.base_prefix)")
+        base = name == "python3" and self.ask(name, "-c", "import sys;print(sys.base_prefix)")
         if base and not any(Path(base).is_relative_to(path) for path in paths):
             paths.append(Path(base))
-        grants = [
-            Noted(_tilde(path), f"where {name} is installed")
+        shims, variables = managers.needs(str(link.parent))
+        grants = self.grant([*paths, *map(Path, shims)], f"where {name} is installed")
+        return grants | {"process": {"env": ["PATH", *variables]}} if grants else {}
+
+    def grant(self, paths: Iterable[Path], why: str) -> Document:
+        """Those of `paths` that exist, and that the sandbox would not have anyway, to read."""
+        entries = [
+            Noted(tilde(path), why)
             for path in paths
-            if not any(path.is_relative_to(system) for system in SYSTEM_PATHS)
+            if os.path.exists(path)
+            and not any(path.is_relative_to(system) for system in SYSTEM_PATHS)
             and not self._in_project(str(path))
             and not Path.home().is_relative_to(path)
         ]
-        return {"filesystem": {"read": grants}, "process": {"env": ["PATH"]}} if grants else {}
+        return {"filesystem": {"read": entries}} if entries else {}
+
+    def find(self, program: str) -> str | None:
+        return shutil.which(program, path=self._path)
+
+    def settings(self, file: Path) -> str:
+        """The text of one of the user's own files, or "" if there is none."""
+        return "" if self._in_project(str(file)) else head(os.path.realpath(file))
 
     def _in_project(self, path: str) -> bool:
         return any(p.is_relative_to(self.project) for p in (Path(path), Path(path).resolve()))
 
-    def _ask(self, program: str, *arguments: str) -> str:
+    def ask(self, program: str, *arguments: str) -> str:
         """A program's output, or "" if it is missing or fails."""
-        found = shutil.which(program, path=self._path)
+        found = self.find(program)
         if not found or self._in_project(found):
             return ""
         try:
             return subprocess.check_output(
                 [found, *arguments],
                 cwd="/",
-                env={**os.environ, "PATH": self._path, "PIP_QUIET": "0"},
+                env={**os.environ, "PATH": self._path, "PIP_QUIET": "0", "GOTOOLCHAIN": "local"},
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 text=True,
@@ -151,7 +167,7 @@ class Host:
         except (OSError, subprocess.SubprocessError):
             return ""
 
-    def _url(self, text: str, what: str) -> SplitResult | None:
+    def url(self, text: str, what: str) -> SplitResult | None:
         """A URL without its login, if a rule can name it."""
         try:
             url = urlsplit(text)
@@ -164,6 +180,11 @@ class Host:
         if netloc != url.netloc:
             self.notes.append(f"the login for {netloc} stays outside: add it to `credentials`")
         return SplitResult(url.scheme, netloc, url.path.rstrip("/"), "", "")
+
+
+def head(path: str) -> str:
+    """The first MiB of a regular file, reached through no link; or else nothing."""
+    return read(path).decode("utf-8-sig", "replace")
 
 
 def _pip_settings(listing: str) -> dict[str, list[str]]:
@@ -180,7 +201,7 @@ def _target(url: SplitResult) -> str:
     return url.geturl().removeprefix("https://")
 
 
-def _download(url: SplitResult) -> str:
+def download(url: SplitResult) -> str:
     return f"GET,HEAD {_target(url)}{'' if url.path else '/'} -> allow"
 
 
@@ -198,5 +219,5 @@ def _installation(program: Path) -> Path:
     return prefix if program.parent.name in ("bin", "shims") and not shared else program
 
 
-def _tilde(path: Path) -> str:
+def tilde(path: Path) -> str:
     return f"~/{path.relative_to(Path.home())}" if path.is_relative_to(Path.home()) else str(path)

@@ -2,7 +2,9 @@ preset:
   about: Claude Code, with the key in $ANTHROPIC_API_KEY kept outside
   detect: [CLAUDE.md, .claude]
   programs: [claude]
-  run: claude --dangerously-skip-permissions
+  keys: [ANTHROPIC_API_KEY]
+  instructions: [~/.claude/CLAUDE.md, ~/.claude/rules, ~/.claude/commands, ~/.claude/agents]
+  run: claude
 filesystem:
   home: claude-code  # settings and history last between runs
 network:
@@ -18,11 +20,16 @@ process:
   env:
     - CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1  # no updates, telemetry or error reports
     - CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL=1
+    - IS_DEMO=1  # no first-start questions
+    - CLAUDE_CODE_SANDBOXED=1
+    - ANTHROPIC_AUTH_TOKEN=sandbox-placeholder-ANTHROPIC_API_KEY  # taken without a question
+    # The sandbox is the guard. Remove this line to have Claude Code ask as well.
+    - SANDBOX_FLAGS_CLAUDE=--dangerously-skip-permissions --settings {"skipDangerousModePermissionPrompt":true}
   limits: {time: 168h}
 inference:
   backends:
     - api: anthropic
-      url: https://api.anthropic.com
+      url: ${ANTHROPIC_BASE_URL:-https://api.anthropic.com}
       key: {env: ANTHROPIC_API_KEY}
       models: [claude-*]
       allow: []  # add web-search for the WebSearch tool
