@@ -6,15 +6,20 @@ import resource
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 from sandbox_gateway.link.client import LinkError
 from sandbox_gateway.link.events import Event
+from sandbox_gateway.link.wire import Message
 from sandbox_policy.builtin import builtin_policy
 from sandbox_policy.errors import printable
 from sandbox_policy.sealed import MIB, Policy
-from sandbox_runner.api.capture import Cancel, Capture, Sink, capture
+from sandbox_runner.api.capture import Cancel, Capture, Input, Keep, Sink, capture
+from sandbox_runner.api.process import Process, window
+from sandbox_runner.api.result import NotPermitted, Result
 from sandbox_runner.errors import SandboxEnded, SandboxError
+from sandbox_runner.inside import transfer
 from sandbox_runner.plan.exits import TIMED_OUT, exit_code
 from sandbox_runner.run.choice import supervise
 from sandbox_runner.run.monitor import Listeners, Monitor
@@ -26,21 +31,16 @@ StrPath = str | os.PathLike[str]
 PolicySource = Policy | Mapping[str, Any] | StrPath | None
 MAX_OUTPUT = 10 * MIB
 MAX_FILE = 100 * MIB
+MAX_FOLDER = 1024 * MIB
+Terminal = bool | tuple[int, int]  # Columns and rows.
 _TRANSFER_SECONDS = 600  # A command can stop the process that copies a file.
 _SPARE_DESCRIPTORS = 256
 
 
-class Result(NamedTuple):
-    returncode: int  # As `sandbox-run` would exit: 128+N for a signal, and 124, 126 or 127.
-    stdout: bytes
-    stderr: bytes
-    timed_out: bool
-    truncated: bool  # A stream passed `max_output`, and only its start was kept.
-    events: list[Event]  # What the sandbox logged while the command ran.
-
-
-class NotPermitted(Result):
-    """The result for a program that the sandbox's user has no right to execute."""
+class _Ran(NamedTuple):
+    capture: Capture
+    events: list[Event]
+    ended: Monitor | None  # That of the sandbox, if it ended meanwhile.
 
 
 class BlockingSandbox:
@@ -98,7 +98,7 @@ class BlockingSandbox:
                 self._end()
                 monitor = self._supervisor.monitor
                 if monitor.violation and monitor is not self._reported:
-                    raise self._ended()
+                    raise self._ended(monitor)
 
     def run(
         self,
@@ -109,12 +109,37 @@ class BlockingSandbox:
         env: Mapping[str, str] | None = None,
         timeout: float | None = None,
         max_output: int = MAX_OUTPUT,
+        keep: Keep = "start",
         on_stdout: Callable[[bytes], object] | None = None,
         on_stderr: Callable[[bytes], object] | None = None,
     ) -> Result:
         """Run a command to its end. Past `timeout` seconds, it and all it started are killed."""
-        sinks = Sink(max_output, on_stdout), Sink(max_output, on_stderr)
-        return self._run(argv, stdin, cwd, env, timeout, sinks, None)
+        sinks = Sink(max_output, on_stdout, keep), Sink(max_output, on_stderr, keep)
+        return self._run(_command(argv, cwd, env), stdin, timeout, sinks, None)
+
+    def spawn(
+        self,
+        argv: Sequence[StrPath],
+        *,
+        terminal: Terminal = False,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        max_output: int = MAX_OUTPUT,
+    ) -> Process:
+        """Start a command, on pipes or on a terminal of its own, and return its handle."""
+        fields = _command(argv, cwd, env)
+        if terminal:
+            size = window(*((80, 24) if terminal is True else terminal))
+            fields |= {"terminal": {"modes": None, "size": size}, "apart": True}
+            fields["env"].setdefault("TERM", "xterm-256color")
+
+        def work(sinks: tuple[Sink, Sink], live: Input, cancel: Cancel) -> Callable[[], Result]:
+            ran = self._call(live, sinks, timeout, cancel, fields)
+            self._explain(fields, ran, sinks[0] if terminal else sinks[1])
+            return lambda: self._result(fields, ran, sinks)
+
+        return Process(work, bool(terminal), max_output)
 
     def read_file(self, path: StrPath, *, max_bytes: int = MAX_FILE) -> bytes:
         """Read a regular file as a command would see it. Failures are the usual OSErrors."""
@@ -131,6 +156,27 @@ class BlockingSandbox:
         """Write a file with a command's rights, making its directories if need be."""
         self._transfer("write", path, _as_bytes(data), Sink(0))
 
+    def copy_in(self, source: StrPath, target: StrPath) -> list[str]:
+        """Copy a host's file or folder to `target`. Return the paths that were left out."""
+        from sandbox_runner.api import folders  # noqa: PLC0415
+
+        def send(data: memoryview) -> None:
+            self._transfer("unpack", target, data, Sink(0))
+
+        return _said(folders.copy_in(os.fspath(source), self.policy, send), source)
+
+    def copy_out(
+        self, source: StrPath, target: StrPath, *, max_bytes: int = MAX_FOLDER
+    ) -> list[str]:
+        """Copy a file or folder to the host's `target`. Return the paths that were left out."""
+        from sandbox_runner.api import folders  # noqa: PLC0415
+
+        def receive(sink: Sink) -> None:
+            self._transfer("pack", source, None, sink)
+
+        paths = os.fspath(source), os.fspath(target)
+        return _said(folders.copy_out(*paths, self.policy, max_bytes, receive), source)
+
     def snapshot(self) -> Snapshot:
         """Save what has been written so far, for `Sandbox(other_policy, base=snapshot)`."""
         with self._state:
@@ -140,66 +186,78 @@ class BlockingSandbox:
 
     def _run(
         self,
-        argv: Sequence[StrPath],
+        fields: dict[str, Any],
         stdin: bytes | str | None,
-        cwd: StrPath | None,
-        env: Mapping[str, str] | None,
         timeout: float | None,
         sinks: tuple[Sink, Sink],
         cancel: Cancel | None,
     ) -> Result:
-        if isinstance(argv, str | bytes) or not argv:
-            raise ValueError('argv must be a list such as ["sh", "-c", "echo hello"]')
-        words = [_text(word) for word in argv]
-        variables = {_text(name): _text(value) for name, value in (env or {}).items()}
-        if any(not name or "=" in name for name in variables):
-            raise ValueError("a variable's name cannot be empty or contain `=`")
-        data = None if stdin is None else _as_bytes(stdin)
-        fields = {"argv": words, "env": variables, "cwd": None if cwd is None else _text(cwd)}
-        done, events = self._call(data, sinks, timeout, cancel, fields)
-        assert done.answer
-        (out, err), tree = sinks, self._supervisor.tree
-        if done.answer.get("stage") == "cwd":
-            raise _os_error(done.answer["errno"], cwd or tree.cwd)
-        if "errno" in done.answer:
-            err.add(f"{cannot_start(words[0], done.answer, tree)}\n".encode())
-        code = TIMED_OUT if done.timed_out else exit_code(done.answer)
-        truncated = out.truncated or err.truncated
-        kind = NotPermitted if done.answer.get("errno") == errno.EACCES else Result
-        return kind(code, bytes(out.kept), bytes(err.kept), done.timed_out, truncated, events)
+        ran = self._call(
+            None if stdin is None else _as_bytes(stdin), sinks, timeout, cancel, fields
+        )
+        self._explain(fields, ran, sinks[1])
+        return self._result(fields, ran, sinks)
 
-    def _transfer(self, job: str, path: StrPath, data: bytes | None, sink: Sink) -> None:
-        fields = {"job": job, "path": _text(path)}
-        answer, timed_out = self._call(data, (sink, Sink(0)), _TRANSFER_SECONDS, None, fields)[0]
-        assert answer
-        if timed_out:
+    def _explain(self, fields: dict[str, Any], ran: _Ran, sink: Sink) -> None:
+        """Say why a program could not start, where a shell would."""
+        if (answer := ran.capture.answer) and "errno" in answer and answer["stage"] != "cwd":
+            why = cannot_start(fields["argv"][0], answer, self._supervisor.tree)
+            sink.add(f"{why}\n".encode())
+
+    def _result(self, fields: dict[str, Any], ran: _Ran, sinks: tuple[Sink, Sink]) -> Result:
+        answer, (out, err), timed_out = self._answer(ran), sinks, ran.capture.timed_out
+        if answer.get("stage") == "cwd":
+            raise _os_error(answer["errno"], fields["cwd"] or self._supervisor.tree.cwd)
+        code = TIMED_OUT if timed_out else exit_code(answer)
+        truncated = out.truncated or err.truncated
+        kind = NotPermitted if answer.get("errno") == errno.EACCES else Result
+        result = kind(code, bytes(out.kept), bytes(err.kept), timed_out, truncated, ran.events)
+        result.seconds = ran.capture.seconds
+        result.cpu_seconds = float(answer.get("cpu", 0))
+        result.peak_memory = int(answer.get("peak_kib", 0)) * 1024
+        return result
+
+    def _transfer(self, job: str, path: StrPath, data: Input, sink: Sink) -> None:
+        fields = {"job": job, "code": _jobs(), "path": _text(path)}
+        ran = self._call(data, (sink, Sink(0)), _TRANSFER_SECONDS, None, fields)
+        answer = self._answer(ran)
+        if ran.capture.timed_out:
             raise _os_error(errno.ETIMEDOUT, path)
         if code := answer.get("errno") or answer["status"]:
             raise _os_error(code if code > 0 else errno.EINTR, path)
 
     def _call(
         self,
-        data: bytes | None,
+        data: Input,
         sinks: tuple[Sink, Sink],
         timeout: float | None,
         cancel: Cancel | None,
         fields: dict[str, Any],
-    ) -> tuple[Capture, list[Event]]:
+    ) -> _Ran:
         with self._state:
             supervisor = self._live()
             self._calls += 1
         try:
-            mark = supervisor.monitor.mark()
+            monitor = supervisor.monitor
+            mark = monitor.mark()
             done = capture(supervisor, data, sinks, timeout, cancel, fields)
-            supervisor.monitor.settle()
-            if supervisor.monitor.ending or done.answer is None:
-                raise self._ended()
-            events = supervisor.monitor.events_since(mark)
-            return done, [event for event in events if not event.get("probe")]
+            monitor.settle()
+            if monitor.ending or done.answer is None:
+                monitor.stop()
+                return _Ran(done, [], monitor)
+            events = [event for event in monitor.events_since(mark) if not event.get("probe")]
+            return _Ran(done, events, None)
         finally:
             with self._state:
                 self._calls -= 1
                 self._state.notify_all()
+
+    def _answer(self, ran: _Ran) -> Message:
+        """Apart from `_call`, since the end of a sandbox is told only to one who is waiting."""
+        if ran.ended:
+            raise self._ended(ran.ended)
+        assert ran.capture.answer
+        return ran.capture.answer
 
     def _open(self) -> Supervisor:
         if not self._is_open:
@@ -210,7 +268,7 @@ class BlockingSandbox:
         while (monitor := self._open().monitor).ending:
             # No caller may go on in a new sandbox without knowing that the old one is gone.
             if not (monitor is self._reported and self._supervisor.may_rebuild()):
-                raise self._ended()
+                raise self._ended(monitor)
             if self._calls:
                 self._state.wait()
                 continue
@@ -238,8 +296,9 @@ class BlockingSandbox:
             self.audit_hash = supervisor.monitor.audit_hash
             supervisor.end()
 
-    def _ended(self) -> SandboxEnded:
-        monitor = self._reported = self._supervisor.monitor
+    def _ended(self, monitor: Monitor) -> SandboxEnded:
+        if monitor is self._supervisor.monitor:
+            self._reported = monitor
         monitor.stop()
         if not (ending := monitor.ending):
             return SandboxEnded("closed", "the sandbox was closed while the command ran")
@@ -259,6 +318,33 @@ def _sealed(policy: PolicySource, workdir: StrPath | None) -> Policy:
     if isinstance(policy, Mapping):
         return loader.policy_from_dict(policy, workdir=workdir)
     return loader.load_policy(policy, workdir=workdir)
+
+
+def _command(
+    argv: Sequence[StrPath], cwd: StrPath | None, env: Mapping[str, str] | None
+) -> dict[str, Any]:
+    if isinstance(argv, str | bytes) or not argv:
+        raise ValueError('argv must be a list such as ["sh", "-c", "echo hello"]')
+    words = [_text(word) for word in argv]
+    variables = {_text(name): _text(value) for name, value in (env or {}).items()}
+    if any(not name or "=" in name for name in variables):
+        raise ValueError("a variable's name cannot be empty or contain `=`")
+    return {"argv": words, "env": variables, "cwd": None if cwd is None else _text(cwd)}
+
+
+@cache
+def _jobs() -> str:
+    with open(transfer.__file__, encoding="utf-8") as source:
+        return source.read()
+
+
+def _said(left_out: list[str], source: StrPath) -> list[str]:
+    if left_out:
+        _warn(
+            f"left {len(left_out)} out of the copy of {os.fspath(source)}, as special files or "
+            f"links that lead beyond it; the first is {left_out[0]}"
+        )
+    return left_out
 
 
 def _make_room_for_descriptors() -> None:

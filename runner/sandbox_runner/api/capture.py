@@ -1,5 +1,6 @@
 """Run one command for the Python API: feed it, collect its output, and time it out."""
 
+import errno
 import fcntl
 import os
 import select
@@ -9,7 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from io import FileIO
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sandbox_gateway.link.wire import Message
 from sandbox_runner.host.streams import pipe, ready
@@ -17,23 +18,36 @@ from sandbox_runner.run.commands import Request, Stream
 from sandbox_runner.run.supervisor import Supervisor
 
 _CHUNK = 1 << 16
+_TERMINAL_READS = 64  # A terminal gives 4 KiB at a time, and holds far less than this.
 _KILL_SECONDS = 30  # A command that outlasts its kill by this long takes the sandbox with it.
 
 Cancel = socket.socket  # Once it is readable, the command is killed.
+Keep = Literal["start", "end"]
+# Told of the command once it is asked for, with the end of its input, which it must close.
+Live = Callable[[Request, int | None], None]
+Input = bytes | memoryview | Live | None
 
 
 class Sink:
-    """Keeps the first `limit` bytes of a stream. `listener` is given all of it."""
+    """Keeps `limit` bytes of a stream, its first or its last. `listener` is given all of it."""
 
-    def __init__(self, limit: int, listener: Callable[[bytes], object] | None = None) -> None:
+    def __init__(
+        self, limit: int, listener: Callable[[bytes], object] | None = None, keep: Keep = "start"
+    ) -> None:
+        if keep not in ("start", "end"):
+            raise ValueError('keep must be "start" or "end"')
         self.kept = bytearray()
         self.truncated = False
-        self._limit, self._listener = max(limit, 0), listener
+        self._limit, self._listener, self._keep = max(limit, 0), listener, keep
 
     def add(self, data: bytes) -> None:
-        room = self._limit - len(self.kept)
-        self.kept += data[:room]
-        self.truncated |= len(data) > room
+        excess = max(len(self.kept) + len(data) - self._limit, 0)
+        self.truncated |= excess > 0
+        if self._keep == "start":
+            self.kept += data[: len(data) - excess]
+        else:
+            self.kept += data
+            del self.kept[:excess]
         if self._listener:
             self._listener(data)
 
@@ -41,28 +55,36 @@ class Sink:
 class Capture(NamedTuple):
     answer: Message | None  # None if the sandbox ended first.
     timed_out: bool
+    seconds: float
 
 
 def capture(
     supervisor: Supervisor,
-    data: bytes | None,
+    data: Input,
     sinks: tuple[Sink, Sink],
     timeout: float | None,
     cancel: Cancel | None,
     fields: dict[str, Any],
 ) -> Capture:
+    began = time.monotonic()
     with ExitStack() as stack:
         pipes = stack.enter_context(closing(_Pipes(supervisor)))
+        on_terminal = "terminal" in fields
         with ExitStack() as theirs:
-            stdio = pipes.open(data, sinks, theirs)
+            stdio: list[Stream] = ["pty"] * 3 if on_terminal else pipes.open(data, sinks, theirs)
             command = stack.enter_context(supervisor.spawn(stdio, **fields))
         try:
-            finished = pipes.pump(command, timeout, cancel)
+            if on_terminal:
+                pipes.take_terminal(command, sinks[0])
+            if callable(data):
+                data(command, pipes.give_up_input())
+            pipes.pump(command, timeout, cancel)
         finally:
             if command.answer is None:
                 _kill(supervisor, command)
+        seconds = time.monotonic() - began
         pipes.drain()
-        return Capture(command.answer, not finished)
+        return Capture(command.answer, pipes.timed_out, seconds)
 
 
 def _kill(supervisor: Supervisor, command: Request) -> None:
@@ -79,21 +101,26 @@ class _Pipes:
         self._readers: dict[int, Sink] = {}
         self._writer: FileIO | None = None
         self._unsent = memoryview(b"")
+        self._terminal: int | None = None
+        self.timed_out = False
 
     def close(self) -> None:
         if self._writer:
             self._writer.close()
-        for fd in self._readers:  # A background job has it, and must not get SIGPIPE.
-            self._supervisor.monitor.discard(fd)
+        for fd in self._readers:
+            if fd == self._terminal:
+                os.close(fd)
+            else:  # A background job has it, and must not get SIGPIPE.
+                self._supervisor.monitor.discard(fd)
 
-    def open(self, data: bytes | None, sinks: tuple[Sink, Sink], theirs: ExitStack) -> list[Stream]:
+    def open(self, data: Input, sinks: tuple[Sink, Sink], theirs: ExitStack) -> list[Stream]:
         stdio: list[Stream] = ["null"]
         if data is not None:
             reader, writer = pipe()
             self._writer = FileIO(writer, "w")
             theirs.callback(os.close, reader)
             os.set_blocking(writer, False)
-            stdio, self._unsent = [reader], memoryview(data)
+            stdio, self._unsent = [reader], memoryview(b"" if callable(data) else data)
         for sink in sinks:
             reader, writer = pipe()
             theirs.callback(os.close, writer)
@@ -102,8 +129,22 @@ class _Pipes:
             stdio.append(writer)
         return stdio
 
-    def pump(self, command: Request, timeout: float | None, cancel: Cancel | None) -> bool:
-        """Carry data until the command is done (True), or out of time or cancelled (False)."""
+    def take_terminal(self, command: Request, sink: Sink) -> None:
+        command.poll()
+        if (master := command.fd) is not None:  # Or the answer says why there is none.
+            os.set_blocking(master, False)
+            self._terminal, self._readers[master] = master, sink
+            self._writer = FileIO(os.dup(master), "w")
+
+    def give_up_input(self) -> int | None:
+        writer, self._writer = self._writer, None
+        if writer is None:
+            return None
+        with writer:
+            return os.dup(writer.fileno())
+
+    def pump(self, command: Request, timeout: float | None, cancel: Cancel | None) -> None:
+        """Carry data until the command is done, out of time or cancelled."""
         deadline = None if timeout is None else time.monotonic() + timeout
         always = [command.fileno(), *([cancel.fileno()] if cancel else [])]
         while True:
@@ -117,14 +158,19 @@ class _Pipes:
             for fd in found.keys() & self._readers.keys():
                 self._read(fd, _CHUNK)
             if command.fileno() in found and command.poll() == "done":
-                return True
-            if (left is not None and left <= 0) or (cancel and cancel.fileno() in found):
-                return False
+                return
+            self.timed_out = left is not None and left <= 0
+            if self.timed_out or (cancel and cancel.fileno() in found):
+                return
 
     def drain(self) -> None:
         """Take what is in the pipes now. Background jobs may keep them open, and keep writing."""
         for fd in list(self._readers):
-            if self._read(fd, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)):
+            if fd == self._terminal:
+                for _ in range(_TERMINAL_READS):
+                    if not self._read(fd, _CHUNK):
+                        break
+            elif self._read(fd, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)):
                 self._read(fd, _CHUNK)  # Usually the end.
 
     def _read(self, fd: int, size: int) -> bool:
@@ -132,6 +178,10 @@ class _Pipes:
             data = os.read(fd, size)
         except BlockingIOError:
             return False
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.ECONNRESET):  # How a terminal ends.
+                raise
+            data = b""
         if data:
             self._readers[fd].add(data)
         else:

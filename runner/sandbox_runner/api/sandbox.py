@@ -3,9 +3,15 @@
 from typing import TYPE_CHECKING
 
 from sandbox_runner.api.blocking import BlockingSandbox
+from sandbox_runner.api.process import Process
+from sandbox_runner.api.result import Result
+from sandbox_runner.errors import SandboxEnded, SandboxError
+from sandbox_runner.workspace.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from sandbox_runner.api.aio import AsyncSandbox
+
+__all__ = ["Process", "Result", "Sandbox", "SandboxEnded", "SandboxError", "Snapshot"]
 
 
 class Sandbox(BlockingSandbox):

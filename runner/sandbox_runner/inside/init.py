@@ -26,22 +26,26 @@ import warnings  # noqa: F401  (C code imports it on demand, when nothing can be
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sandbox_gateway.link import wire
-from sandbox_runner.inside import daemons, oom, spawn, transfer
+from sandbox_runner.inside import daemons, oom, spawn
 from sandbox_runner.inside.probes import run_checklist
 from sandbox_runner.inside.rlimits import scratch_is_full
 
 if TYPE_CHECKING:
     from sandbox_runner.inside.messages import Checklist, Dial, Resize, Signal, Spawn
 
-_JOBS = {"read": transfer.read, "write": transfer.write}
+
+def _do_job(message: Any) -> None:
+    jobs: dict[str, Any] = {}
+    exec(message["code"], jobs)
+    jobs[message["job"]](message["path"])
 
 
 def _start(message: "Spawn", stdio: list[int], terminal: int | None) -> int:
     if "job" in message:
-        return spawn.fork(partial(_JOBS[message["job"]], message["path"]), stdio)
+        return spawn.fork(partial(_do_job, message), stdio)
     if terminal is not None:
         if not (apart := message.get("apart", False)):
             spawn.take_terminal(terminal)
@@ -123,7 +127,7 @@ class Server:
     def _reap(self) -> None:
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
+                pid, status, used = os.wait4(-1, os.WNOHANG | os.WUNTRACED)
             except ChildProcessError:
                 self._next_scan = None
                 return
@@ -135,7 +139,10 @@ class Server:
                 wire.send(self._channel, {"op": "stopped", "id": self._running[pid]})
                 continue
             status = os.waitstatus_to_exitcode(status)
-            self._exited(self._running.pop(pid), status=status, scratch_full=scratch_is_full())
+            cost = {"cpu": used.ru_utime + used.ru_stime, "peak_kib": used.ru_maxrss}
+            self._exited(
+                self._running.pop(pid), status=status, scratch_full=scratch_is_full(), **cost
+            )
 
     def _exited(self, number: int, **how: object) -> None:
         wire.send(self._channel, {"op": "exit", "id": number, **how})

@@ -58,10 +58,10 @@ def start_on_terminal(
     return pid
 
 
-def open_terminal(modes: list[Any], size: str) -> tuple[int, int]:
+def open_terminal(modes: list[Any] | None, size: str) -> tuple[int, int]:
     """Make a pty. Return its master and slave."""
     master, slave = os.openpty()
-    termios.tcsetattr(slave, termios.TCSANOW, modes)
+    termios.tcsetattr(slave, termios.TCSANOW, modes or termios.tcgetattr(slave))
     resize(master, size)
     return master, slave
 

@@ -325,9 +325,9 @@ def test_many_sandboxes_fit_under_a_low_soft_limit_on_descriptors(user):
     assert user.host(sys.executable, "-c", program).stdout == "[0, 0, 0]\n"
 
 
-@pytest.mark.parametrize("number", range(3))
+@pytest.mark.parametrize("number", range(4))
 def test_the_documented_examples_run(user, number):
     page = (CHECKOUT / "docs/python-api.md").read_text()
     examples = re.findall(r"```python\n(.*?)```", page, re.S)
     done = user.host(sys.executable, "-c", examples[number])
-    assert (len(examples), done.returncode) == (3, 0), done.stderr
+    assert (len(examples), done.returncode) == (4, 0), done.stderr

@@ -119,6 +119,19 @@ def test_all_that_serves_the_sandbox_on_the_host_is_confined(live, runtime):
             assert runtime.name == "gvisor" or not int(status[b"CapPrm"], 16)
 
 
+def test_a_spawned_command_has_a_terminal_and_folders_come_and_go(live, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/job").write_text("read word; echo $word >/tmp/job/heard; exit 3")
+    live.sandbox.copy_in(tmp_path / "in", "/tmp/job")
+    with live.sandbox.spawn(["sh", "/tmp/job/job"], terminal=True) as process:
+        process.write("hello\n")
+        assert process.wait(60)[:2] == (3, b"hello\r\n")
+    live.sandbox.copy_out("/tmp/job", tmp_path / "out")
+    assert (tmp_path / "out/heard").read_text() == "hello\n"
+    sized = live.sandbox.spawn(["stty", "size"], terminal=(100, 30)).wait(60)
+    assert sized.stdout == b"30 100\r\n"
+
+
 def test_all_nine_probes_are_blocked(live):
     live.sh("true")
     (checklist,) = [event for event in live.user.events() if "results" in event]

@@ -21,7 +21,7 @@ from inspect_ai.util import (
 )
 
 from sandbox_runner.api.aio import AsyncSandbox
-from sandbox_runner.api.blocking import NotPermitted
+from sandbox_runner.api.result import NotPermitted
 from sandbox_runner.errors import SandboxEnded
 from sandbox_runner.plan.heal import is_refusal
 
