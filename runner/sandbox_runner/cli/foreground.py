@@ -3,33 +3,20 @@
 import os
 import select
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sandbox_gateway.link.wire import Message
 from sandbox_runner.cli.messages import Console
+from sandbox_runner.cli.stdio import FORWARDED, Stdio, signals
 from sandbox_runner.host import streams
-from sandbox_runner.run.commands import Request, Stream, Whom
+from sandbox_runner.run.commands import Request, Whom
 from sandbox_runner.run.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from sandbox_runner.cli.question import Questions
     from sandbox_runner.cli.refused.writes import RefusedWrites
-    from sandbox_runner.cli.stdin import Input
     from sandbox_runner.cli.terminal import Terminal
-
-# A terminal sends the first three to a whole job, and `kill` the others to one process.
-_FORWARDED: dict[int, Whom] = {
-    signal.SIGINT: "group",
-    signal.SIGQUIT: "group",
-    signal.SIGHUP: "group",
-    signal.SIGTERM: "process",
-    signal.SIGUSR1: "process",
-    signal.SIGUSR2: "process",
-    signal.SIGALRM: "process",
-}
-_HANDLED = (signal.SIGWINCH, signal.SIGCONT, signal.SIGTSTP)
 
 
 class Foreground:
@@ -37,8 +24,7 @@ class Foreground:
         self._supervisor, self._console = supervisor, console
         self._terminal: Terminal | None = None
         self._questions: Questions | None = None
-        self._input: Input | None = None
-        self._outputs: list[streams.Output] = []
+        self._stdio = Stdio(self._overhear)
         self._writes: RefusedWrites | None = None
         self._interrupted = False
         self.output_failure: OSError | None = None
@@ -48,7 +34,7 @@ class Foreground:
         self._console.remember = self._remember
         self._supervisor.monitor.last_words = self._catch_up
         try:
-            with _signals() as caught, self._start(argv) as command:
+            with signals() as caught, self._start(argv) as command:
                 self._attend(command, caught)
         finally:
             self._supervisor.monitor.stop()
@@ -63,23 +49,7 @@ class Foreground:
         return "process" if self._interrupted else None
 
     def _start(self, argv: Sequence[str]) -> Request:
-        terminals = [fd for fd in range(3) if os.isatty(fd)]
-        stdio: list[Stream] = ["pty"] * 3
-        if 0 not in terminals and os.path.samestat(os.fstat(0), os.stat(os.devnull)):
-            stdio[0] = "null"  # Tools such as ripgrep would take a pipe for input to search.
-        elif 0 not in terminals:
-            from sandbox_runner.cli.stdin import Input  # noqa: PLC0415
-
-            self._input = Input(0)
-            stdio[0] = self._input.inner
-        for fd in (1, 2):
-            if fd in terminals:
-                continue
-            # After `2>&1`, one pipe keeps the two streams in order.
-            if not (fd == 2 and self._outputs and os.path.sameopenfile(1, 2)):
-                self._outputs.append(streams.Output(fd, self._overhear))
-            stdio[fd] = self._outputs[-1].inner
-        if terminals:
+        if terminals := self._stdio.terminals:
             from sandbox_runner.cli.question import Questions  # noqa: PLC0415
             from sandbox_runner.cli.terminal import Terminal  # noqa: PLC0415
 
@@ -88,14 +58,11 @@ class Foreground:
                 self._terminal, self._supervisor.monitor, self._console.note
             )
             self._console.write, self._console.asks = self._terminal.say, self._questions.add
-        try:
+        with self._stdio.inner() as stdio:
             described = self._terminal.describe() if self._terminal else None
             tree = self._supervisor.tree  # With a policy's `project`, the user may stand below it.
             cwd = os.getcwd() if tree.cwd == tree.policy.workdir else None
             return self._supervisor.spawn(stdio, cwd, argv=list(argv), terminal=described)
-        finally:
-            for fd in {each for each in stdio if isinstance(each, int)}:
-                os.close(fd)
 
     def _attend(self, command: Request, caught: int) -> None:
         terminal = self._terminal
@@ -106,8 +73,8 @@ class Foreground:
                 self._questions.put(caught, command.init)
             for number in os.read(caught, 64) if caught in found else b"":
                 self._interrupted |= number == signal.SIGINT
-                if number in _FORWARDED:
-                    command.signal(number, _FORWARDED[number])
+                if number in FORWARDED:
+                    command.signal(number, FORWARDED[number])
                 elif number == signal.SIGTSTP:
                     self._suspend()
                 elif terminal:
@@ -150,7 +117,7 @@ class Foreground:
 
     def _catch_up(self) -> None:
         """Not for long: whoever reads our output must not hold up the log's close."""
-        for output in self._outputs:
+        for output in self._stdio.outputs:
             output.finish(0.5)
         if self._terminal:
             self._terminal.catch_up(0.5)
@@ -160,26 +127,4 @@ class Foreground:
             self._terminal.finish()
         if self._questions:
             self._questions.close()
-        if self._input:
-            self._input.finish()
-        for output in self._outputs:
-            output.finish()
-            self.output_failure = self.output_failure or output.failure
-
-
-@contextmanager
-def _signals() -> Iterator[int]:
-    """Yield a descriptor from which each signal is read as a byte, whichever thread got it."""
-    reader, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
-    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    # What the caller ignores, as nohup does, stays ignored.
-    numbers = [n for n in (*_FORWARDED, *_HANDLED) if signal.getsignal(n) != signal.SIG_IGN]
-    before = {number: signal.signal(number, lambda *_: None) for number in numbers}
-    try:
-        yield reader
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        signal.set_wakeup_fd(-1)
-        os.close(reader)
-        os.close(writer)
+        self.output_failure = self._stdio.finish()

@@ -10,7 +10,7 @@ import select
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from sandbox_gateway.link.client import Link, LinkError
@@ -54,6 +54,8 @@ class Monitor:
         self, plan: Plan, boundary: Boundary, init: Init, link: Link, log: RunLog, tell: Listeners
     ) -> None:
         self.ending: Ending | None = None
+        self.asked_to_end: Ending | None = None  # It counts however the sandbox then ends.
+        self.until_end = ExitStack()  # Closed as soon as the sandbox is gone.
         self.caps_hit: dict[str, int] = {}
         self.audit_hash = ""
         self.gateway_lost = False
@@ -138,9 +140,12 @@ class Monitor:
                     raise EOFError
             return []
 
+        self._unheard.add(pipe)
+        self.watch(pipe, drop)
+
+    def watch(self, fd: int, source: _Source) -> None:
         with self._lock:
-            self._unheard.add(pipe)
-            self._sources[pipe] = drop
+            self._sources[fd] = source
         os.eventfd_write(self._wake, 1)
 
     @contextmanager
@@ -177,8 +182,8 @@ class Monitor:
     @contextmanager
     def _live(self) -> Iterator[None]:
         with self._lock:
-            if self.ending:
-                raise SandboxError(self.ending.message)
+            if self.ending or self._stopping:
+                raise SandboxError(self.ending.message if self.ending else "the sandbox has ended")
             yield
 
     # The rest runs on the watching thread, or under the lock.
@@ -196,7 +201,7 @@ class Monitor:
             self._end(Ending("failed", f"the supervisor failed: {error!r}"))
         finally:
             with self._lock:
-                self._stopping = True
+                self._stopping, self.ending = True, self.ending or self.asked_to_end
                 self._take_down()
 
     def _serve_ready(self, seconds: float | None) -> None:
@@ -336,6 +341,7 @@ class Monitor:
             self._record_caps,
             self._save_evidence,
             self._boundary.destroy,
+            self.until_end.close,
             self._save_evidence,  # A background job may have offended in its last moment.
             self._close_log,
         )
