@@ -1,7 +1,7 @@
 """Reading a policy: every fault becomes one `PolicyError` with its file, line and fix."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
 from pydantic import ValidationError
@@ -26,18 +26,24 @@ _SHAPES = {
     "string_too_short": ("is empty", "fill it in, or remove it"),
     "too_short": ("is empty", "list at least one"),
 }
+Amendment = Callable[[dict[str, Any]], None]
 
 
 def load_policy(
-    path: StrPath, *, workdir: StrPath | None = None, worktree: Worktree | None = None
+    path: StrPath,
+    *,
+    workdir: StrPath | None = None,
+    worktree: Worktree | None = None,
+    amend: Amendment | None = None,
 ) -> Policy:
     """Read and seal a policy file.
 
     Its relative paths start at `workdir`. By default that is this folder, or the top of the
     policy's `project` if we are in it. `worktree` is the one that we are in, if the caller is sure.
+    `amend` may change the file's data before it is checked.
     """
-    name = os.fspath(path)
-    policy = parse_policy(read_text(name), name=name, workdir=workdir, worktree=worktree)
+    text = read_text(name := os.fspath(path))
+    policy = parse_policy(text, name=name, workdir=workdir, worktree=worktree, amend=amend)
     return policy._replace(source=os.path.abspath(name))
 
 
@@ -47,10 +53,13 @@ def parse_policy(
     name: str = "policy",
     workdir: StrPath | None = None,
     worktree: Worktree | None = None,
+    amend: Amendment | None = None,
 ) -> Policy:
     """Seal a policy given as YAML or JSON text. `name` stands for its file in errors."""
     with paused_collector():
         document = Document(text, name)
+        if amend and isinstance(document.data, dict):
+            amend(document.data)
         try:
             return _seal(document.data, workdir, worktree)
         except PlacedError as error:
