@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from support.files import git, lay, repository
+from support.files import git, lay, listing, repository
 from support.git_player import COMMANDS, POLICY, build, script, sequence
 
 # RUN is a program that leaves the name of the plant behind. Each comes with what sets it off.
@@ -107,3 +107,17 @@ def test_an_ordinary_rebase_can_be_finished_on_the_host(anyone):
     assert ".untrusted-" not in anyone.sh(f"{STOP} -X theirs other").stderr
     git(anyone, "rebase", "--continue")
     assert git(anyone, "log", "--format=%s").split() == ["b", "a", "empty", "first"]
+
+
+@pytest.mark.parametrize("target", [".git", ".git/worktrees/real"])
+def test_a_git_file_that_leads_to_another_repository_widens_nothing(anyone, target):
+    repository(anyone, {"code": ""})
+    git(anyone, "worktree", "add", "-q", "../real")
+    lay(there := anyone.base / "there", {"code": ""})
+    anyone.sh(f"echo 'gitdir: {anyone.work}/{target}' > .git", cwd=there)
+    assert git(anyone, "log", "--format=%s", cwd=there) == "first\n"
+    before = listing(anyone.work)
+    done = anyone.sh(f"cat {anyone.work}/{target}/HEAD; git log; git config pull.ff no", cwd=there)
+    assert (done.returncode, done.stdout) == (128, "")
+    assert "filesystem.write" not in done.stderr
+    assert listing(anyone.work) == before
