@@ -42,8 +42,10 @@ def test_a_short_sequence(anyone):
     agree(anyone, sequence(0, 25))
 
 
+# Seed 2 pops a stash with protected changes, where git in place is known to differ. That limit is
+# in docs/git.md, and test_guarded_files.py holds what happens there.
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(1, 9))
+@pytest.mark.parametrize("seed", [1, *range(3, 9)])
 def test_every_command_in_a_seeded_order(seed):
     with account(USERS[seed % len(USERS)]) as user:
         agree(user, sequence(seed, len(COMMANDS)))

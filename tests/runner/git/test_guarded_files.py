@@ -159,6 +159,14 @@ def test_a_conflict_in_a_protected_file_leaves_no_half_merge(anyone):
     assert (text(anyone), git(anyone, "status", "--porcelain")) == ("three", "")
 
 
+def test_a_pop_of_protected_changes_fails_and_loses_nothing(anyone):
+    two_branches(anyone, **{".github/new/x": "two"})
+    script = "git switch two; git reset --soft main; echo mine > code; git stash; git stash pop"
+    assert anyone.sh(script).returncode == 128
+    assert (text(anyone), text(anyone, "code")) == ("two", "mine\n")
+    assert git(anyone, "stash", "list")
+
+
 def test_marks_that_a_killed_git_left_are_named_and_the_next_run_removes_them(anyone):
     two_branches(anyone)
     lay(anyone.work, {".git/hooks/post-checkout": "#!/bin/sh\ntouch stopped; sleep 60"})

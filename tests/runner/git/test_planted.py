@@ -31,8 +31,9 @@ PLANTS = {
         "git -C lib commit --allow-empty -m x",
     ),
     "worktree": (
-        f"git config extensions.worktreeConfig true; git -C {OLD} config --worktree alias.w '!RUN'",
-        f"git -C {OLD} w",
+        "git config extensions.worktreeConfig true; "
+        f"git -C {OLD} config --worktree core.fsmonitor RUN",
+        f"git -C {OLD} status",
     ),
 }
 
