@@ -44,7 +44,7 @@ class Decider:
         self._denied = {destination(host) for host, _ in denied if is_address(host)}
         self._denied_local_ports = {port for host, port in denied if host == "localhost"}
         self.ports = {port for ports in policy_ports(policy) for port in ports}
-        self.inspects = bool(backends or network.credentials) or any(
+        self.inspects = bool(backends or network.credentials or network.tunnel_send) or any(
             rule.inspected for rule in network.rules
         )
 

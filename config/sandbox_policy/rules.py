@@ -22,7 +22,6 @@ METHODS = frozenset(
     "ANY WS GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY PURGE SEARCH REPORT "
     "PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK".split()
 )
-OPTIONS = ("tools", "refs", "graphql")
 _FORM = "write it like `GET,HEAD api.example.com/v1 -> allow`"
 
 _is_plain_path = re.compile(r"(?:/(?:[\w~@:-][\w.~@:-]*|\*))*", re.ASCII).fullmatch
@@ -44,29 +43,32 @@ class Rule(NamedTuple):
     refs: tuple[str, ...] = ()
     graphql: tuple[str, ...] = ()
     lasts: int = 0  # `for=`: the seconds for which a yes covers its host.
+    send: int = 0  # The most bytes that may leave under it in a run.
+    marks: tuple[str, ...] = ()
+    ask_after: tuple[str, ...] = ()
 
     @property
     def inspected(self) -> bool:
-        """Whether a request that matches must still pass a person or a check of its body."""
-        return bool(self.action == "ask" or self.tools or self.refs or self.graphql)
+        """Whether a request that matches must still pass a person or an option's check."""
+        return self.action == "ask" or any(self[_OPTIONS:])
 
     @property
     def conditions(self) -> tuple[object, ...]:
-        return self.action, self.tools, self.refs, self.graphql, self.lasts
+        return self.action, *self[_OPTIONS:]
 
     def __str__(self) -> str:
-        methods, scheme, host, port, segments, exact, query, action, *options, lasts = self
+        methods, scheme, host, port, segments, exact, query, action, *options = self
         text = f"{_head(methods, scheme, host, port)}/{'/'.join(segments)}{'$' if exact else ''}"
         if query:
             text += "?" + "&".join(f"{_quote(name)}={_quote(value)}" for name, value in query)
         if any(options):
-            named = zip(OPTIONS, options, strict=True)
-            text += "".join(f" {name}={','.join(values)}" for name, values in named if values)
-        if lasts:
-            from sandbox_policy.units import format_duration  # noqa: PLC0415
+            from sandbox_policy.options import show_options  # noqa: PLC0415
 
-            text += f" for={format_duration(lasts)}"
+            text += show_options(self._asdict())
         return f"{text} -> {action}"
+
+
+_OPTIONS = Rule._fields.index("action") + 1  # Each field from here on is one. See `options`.
 
 
 @lru_cache(maxsize=1024)
@@ -101,8 +103,10 @@ def parse_rule(text: str) -> Rule:
         raise PolicyError(str(error), _FORM) from None
     if rule.host == "*" and action != "ask":
         raise PolicyError("a misplaced `*`: any host goes only with `-> ask`", "name the host")
-    for word in words[2:]:
-        rule = _with_option(rule, word)
+    if words[2:]:
+        from sandbox_policy.options import parse_options  # noqa: PLC0415
+
+        return rule._replace(**parse_options(words[2:], action, rule.methods))
     return rule
 
 
@@ -184,33 +188,6 @@ def _segments(path: str) -> tuple[str, ...]:
             )
     # A literal $ is kept escaped, or the printed rule could read as an exact one.
     return tuple(split(canonical.replace("$", "%24")))
-
-
-def _with_option(rule: Rule, word: str) -> Rule:
-    name, _, text = word.partition("=")
-    name, values = name.lower(), tuple(sorted(set(text.split(","))))
-    if name == "for":
-        from sandbox_policy.asking import parse_for  # noqa: PLC0415
-
-        return rule._replace(lasts=parse_for(text, rule.action, rule.lasts))
-    if name not in OPTIONS or not all(values) or not text.isprintable():
-        raise PolicyError(
-            f"{word!r} is not an option",
-            "after the path only tools=, refs=, graphql= or for= may follow; write a space as %20",
-        )
-    if rule.action in REFUSING:
-        raise PolicyError(
-            f"`{name}=` narrows what is allowed, so it cannot go with {rule.action}",
-            "list what is allowed on an allow rule",
-        )
-    if rule.tools or rule.refs or rule.graphql:
-        raise PolicyError("a rule takes one option", "join its values with commas")
-    if "WS" in rule.methods:
-        raise PolicyError(
-            f"`{name}=` is not checked on WebSocket messages", "take WS out of this rule"
-        )
-    tools, refs, graphql = (values if name == option else () for option in OPTIONS)
-    return rule._replace(tools=tools, refs=refs, graphql=graphql)
 
 
 def covers_method(rule: Rule, method: str) -> bool:

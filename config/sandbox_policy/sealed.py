@@ -17,7 +17,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 # Fields newer than the first release. Each is left out of the JSON while it has its default, so
 # that a policy which does not use it keeps its digest.
-_NEWER = {"pass_own", "headers", "mounts", "mapped", "any_daemon", "debug"}
+_NEWER = {"pass_own", "headers", "mounts", "mapped", "tunnel_send", "any_daemon", "debug"}
 
 Api = Literal["anthropic", "openai", "gemini"]
 Runtime = Literal["namespaces", "gvisor", "microvm"]
@@ -90,6 +90,7 @@ class Network(NamedTuple):
     credentials: tuple[Credential, ...] = ()
     limits: NetworkLimits = NetworkLimits()
     mapped: tuple[tuple[int, int], ...] = ()  # Published under another number.
+    tunnel_send: tuple[tuple[str, int, int], ...] = ()  # A tunnel's host, port and `send=`.
 
     @property
     def published(self) -> list[tuple[int, int]]:

@@ -173,7 +173,7 @@ class Network(Section):
     proxy: Text = Field("embedded", description="`embedded`, or a gateway's address.")
     rules: list[str] = Field([], description="`GET host/path -> allow`. The first match wins.")
     private: list[Text] = Field([], description="Private ranges that a name may resolve to.")
-    tunnels: list[Text] = Field([], description="`host:port`, carried unread.")
+    tunnels: list[Text] = Field([], description="`host:port [send=SIZE]`, carried unread.")
     publish: list[Ports] = Field([], description="`PORT` or `HOST:INSIDE`, on the host's loopback.")
     credentials: list[Credential] = []
     limits: NetworkLimits | None = None

@@ -13,6 +13,7 @@ from sandbox_policy.canonical import is_loopback, parse_url, split_authority
 from sandbox_policy.endpoints import FEATURES, cannot_be_named, never_passes
 from sandbox_policy.errors import PolicyError, UrlError
 from sandbox_policy.load import model
+from sandbox_policy.options import parse_send
 from sandbox_policy.paths import sealed_entry
 from sandbox_policy.ports import policy_ports, service
 from sandbox_policy.rules import Rule, covers_host, parse_rule
@@ -158,11 +159,17 @@ def _network(section: model.Network, workdir: str) -> sealed.Network:
         if host and shown.setdefault(host, inside) != inside:
             cause = f"port {host} of the host would show both {shown[host]} and {inside}"
             raise PlacedError(("network", "publish", index), cause, "give each its own, or 0")
+    tunnels: dict[sealed.Endpoint, int] = {}
+    for index, (at, most) in enumerate(_each(("network", "tunnels"), _tunnel, section.tunnels)):
+        if tunnels.setdefault(at, most) != most:
+            cause = f"the tunnel to {at.host}:{at.port} is listed twice, with different `send=`"
+            raise PlacedError(("network", "tunnels", index), cause, "keep one")
     return sealed.Network(
         proxy="embedded" if section.proxy.lower() == "embedded" else section.proxy,
         rules=_each(("network", "rules"), parse_rule, section.rules),
         private=_set(_each(("network", "private"), _range, section.private)),
-        tunnels=_set(_each(("network", "tunnels"), _tunnel, section.tunnels)),
+        tunnels=_set(tunnels),
+        tunnel_send=_set((*at, most) for at, most in tunnels.items() if most),
         publish=_set(host for host, inside in section.publish if host == inside),
         mapped=_set((host, inside) for host, inside in section.publish if host != inside),
         credentials=_each(("network", "credentials"), _credential, section.credentials, workdir),
@@ -177,15 +184,20 @@ def _range(text: str) -> str:
         raise PolicyError(str(error), "write a range like 10.1.0.0/16") from None
 
 
-def _tunnel(text: str) -> sealed.Endpoint:
-    fix = "write an exact host and port, like db.example.com:5432"
+def _tunnel(text: str) -> tuple[sealed.Endpoint, int]:
+    """With its `send=`, or 0."""
+    fix = "write an exact host and port, like db.example.com:5432, and then send=1MiB if wanted"
+    text, _, option = " ".join(text.split()).partition(" ")
+    name, _, size = option.partition("=")
+    if option and name.lower() != "send":
+        raise PolicyError(f"{option!r} is not an option of a tunnel", fix)
     try:
         host, port = split_authority(text, 0)
     except UrlError as error:
         raise PolicyError(str(error), fix) from None
     if not port:
         raise PolicyError(f"the tunnel {text!r} has no port", fix)
-    return sealed.Endpoint(host, port)
+    return sealed.Endpoint(host, port), parse_send(size) if option else 0
 
 
 def _variable(name: str) -> str:
@@ -345,7 +357,14 @@ def _check_exits(policy: sealed.Policy) -> None:
     network = policy.network
     pinned = {service(backend.host, backend.port) for backend in policy.inference.backends}
     first_allow: dict[tuple[str, int], int] = {}
+    marks = {name for rule in network.rules for name in rule.marks}
     for index, rule in enumerate(network.rules):
+        if rule.ask_after and (unset := sorted(set(rule.ask_after) - marks)):
+            raise PlacedError(
+                ("network", "rules", index),
+                f"no rule has `marks={unset[0]}`, so this one would never ask",
+                f"put marks={unset[0]} on each rule that reads untrusted content",
+            )
         if rule.action == "allow":
             first_allow.setdefault((rule.host, rule.port), index)
     for (host, port), index in first_allow.items():

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from sandbox_gateway.inspect.answers import Answers
     from sandbox_gateway.inspect.keys import Key
+    from sandbox_gateway.inspect.marks import Marking
     from sandbox_policy.decider import Decision
     from sandbox_policy.rules import Rule
     from sandbox_policy.sealed import Credential
@@ -39,6 +40,7 @@ class Inspected(Inspection):
     _echoes: list[Key]
     _limit: int
     _thread: Executor
+    marking: Marking | None = None
 
     def __post_init__(self) -> None:
         self._used: list[Key] = []
@@ -64,10 +66,13 @@ class Inspected(Inspection):
         if self._call:
             await self._call.check(request, body)
         self._altered = _removals(headers, query, request)
-        if any(decision.action == "ask" for decision in self._decisions):
+        asking = self._decisions + (await self.marking.asking(body) if self.marking else [])
+        if any(decision.action == "ask" for decision in asking):
             if self._answers is None:
                 raise Refusal("its rule needs an approval, and nobody can be asked here")
-            await self._answers.require(request, self._decisions, body)
+            await self._answers.require(request, asking, body)
+        if self.marking:
+            await self.marking.mark()
         if self._call:
             await self._call.reserve(body)
             if self._backend_key:
@@ -160,6 +165,8 @@ class Inspected(Inspection):
 
     def close(self) -> Event:
         event = self._call.close(self._sent) if self._call else {}
+        if self.marking and self.marking.marked:
+            event["marked"] = self.marking.marked
         if self._used:
             event["key_added"] = True
         if self._sent and (altered := self._altered + (self._call.altered if self._call else [])):

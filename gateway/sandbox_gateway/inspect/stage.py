@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.inspect.answers import Answers, Ask
+from sandbox_gateway.inspect.bound import Bound
+from sandbox_gateway.inspect.marks import Marking
+from sandbox_gateway.inspect.tally import MemoryTally, Tally
 from sandbox_gateway.proxy.inspection import Inspection
-from sandbox_policy.canonical import is_address
+from sandbox_gateway.proxy.outflow import Check, Outflow
+from sandbox_policy.canonical import is_address, join_authority
 from sandbox_policy.ceiling import Bounded
 from sandbox_policy.rules import covers_host, rule_for
 from sandbox_policy.sealed import Credential
@@ -20,13 +25,15 @@ if TYPE_CHECKING:
     from sandbox_gateway.inspect.keys import Key, Keys
     from sandbox_policy.decider import Decision
 
+_text = lru_cache(maxsize=4096)(str)  # Of a rule.
+
 
 class Inspector:
     """One sandbox's inspector.
 
     `keys` are those of the ceiling if there is one, else its own; a client that has not
     authenticated is not `keyed`, so they are only scrubbed for it. Without a `store`, the
-    budget is counted in this object.
+    budget is counted in this object, and so are bounds and marks without a `tally`.
     """
 
     def __init__(
@@ -38,9 +45,11 @@ class Inspector:
         keyed: bool = True,
         ask: Ask | None = None,
         store: Store | None = None,
+        tally: Tally | None = None,
     ) -> None:
         self._policy = policy
         self._sandbox_id, self._store = sandbox_id, store
+        self._tally = tally or MemoryTally()
         self._answers = Answers(ask) if ask else None
         self._keys = keys if keyed else None
         self._account: Account | None = None
@@ -59,7 +68,8 @@ class Inspector:
         credentials = [] if is_call else self._credentials(request)
         # A host may echo a key outside the scope that it was sent in.
         echoes = [key for host, key in self._key_hosts if covers_host(host, request.host)]
-        inspected = any(each.rule and each.rule.inspected for each in decisions)
+        rules = [each.rule for each in decisions if each.rule and each.rule.inspected]
+        inspected = any(rule._replace(send=0).inspected for rule in rules)  # A bound reads nothing.
         if not (is_call or credentials or echoes or inspected):
             return None
         from sandbox_gateway.inspect.inspected import Inspected  # noqa: PLC0415
@@ -70,7 +80,35 @@ class Inspector:
         key = self._keys[backend.key] if self._keys and backend and backend.key else None
         limit = self._policy.limits.body
         answers, thread = self._answers, self._thread
-        return Inspected(decisions, answers, call, key, credentials, echoes, limit, thread)
+        inspection = Inspected(decisions, answers, call, key, credentials, echoes, limit, thread)
+        if any(rule.marks or rule.ask_after for rule in rules):
+            inspection.marking = Marking(self._tally, answers, request, decisions)
+        return inspection
+
+    def outflow(
+        self, request: Request, decisions: list[Decision], inspection: Inspection | None
+    ) -> Outflow | None:
+        """Bounds come last, so that they are charged only what the other checks let pass."""
+        rules = [(bool(n), d.rule) for n, d in enumerate(decisions) if d.rule and d.rule.send]
+        marking = getattr(inspection, "marking", None) if request.method == "WS" else None
+        if not (rules or marking):
+            return None
+
+        def checks() -> list[Check]:
+            found: list[Check] = [marking] if marking else []
+            return found + [Bound(self._tally, _text(r), up, r.send, request) for up, r in rules]
+
+        return Outflow(checks)
+
+    def tunnel_outflow(self, host: str, port: int) -> Outflow | None:
+        name = f"tunnel {join_authority(host, port)}"
+        checks: list[Check] = [
+            Bound(self._tally, name, bool(level), most, None)
+            for level, policy in enumerate(self._policy.policies)
+            for *place, most in policy.network.tunnel_send
+            if place == [host, port]
+        ]
+        return Outflow(lambda: checks) if checks else None
 
     def _keep_any_host_public(self, request: Request, decisions: list[Decision]) -> None:
         """Connections are kept by host, so `*` must not use one that another rule may open."""

@@ -120,6 +120,7 @@ class Link:
         policy: Policy,
         listeners: Mapping[Listener, socket.socket | int],
         audit_fd: int | None = None,
+        tally_fd: int | None = None,
     ) -> None:
         """Hand everything over without waiting. Close your copies of the listeners afterwards."""
         from sandbox_policy.sealed import to_json  # noqa: PLC0415
@@ -130,8 +131,9 @@ class Link:
             "policy": to_json(policy),
             "listeners": [listener.kind for listener in listeners],
             "audit": audit_fd is not None,
+            "tally": tally_fd is not None,
         }
-        fds += [] if audit_fd is None else [audit_fd]
+        fds += [fd for fd in (audit_fd, tally_fd) if fd is not None]
         self._attach(message, fds)
 
     def _attach(self, message: Attach, fds: list[int]) -> None:

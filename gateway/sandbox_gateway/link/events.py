@@ -50,8 +50,16 @@ class Event(TypedDict, total=False):
     protocol: str
     sent: int
     received: int
+    ms: int
+    address: str
+    query: bool
+    refs: list[str]
+    marked: list[str]
     model: str
     tokens: int
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
     estimated: bool
     approval: str
     uid: int

@@ -5,16 +5,17 @@ The gateway also sends `hello` (private), `refusal` and `waiting` (event), and `
 An `error` with `stopped` invites a new link. A remote link echoes each `spent` as `noted`.
 """
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class Attach(TypedDict):
-    """With a descriptor for each of `listeners`, then those of `audit` and `standing` if set."""
+    """With a descriptor for each of `listeners`, then those of `audit`, `tally`, `standing`."""
 
     sandbox: str
     policy: str
     listeners: list[str]
     audit: bool
+    tally: NotRequired[bool]  # A memory file that lasts the whole run, if `hello` has `tally`.
     standing: NotRequired[bool]  # A memory file for the gateway's use, if `hello` has `relinks`.
 
 
@@ -23,7 +24,7 @@ class RemoteAttach(TypedDict):
     proxy: str  # The address that the command will dial.
     etc: str  # Where the trust files will be.
     handed_over: bool
-    spent: NotRequired[list[int]]  # Tokens and requests, from the last message `spent`.
+    spent: NotRequired[list[Any]]  # Tokens, requests and any tally, from the last `spent`.
 
 
 class Setup(TypedDict):

@@ -25,7 +25,10 @@ class SharedLink(Link):
         self._kept: tuple[Attach, list[int]] | None = None  # For the next link, with descriptors.
 
     def _attach(self, message: Attach, fds: list[int]) -> None:
-        if self._reply("hello", keep=True).get("relinks"):
+        hello = self._reply("hello", keep=True)
+        if message.get("tally") and not hello.get("tally"):  # Nor can it read `send=` or `marks=`.
+            message["tally"], fds = False, fds[:-1]
+        if hello.get("relinks"):
             message["standing"] = True
             fds = [*map(os.dup, fds), memfd_create("standing")]
             self._kept = message, fds

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:
     from sandbox_gateway.http.messages import Headers, Request
     from sandbox_gateway.link.events import Event
+    from sandbox_gateway.proxy.outflow import Outflow
     from sandbox_policy.decider import Decision
 
 
@@ -75,3 +76,10 @@ class Claims(Protocol):
 
         An "ask" that gets no inspection is refused.
         """
+
+    def outflow(
+        self, request: Request, decisions: list[Decision], inspection: Inspection | None
+    ) -> Outflow | None:
+        """What all of that request must pass on its way out, if anything."""
+
+    def tunnel_outflow(self, host: str, port: int) -> Outflow | None: ...

@@ -4,35 +4,41 @@ from __future__ import annotations
 
 import asyncio
 import socket
+from collections.abc import Callable
+from time import monotonic
 from typing import TYPE_CHECKING, Final, Protocol
 
 from httptools import HttpRequestParser
 
 from sandbox_gateway.http.answers import answer, would_allow
-from sandbox_gateway.http.framing import Fields, Heads, Reply, safe_trailers, well_formed
+from sandbox_gateway.http.framing import Fields, Heads, Reply, lines, safe_trailers, well_formed
 from sandbox_gateway.http.messages import Failure, Headers, Refusal, Request, Target, origin
 from sandbox_gateway.http.screen import canonical_request
 from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.connections import Connections
 from sandbox_gateway.proxy.inspection import Claims, Inspection
 from sandbox_gateway.proxy.memory import Memory
-from sandbox_gateway.proxy.paced import Paced
 from sandbox_gateway.proxy.sides import Client, Side
 from sandbox_gateway.proxy.verdicts import Verdicts
 from sandbox_policy.matching import NO_RULE
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.backlog import Backlog
+    from sandbox_gateway.proxy.outflow import Outflow
+    from sandbox_gateway.proxy.paced import Paced
     from sandbox_gateway.proxy.websocket import Messages
 
 _IDEMPOTENT: Final = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "WS"})
 _REPLAY: Final = 64 * 1024  # A body is kept for a retry up to this size.
 _FRAMES: Final = 2048  # A slice of a WebSocket: up to a thousand frames.
 _RETRIES: Final = 16  # For a request that an HTTP/2 server turned away unread.
+_HEAD: Final = len("  HTTP/1.1\r\nHost: \r\n\r\n")  # A head is counted as HTTP/1 has it.
 _UNLOGGED: Final = 10.0  # Seconds that a request may be under way before the log says so.
 
 
 class Upstream(Side, Protocol):
+    address: str  # That which was dialled.
+
     def send_request(
         self, exchange: Exchange, data: bytes, end: bool, trailers: Headers | None
     ) -> None: ...
@@ -93,7 +99,8 @@ class Exchange:
         self.inspection: Inspection | None = None
         self.upstream: Upstream | None = None
         self.bare_query = False  # The URL ends in "?".
-        self.done = self._admitting = self._logged = self._upgraded = False
+        self.done = self._admitting = self._logged = self._upgraded = self._begun = False
+        self._outflow: Outflow | None = None
         self._backlog: Backlog | None = None
         self._task: asyncio.Task[None] | None = None
         self._messages: Messages | None = None
@@ -106,6 +113,8 @@ class Exchange:
         self._retries = 0
         self._mended: tuple[str, ...] = ()  # What was wrong with the reply, until the log has it.
         self._age = self._quiet = 0.0
+        self._started, self._address = monotonic(), ""
+        self._head = self._sent = self._received = 0  # Bytes.
 
     def begin(
         self,
@@ -137,12 +146,19 @@ class Exchange:
             if self.inspection is None and pipeline.verdicts.probing:
                 self._answer_probe()
                 return
+            if pipeline.inspector is not None and not pipeline.verdicts.probing:
+                self._outflow = pipeline.inspector.outflow(request, decisions, self.inspection)
         except Refusal as refusal:
             self.refuse(refusal)
             return
         pipeline.table.exchanges.add(self)
         self.bare_query = url.endswith(b"?")
-        if (
+        self._head = _HEAD + len(request.method) + len(request.path) + len(self.authority)
+        self._head += sum([len(line) + 2 for line in fields.kept])
+        self._head += len(request.query) + 1 if request.query else 0
+        if self._outflow is not None and not self._head_passes(self._outflow):
+            self._wait(data)
+        elif (
             self.inspection is None
             and (upstream := pipeline.pool.take(request, self.h2)) is not None
         ):
@@ -160,9 +176,17 @@ class Exchange:
             self.expects = False
             self.client.send_interim(Reply(100, [], 0))
 
+    def _head_passes(self, outflow: Outflow) -> bool:
+        """At once, that is."""
+        outflow.begin_request(self, self.request, self.fields, self.authority)
+        self._admitting = outflow.behind and not self._retries
+        return not (self.done or outflow.behind)
+
     def _wait(self, data: bytes) -> None:
         from sandbox_gateway.proxy.backlog import Backlog  # noqa: PLC0415
 
+        if self.done:
+            return
         self._backlog = Backlog(self, self.pipeline.memory, data)
         self._task = self.pipeline.loop.create_task(self._inspect_and_dial(self._backlog))
 
@@ -170,6 +194,10 @@ class Exchange:
         request, pool = self.request, self.pipeline.pool
         try:
             upstream = None
+            if self._outflow is not None and self._outflow.behind:
+                await self._outflow.cleared()
+                self._admitting = False
+                self.pipeline.verdicts.check_open(counted=True)
             if not self._retries:
                 if self.inspection is not None:
                     await self._admit(self.inspection, backlog)
@@ -185,7 +213,7 @@ class Exchange:
                 return
             self._send(upstream, backlog.take())
             if self.upstream is not None:
-                self.client.pause(self.upstream.blocked)
+                self.upstream_blocked(self.upstream.blocked)
         except Refusal as refusal:
             self._task = None
             self.refuse(refusal)
@@ -206,13 +234,37 @@ class Exchange:
         self.pipeline.verdicts.check_open(counted=True)  # The wait may have been long.
 
     def _send(self, upstream: Upstream, data: bytes) -> None:
-        self.upstream = upstream
-        if self.inspection is not None:
-            self.inspection.sending()
+        self.upstream, self._begun = upstream, False
         self._replay = data if len(data) <= _REPLAY else None
-        upstream.send_request(self, data, self.ended, self._trailers)
+        if self._outflow is None or self.request.length == 0:
+            self.let_out(data, self.ended)
+        else:
+            self._outflow.add(data, self.ended, self._trailers)
         if self.client.blocked and self.upstream is upstream:
             upstream.pause(True)
+
+    def _forward(self, data: bytes, end: bool) -> None:
+        if self._outflow is None:
+            self.let_out(data, end)
+        else:
+            self._outflow.add(data, end, self._trailers)
+
+    def let_out(self, data: bytes, end: bool) -> None:
+        """The one place at which a request's bytes leave."""
+        upstream = self.upstream
+        if upstream is None:
+            return
+        self._sent += len(data)
+        if end and self._trailers:
+            self._sent += len(lines(self._trailers))
+        if self._begun:
+            upstream.send_data(data, end, self._trailers)
+            return
+        self._begun, self._address = True, upstream.address
+        self._sent += self._head
+        if self.inspection is not None:
+            self.inspection.sending()
+        upstream.send_request(self, data, end, self._trailers)
 
     # From the client.
 
@@ -232,12 +284,12 @@ class Exchange:
         if self._outward is not None:
             self._outward.add(data, end)
         else:
-            self.upstream.send_data(data, end, self._trailers)
+            self._forward(data, end)
 
     def _pass_frames(self, data: bytes, end: bool) -> None:
         if self._messages is not None and self.upstream is not None:
             try:
-                self.upstream.send_data(self._messages.outward(data), end, None)
+                self._forward(self._messages.outward(data), end)
             except Refusal as refusal:
                 self.refuse(refusal)
 
@@ -266,6 +318,7 @@ class Exchange:
 
     def upstream_blocked(self, blocked: bool) -> None:
         self._quiet = 0.0
+        blocked = blocked or (self._outflow is not None and self._outflow.behind)
         self.client.pause(blocked or (self._outward is not None and self._outward.behind))
 
     def mend(self, faults: tuple[str, ...]) -> None:
@@ -280,6 +333,7 @@ class Exchange:
 
     def reply_head(self, reply: Reply, data: bytes, end: bool, trailers: Headers | None) -> None:
         """With `end`, the upstream side has already let go of this exchange."""
+        self._received += len(data)
         if end:
             self.upstream = None
         elif reply.status == 101:
@@ -292,7 +346,7 @@ class Exchange:
                 reply = self._filter_head(self.inspection, reply)
                 step = self.inspection.step
                 if step and not self._upgraded and (len(data) > step or not end):
-                    self._inward = Paced(self._pass_reply, self._reconsider, step)
+                    self._inward = self._paced(self._pass_reply, step)
                 if data and (self._upgraded or self._inward is not None):
                     rest, data, end = data, b"", False
                 data = self._filter_data(self.inspection, data, end, trailers)
@@ -306,9 +360,11 @@ class Exchange:
             self._log({}, news=True)
         self.client.send_reply(reply, data, end, trailers if end else None)
         if rest and not self.done:
+            self._received -= len(rest)
             self.reply_data(rest, ends, trailers)
 
     def reply_data(self, data: bytes, end: bool, trailers: Headers | None = None) -> None:
+        self._received += len(data)
         if self._inward is not None:
             if end and not self._upgraded:  # It may serve another request before we catch up.
                 self.upstream, self._reply_trailers = None, trailers
@@ -343,6 +399,8 @@ class Exchange:
             self._retries += 1
             if self._backlog is not None:
                 self._backlog.release()
+            if self._outflow is not None:
+                self._head_passes(self._outflow)
             self._wait(self._replay)
         else:
             self.refuse(failure)
@@ -355,13 +413,18 @@ class Exchange:
             from sandbox_gateway.proxy.websocket import Messages  # noqa: PLC0415
 
             self._messages = Messages(inspection, self.pipeline.memory)
-            self._outward = Paced(self._pass_frames, self._reconsider, _FRAMES)
-            self._inward = Paced(self._pass_reply, self._reconsider, _FRAMES)
+            self._outward = self._paced(self._pass_frames, _FRAMES)
+            self._inward = self._paced(self._pass_reply, _FRAMES)
         elif inspection.changes_length and length != 0:
             headers, length = [field for field in headers if field[0] != b"content-length"], None
         return Reply(reply.status, headers, length)
 
-    def _reconsider(self) -> None:
+    def _paced(self, deliver: Callable[[bytes, bool], None], size: int) -> Paced:
+        from sandbox_gateway.proxy.paced import Paced  # noqa: PLC0415
+
+        return Paced(deliver, self.reconsider, size)
+
+    def reconsider(self) -> None:
         if self.upstream is not None:
             self.upstream_blocked(self.upstream.blocked)
             self.client_blocked(self.client.blocked)
@@ -424,10 +487,13 @@ class Exchange:
 
     def _describe(self, learnt: Event) -> Event:
         request, domain = self.request, self.decision.domain
-        return {"domain": domain, "method": request.method, "url": request.url, **learnt}
+        event: Event = {"domain": domain, "method": request.method, "url": request.url, **learnt}
+        if request.query:
+            event["query"] = True
+        return event
 
     def _finish(self) -> Event:
-        """Let go of everything. Returns what the inspection has to add to the log."""
+        """Let go of everything. Returns what the last event of this exchange adds to the log."""
         self.done = True
         self.pipeline.table.exchanges.discard(self)
         if self.upstream is not None:
@@ -438,15 +504,22 @@ class Exchange:
             self._backlog = None
             if self._task is not None:
                 self._task.cancel()
+        learnt: Event = {}
+        if self._address:
+            ms, address = int((monotonic() - self._started) * 1000), self._address
+            learnt = {"sent": self._sent, "received": self._received, "ms": ms, "address": address}
+        if self._outflow is not None:
+            outflow, self._outflow = self._outflow, None  # It refers back to this object.
+            learnt |= outflow.close()
         if self.inspection is None:
-            return {}
+            return learnt
         if self._messages is not None:
             self._messages.release()
         for paced in (self._outward, self._inward):
             if paced is not None:
                 paced.stop()
         self._outward = self._inward = None  # They refer back to this object.
-        return self.inspection.close()
+        return learnt | self.inspection.close()
 
     def _log(self, learnt: Event, news: bool = False) -> None:
         """Record that the request was allowed or, if that is known, what has been learnt since."""
@@ -464,6 +537,8 @@ class Exchange:
         if decision.rule is not None:
             texts, key = self.pipeline.rule_texts, decision.index
             event["rule"] = texts.get(key) or texts.setdefault(key, str(decision.rule))
+        if request.query:
+            event["query"] = True
         if self._status:
             event["status"] = self._status
         if learnt:

@@ -81,6 +81,7 @@ class Pool(Upstreams):
         scheme, host, port = key
         sock, via = await self._dialer.dial(self._policy, self._lookups, scheme, host, port, unread)
         try:
+            address = sock.getpeername()[0]
             if scheme == "https":
                 transport, _ = await aiofastnet.create_connection(
                     self._loop,
@@ -114,6 +115,7 @@ class Pool(Upstreams):
             from sandbox_gateway.proxy.upstream_h2 import UpstreamH2  # noqa: PLC0415
 
             connection = UpstreamH2(self._memory, key, transport, self._forget)
+            connection.address = address
             self._shared.setdefault(key, []).append(connection)
             stream = connection.new_stream()
             connection.data_received(early)
@@ -124,6 +126,7 @@ class Pool(Upstreams):
         if h2 and len(self._without_h2) < 4096:
             self._without_h2.add(key)
         upstream = UpstreamH1(self._idle, key, transport, via)
+        upstream.address = address
         transport.set_protocol(upstream)
         return upstream
 

@@ -15,7 +15,7 @@ class End(asyncio.Protocol):
 
     def __init__(self, on_close: Callable[[], None] = lambda: None) -> None:
         self.received = 0
-        self.lost = self._eof = False
+        self.lost = self.full = self._eof = False
         self._early = b""
         self._on_close = on_close
 
@@ -43,10 +43,12 @@ class End(asyncio.Protocol):
         self._on_close()
 
     def pause_writing(self) -> None:
+        self.full = True
         if self._other is not None and not self._other._eof:
             self._other.transport.pause_reading()
 
     def resume_writing(self) -> None:
+        self.full = False
         if self._other is not None and not self._other._eof:
             self._other.transport.resume_reading()
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import socket
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from sandbox_gateway.http.answers import ESTABLISHED, answer, would_allow
 from sandbox_gateway.http.messages import Failure, Refusal
@@ -12,6 +15,9 @@ from sandbox_gateway.proxy.pipeline import Pipeline
 from sandbox_gateway.proxy.sides import say
 from sandbox_gateway.proxy.splice import End
 from sandbox_policy.canonical import join_authority
+
+if TYPE_CHECKING:
+    from sandbox_gateway.proxy.outflow import Outflow
 
 
 class Carried:
@@ -86,6 +92,9 @@ class Tunnel(Carried):
         place = join_authority(host, port)
         self._known: Event = {"url": f"tcp://{place}", "host": host, "port": port}
         self._open_logged = False
+        self._started = time.monotonic()
+        self._outflow: Outflow | None = None
+        self._unanswered = sock if connected else None
         self._task = pipeline.loop.create_task(self._open(sock, host, port, connected))
 
     async def _open(self, sock: socket.socket, host: str, port: int, connected: bool) -> None:
@@ -98,18 +107,23 @@ class Tunnel(Carried):
                     say(sock, would_allow(), b"")
                 self.drop()
                 return
+            if pipeline.inspector and (outflow := pipeline.inspector.tunnel_outflow(host, port)):
+                from sandbox_gateway.proxy.checked_end import CheckedEnd  # noqa: PLC0415
+
+                self._outflow = outflow
+                self.near = near = CheckedEnd(outflow, self._ended, self._refuse)
+                outflow.begin(near, join_authority(host, port).encode())
+                await outflow.cleared()
+                if self._over:
+                    return
             far = await pipeline.pool.tunnel(host, port)
         except Refusal as refusal:
-            if isinstance(refusal, Failure):
-                event = self._log("tunnel", {"error": refusal.reason})
-            else:
-                event = pipeline.verdicts.deny(refusal, "tunnel", self._known)
-            if connected:
-                say(sock, *answer(refusal, event, []))
-            self.drop()
-            pipeline.verdicts.respond(event)
+            self._refuse(refusal)
             return
         self._loose.append(far)
+        self._unanswered = None
+        with suppress(OSError):  # It has hung up already.
+            self._known["address"] = far.getpeername()[0]
         self._log("tunnel", {})
         self._open_logged = True
         await self._wrap(self.near, sock)
@@ -118,6 +132,17 @@ class Tunnel(Carried):
             self.near.transport.write(ESTABLISHED)
         self.near.join(self.far)
 
+    def _refuse(self, refusal: Refusal) -> None:
+        verdicts = self.pipeline.verdicts
+        if isinstance(refusal, Failure):
+            event = self._log("tunnel", {"error": refusal.reason})
+        else:
+            event = verdicts.deny(refusal, "tunnel", self._known)
+        if self._unanswered is not None:
+            say(self._unanswered, *answer(refusal, event, []))
+        self.drop()
+        verdicts.respond(event)
+
     def _log(self, kind: Kind, learnt: Event) -> Event:
         event: Event = {"kind": kind, "domain": "network", "decision": "allow"}
         record: Event = {**event, "reason": "listed in network.tunnels", **self._known, **learnt}
@@ -125,6 +150,8 @@ class Tunnel(Carried):
         return record
 
     def drop(self) -> None:
+        learnt = self._outflow.close() if self._outflow else {}
         if self._open_logged and not self._over:
-            self._log("reply", {"sent": self.near.received, "received": self.far.received})
+            learnt |= {"sent": self.near.received, "received": self.far.received}
+            self._log("reply", learnt | {"ms": int((time.monotonic() - self._started) * 1000)})
         super().drop()

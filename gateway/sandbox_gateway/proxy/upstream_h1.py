@@ -29,7 +29,7 @@ class UpstreamH1(asyncio.Protocol):
         """`via` has the fields for a parent proxy, if that is what `transport` leads to."""
         self.pool, self.key, self.transport, self._via = pool, key, transport, via
         self.exchange: Exchange | None = None
-        self.idle = 0.0
+        self.idle, self.address = 0.0, ""
         self._buffer = b""
         self._left = 0  # Of the reply's body.
         self._decoder: Chunked | None = None

@@ -22,6 +22,7 @@ _LAST_ID = 1 << 30
 
 class UpstreamStream(Stream):
     connection: UpstreamH2
+    address = ""
     _heard = _reused = False
 
     def send_request(
@@ -101,7 +102,7 @@ class UpstreamH2(Multiplexer[UpstreamStream]):
     ) -> None:
         super().__init__(asyncio.get_running_loop(), memory, True, _LARGEST_HEAD)
         self.key, self._lost = key, lost
-        self.answered = False
+        self.answered, self.address = False, ""
         transport.set_protocol(self)
         self.start(transport, _STREAMS)
 
@@ -113,7 +114,9 @@ class UpstreamH2(Multiplexer[UpstreamStream]):
 
     def new_stream(self) -> UpstreamStream:
         """It gets its id when its request is sent, which must be in this turn of the loop."""
-        return UpstreamStream(self, 0)
+        stream = UpstreamStream(self, 0)
+        stream.address = self.address
+        return stream
 
     def handle(self, event: events.Event, stream: UpstreamStream | None) -> None:
         if isinstance(event, events.ResponseReceived) and stream is not None:

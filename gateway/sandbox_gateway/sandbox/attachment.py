@@ -23,6 +23,7 @@ from sandbox_policy.sealed import OnViolation, Policy
 
 if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
+    from sandbox_gateway.inspect.tally import Tally
     from sandbox_gateway.sandbox.standing import Standing
 
 ATTACHED: set[Attachment] = set()  # All that this process serves.
@@ -41,6 +42,7 @@ class Attachment:
         tell: Callable[[str, Event], None] | None = None,
         audit_fd: int | None = None,
         store: Store | None = None,
+        tally: Tally | int | None = None,
         standing: Standing | None = None,
         allowance: memoryview[float] | None = None,
     ) -> None:
@@ -74,7 +76,7 @@ class Attachment:
             authority=standing.authority if standing else gateway.authority,
             dialer=gateway.dialer if decider.ports else None,
             record=self.record,
-            inspector=self._inspector(store or gateway.store),
+            inspector=self._inspector(store or gateway.store, tally),
             probing=tell is not None,
             audit_error=self.fault,
         )
@@ -188,10 +190,12 @@ class Attachment:
             reason = f"{spent.reason}, so its requests are slowed"
             self.session.verdicts.refuse("limit", reason, {}, violation=False)
 
-    def _inspector(self, store: Store | None) -> Claims | None:
+    def _inspector(self, store: Store | None, tally: Tally | int | None) -> Claims | None:
+        """`tally` may be the descriptor of its file."""
         if not self.bounded.needs_inspector():
             return None
         from sandbox_gateway.inspect.stage import Inspector  # noqa: PLC0415
+        from sandbox_gateway.sandbox.shared_tally import FileTally  # noqa: PLC0415
 
         return Inspector(
             self.bounded,
@@ -200,6 +204,7 @@ class Attachment:
             keyed=self.tell is not None,
             ask=self._ask,
             store=store,
+            tally=FileTally(tally) if isinstance(tally, int) else tally,
         )
 
     async def _ask(self, request: Request, decision: Decision, body: bytes) -> None:

@@ -16,6 +16,7 @@ from sandbox_policy.sealed import Policy, from_json
 if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
     from sandbox_gateway.inspect.keys import Keys
+    from sandbox_gateway.inspect.tally import Tally
     from sandbox_gateway.proxy.dialer import Dialer
     from sandbox_gateway.sandbox.approvals import Approvals
 
@@ -29,6 +30,7 @@ class Gateway:
         self.decider: Decider | None = None
         self.keys: Keys | None = None
         self.store: Store | None = None
+        self.tallies: Callable[[str], Tally] | None = None  # By sandbox, beside `store`.
         self.log: BatchedLog | None = None
         self.count: Callable[[Event], None] | None = None
         self.private_paths: list[str] = []

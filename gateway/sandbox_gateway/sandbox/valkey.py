@@ -2,7 +2,7 @@
 
 A sandbox has one hash: `tokens` and `requests` charged so far, and a field for each call under
 way, with the time at which its lease lapses. A replica renews its leases. If it is lost,
-others stop waiting for its refunds, and its calls stay charged in full.
+others stop waiting for its refunds, and its calls stay charged in full. Its tally is a second hash.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from sandbox_policy.errors import PolicyError
 from sandbox_policy.sealed import Budget
 
 KEY_PREFIX = "sandbox-gateway:v1:budget:"
+TALLY_PREFIX = "sandbox-gateway:v1:tally:"
 _LEASE_SECONDS = 9
 _KEEP_SECONDS = 30 * 24 * 3600
 _TIMEOUT = 5.0
@@ -58,6 +59,15 @@ if redis.call('HDEL', KEYS[1], ARGV[1]) == 1 then
     redis.call('HINCRBY', KEYS[1], 'requests', ARGV[3])
 end
 """
+_COUNT = f"""
+if ARGV[4] == '1' and redis.call('EXISTS', KEYS[1]) == 0 then return -1 end
+local before = redis.call('HINCRBY', KEYS[1], ARGV[1], 0)
+if before + tonumber(ARGV[2]) <= tonumber(ARGV[3]) then
+    redis.call('HINCRBY', KEYS[1], ARGV[1], ARGV[2])
+end
+redis.call('EXPIRE', KEYS[1], {_KEEP_SECONDS})
+return before
+"""
 
 
 class ValkeyStore:
@@ -86,6 +96,9 @@ class ValkeyStore:
     def __call__(self, sandbox_id: str) -> "ValkeyLedger":
         return ValkeyLedger(self, KEY_PREFIX + sandbox_id)
 
+    def tally(self, sandbox_id: str) -> "ValkeyTally":
+        return ValkeyTally(self, TALLY_PREFIX + sandbox_id)
+
     async def close(self) -> None:
         """Give the last refunds a moment to arrive."""
         if self._tasks:
@@ -108,6 +121,19 @@ class ValkeyStore:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+class ValkeyTally:
+    def __init__(self, store: ValkeyStore, key: str) -> None:
+        self._store, self._key = store, key
+        self._known = False  # As for a ledger.
+
+    async def count(self, key: str, more: int, most: int) -> int:
+        before: int = await self._store.run(_COUNT, self._key, key, more, most, int(self._known))
+        if before < 0:
+            raise Refusal("the budget store has lost this sandbox's counts", violation=False)
+        self._known = True
+        return before
 
 
 class ValkeyLedger:

@@ -36,11 +36,13 @@ async def serve_run(gateway: Gateway, sock: socket.socket) -> None:
     """Serve the run at the other end of a Unix socket until it detaches or dies."""
     channel = UnixChannel(sock)
     with channel, contextlib.ExitStack() as owned:
-        channel.send("hello", private=gateway.private_paths, relinks=bool(gateway.policy))
+        channel.send(
+            "hello", private=gateway.private_paths, relinks=bool(gateway.policy), tally=True
+        )
         message = cast("Attach", await channel.expect("attach"))
         fds = channel.inbox.fds  # What is left there closes with the channel.
         kinds = message["listeners"]
-        files = bool(message["audit"]) + bool(message.get("standing"))
+        files = sum(bool(message.get(name)) for name in ("audit", "tally", "standing"))
         if len(fds) != len(kinds) + files or not _LISTENER_KINDS.issuperset(kinds):
             raise LinkError(
                 "the gateway did not receive the run's listeners",
@@ -65,6 +67,7 @@ async def serve_run(gateway: Gateway, sock: socket.socket) -> None:
             decider,
             tell=teller(channel),
             audit_fd=audit_fd,
+            tally=fds[len(kinds) + message["audit"]] if message.get("tally") else None,
             standing=standing,
         )
         owned.callback(abandon, attachment)

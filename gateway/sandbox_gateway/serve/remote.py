@@ -113,6 +113,7 @@ class Remotes:
                 decider,
                 tell=teller(channel),
                 store=gateway.store or self._ledger,
+                tally=(gateway.tallies or self._ledger)(sandbox),
                 allowance=self._allowance(sandbox),
             )
             self._linked[sandbox] = attachment, channel

@@ -19,6 +19,7 @@ import tempfile
 from pathlib import Path
 
 from sandbox_certs.authority import CERT_FILE, KEY_FILE, Authority
+from sandbox_certs.memfd import memfd_create
 from sandbox_gateway.link.audit.writer import AuditWriter, open_log, release_room
 from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.log import note
@@ -50,7 +51,8 @@ def serve(args: argparse.Namespace) -> int:
     if args.valkey:
         from sandbox_gateway.sandbox.valkey import ValkeyStore  # noqa: PLC0415
 
-        gateway.store = ValkeyStore(args.valkey)
+        gateway.store = store = ValkeyStore(args.valkey)
+        gateway.tallies = store.tally
 
     processes = Processes()  # From here on a signal waits, so that we always clean up.
     with contextlib.ExitStack() as stack:
@@ -126,10 +128,10 @@ def _posts(
     if listen and gateway.policy:
         gateway.dialer.check(gateway.policy)
     audit_fd = open_log(args.audit_log) if args.audit_log else None
-    ledger = WorkersLedger()
+    ledger, tally = WorkersLedger(), memfd_create("tally")
     each: list[socket.socket | None] = [*listen] or [None] * args.workers
     posts = [
-        Post(Row(), control, sock, remote, audit_fd, ledger, args.drain, bool(admin))
+        Post(Row(), control, sock, remote, audit_fd, ledger, tally, args.drain, bool(admin))
         for sock in each
     ]
     return posts, admin[0] if admin else None

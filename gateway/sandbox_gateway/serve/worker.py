@@ -32,6 +32,7 @@ class Post(NamedTuple):
     remote: tuple[socket.socket, ssl.SSLContext] | None
     audit_fd: int | None
     listen_ledger: Ledger  # Every worker's --listen clients draw on this one budget.
+    listen_tally: int  # And on the bounds and marks in this file.
     drain: float
     counted: bool
 
@@ -49,7 +50,10 @@ async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio
         acceptors.append(Acceptor(post.remote[0], Remotes(gateway, post.remote[1]).serve))
     if post.listen:
         store = gateway.store or (lambda sandbox: post.listen_ledger)
-        clients = Attachment(gateway, LISTEN_ID, gateway.policy, gateway.decider, store=store)
+        tally = gateway.tallies(LISTEN_ID) if gateway.tallies else post.listen_tally
+        clients = Attachment(
+            gateway, LISTEN_ID, gateway.policy, gateway.decider, store=store, tally=tally
+        )
         clients.listen([("proxy", post.listen)])
 
     while not stop.is_set():

@@ -50,7 +50,7 @@ def inspected(rig, origin):
     gateway = rig(
         f"POST {origin.url()} -> allow",
         network={"limits": {"body": "1MiB"}},
-        session={"inspector": SimpleNamespace(claim=claim)},
+        session={"inspector": SimpleNamespace(claim=claim, outflow=lambda *_: None)},
     )
     yield gateway
     assert inspections and all(inspection.closes == 1 for inspection in inspections)

@@ -63,8 +63,9 @@ def _network(policy: Policy) -> Iterator[Fault]:
     if policy_ports(policy)[1]:
         cause = "localhost would be the gateway's own pod"
         yield ("network",), cause, "name the server's Service, and add its range to `private`"
-    if any(rule.action == "ask" for rule in network.rules):
-        yield ("network", "rules"), "no person can answer `-> ask` there", "use allow or deny"
+    if any(rule.action == "ask" or rule.ask_after for rule in network.rules):
+        cause = "no person can answer `-> ask` or `ask-after=` there"
+        yield ("network", "rules"), cause, "use allow or deny"
     keys = [(("network", "credentials"), item.key) for item in network.credentials]
     keys += [
         (("inference", "backends"), item.key) for item in policy.inference.backends if item.key
