@@ -29,8 +29,12 @@ class SharedLink(Link):
         if message.get("tally") and not hello.get("tally"):  # Nor can it read `send=` or `marks=`.
             message["tally"], fds = False, fds[:-1]
         if hello.get("relinks"):
+            fds = [*map(os.dup, fds)]
+            if hello.get("tally") and not message.get("tally"):  # The next link will need it.
+                message["tally"] = True
+                fds.append(memfd_create("tally"))
             message["standing"] = True
-            fds = [*map(os.dup, fds), memfd_create("standing")]
+            fds.append(memfd_create("standing"))
             self._kept = message, fds
         super()._attach(message, fds)
 

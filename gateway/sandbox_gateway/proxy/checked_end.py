@@ -21,8 +21,9 @@ class CheckedEnd(End):
             self.transport.pause_reading()
 
     def eof_received(self) -> bool:
-        self._ending = True
-        self._outflow.add(b"", True)
+        if not self._ending:
+            self._ending = True
+            self._outflow.add(b"", True)
         return True
 
     def let_out(self, data: bytes, end: bool) -> None:

@@ -194,10 +194,10 @@ class Exchange:
         request, pool = self.request, self.pipeline.pool
         try:
             upstream = None
-            if self._outflow is not None and self._outflow.behind:
+            if self._outflow is not None:
                 await self._outflow.cleared()
                 self._admitting = False
-                self.pipeline.verdicts.check_open(counted=True)
+                self.pipeline.verdicts.check_open(counted=True)  # The wait may have been long.
             if not self._retries:
                 if self.inspection is not None:
                     await self._admit(self.inspection, backlog)

@@ -8,7 +8,7 @@ from typing import Final
 from sandbox_gateway.link.events import Event
 
 _PERIOD: Final = 3600.0
-_CHAIN, _REQUEST = 250, 200  # Bytes, about: what a writer adds, and an allow without its URL.
+_CHAIN, _REQUEST = 250, 270  # Bytes, about: what a writer adds, and an allow without its URL.
 _NOTICE: Final = 60.0
 
 

@@ -10,7 +10,7 @@ from sandbox_gateway.link.events import Event, Kind
 DELAY: Final = 0.05  # The longest that an event waits in memory, and so the most a crash loses.
 _RETRY: Final = 0.25
 _MAX_BACKLOG: Final = 8 << 20
-RECORD: Final = 600  # Bytes, about, less its URL.
+RECORD: Final = 700  # Bytes, about, less its URL.
 _STRIDE: Final = 512 << 10  # What may be written between two looks at the room.
 
 

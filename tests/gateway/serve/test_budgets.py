@@ -89,3 +89,44 @@ def test_a_remote_sandboxs_budget_outlives_its_gateway_without_a_store(tmp_path,
         cluster.gateway.stop()
         cluster.start(budgeted(backend), cluster.gateway.remote_port)
         assert spend(backend, [link.port] * 10, cluster.gateway.ca_file) == CALLS - 4
+
+
+def bounded(origin):
+    """Room for `CALLS` posts."""
+    return policy([f"POST {origin.url()} send={CALLS * 10_000 + 5000} -> allow"])
+
+
+def post(origin, ports, ca_file):
+    before, call = len(origin.seen), ("POST", origin.url("/"), b"x" * 10_000)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda port: request_through(port, ca_file, *call), ports))
+    return len(origin.seen) - before
+
+
+def test_listen_clients_have_one_bound_across_workers(tmp_path, origin):
+    with Gateway(tmp_path, bounded(origin), env=origin.env, workers=2) as gateway:
+        assert post(origin, [gateway.port] * 30, gateway.ca_file) == CALLS
+
+
+@pytest.mark.long
+def test_replicas_hold_one_bound(tmp_path, origin, valkey):
+    with Cluster(tmp_path, origin) as cluster:
+        ports = []
+        for _ in range(2):
+            cluster.start(bounded(origin), valkey=valkey)
+            relay = cluster.attach("box")
+            relay.hand_over()
+            ports.append(relay.port)
+        assert post(origin, ports * 10, cluster.gateway.ca_file) == CALLS
+
+
+@pytest.mark.long
+def test_a_remote_sandboxs_bound_outlives_its_gateway_without_a_store(tmp_path, origin):
+    with Cluster(tmp_path, origin) as cluster:
+        cluster.start(bounded(origin))
+        link = cluster.attach("box")
+        link.hand_over()
+        assert post(origin, [link.port] * 4, cluster.gateway.ca_file) == 4
+        cluster.gateway.stop()
+        cluster.start(bounded(origin), cluster.gateway.remote_port)
+        assert post(origin, [link.port] * 10, cluster.gateway.ca_file) == CALLS - 4

@@ -93,3 +93,24 @@ def test_a_gateway_that_ends_leaves_its_successors_socket(tmp_path_factory):
             second.enter_context(unix_listener(path))
         assert os.path.exists(path)
     assert not os.path.exists(path)
+
+
+def test_what_was_sent_and_marked_stays_so(tmp_path, origin):
+    rules = [
+        f"POST {origin.url('/page')} marks=web send=1KiB -> allow",
+        f"POST {origin.url('/out')} ask-after=web -> allow",
+    ]
+    text = policy(rules, network={"limits": {"ask": "1s"}})
+    with (
+        Gateway(tmp_path, text, env=origin.env) as gateway,
+        Run(tmp_path, text, gateway.address) as spent,
+        Run(tmp_path, text, gateway.address) as fresh,
+    ):
+        for run in (spent, fresh):
+            run.link.hand_over()
+        assert spent.request("POST", origin.url("/page"), body=b"x" * 600).status == 200
+        os.kill(gateway.children()[0], signal.SIGKILL)
+        for run, status in ((spent, 403), (fresh, 200)):
+            relink(run)
+            for path in ("/out", "/page"):
+                assert run.request("POST", origin.url(path), body=b"x" * 600).status == status

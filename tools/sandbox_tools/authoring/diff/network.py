@@ -18,7 +18,7 @@ from sandbox_policy.rules import REFUSING, Rule, covers_method
 from sandbox_policy.scan import Scan
 from sandbox_policy.sealed import Backend, Credential, KeySource, Policy
 from sandbox_policy.trie import Trie
-from sandbox_policy.units import format_duration
+from sandbox_policy.units import format_duration, format_size
 from sandbox_tools.authoring.diff.widening import Widening
 from sandbox_tools.authoring.globs import uncovered
 from sandbox_tools.authoring.index import Index, deciders, narrowed, positions
@@ -28,7 +28,8 @@ from sandbox_tools.authoring.samples import Sample, Sampler, as_query, backend_r
 def widenings(old: Policy, new: Policy) -> list[Widening]:
     comparison = _Comparison(old, new)
     found: dict[tuple[str, str, str], Widening] = {}
-    for widening in (*comparison.requests(), *comparison.credentials(), *comparison.addresses()):
+    parts = comparison.requests(), comparison.credentials(), comparison.addresses()
+    for widening in itertools.chain(*parts, _tunnels(old, new)):
         found.setdefault((widening.key, widening.before, widening.after), widening)
     return list(found.values())
 
@@ -40,6 +41,8 @@ class _Comparison:
         self.scans = [narrowed(policy.network.rules, Scan) for policy in (old, new)]
         self.sampler = Sampler([*_all_rules(old), *_all_rules(new)])
         self.asked_by: dict[tuple[Rule, str], Rule] = {}  # A new rule and a host: an old rule.
+        self.shares: dict[Rule, set[Rule]] = {}  # An old bound: the new ones that take its place.
+        self.bounded = {(host, port) for host, port, _ in old.network.tunnel_send}
         self.grants = [rule for rule in new.network.rules if rule.action != "deny"]
         self.grants += [rule for b in new.inference.backends for rule in backend_rules(b)]
 
@@ -109,7 +112,8 @@ class _Comparison:
     def _compare(self, samples: Iterable[Sample]) -> Iterator[Widening]:
         for sample in samples:
             after = self._now(sample)
-            if after.action == "deny" or self.old.tunnel(sample.host, sample.port):
+            place = sample.host, sample.port
+            if after.action == "deny" or (self.old.tunnel(*place) and place not in self.bounded):
                 continue
             before = self.before(sample).judge(*sample)
             key = "inference.backends" if after.backend else "network.rules"
@@ -121,15 +125,25 @@ class _Comparison:
             elif before.action in REFUSING:
                 yield Widening(key, str(sample), *why)
             else:
-                for detail in (*_unguarded(before, after), *self._answers(sample, before, after)):
+                details = *self._answers(sample, before, after), *self._split(before, after)
+                for detail in (*_unguarded(before, after), *details):
                     yield Widening(key, f"{sample}, {detail}", *why)
                 for detail, was, now in _backend_changes(before, after):
                     yield Widening(key, f"{sample}, {detail}", was, now)
 
+    def _split(self, before: Decision, after: Decision) -> Iterator[str]:
+        """Each rule has a count of its own, so two in the place of one let more out."""
+        was, now = before.rule, after.rule
+        if was and now and 0 < now.send <= was.send:
+            shares = self.shares.setdefault(was, set())
+            shares.add(now)
+            if (total := sum(rule.send for rule in shares)) > was.send:
+                yield f"with up to {format_size(total)} sent under {len(shares)} rules"
+
     def _answers(self, sample: Sample, before: Decision, after: Decision) -> Iterator[str]:
         """What a yes gives now, beyond lasting longer."""
         was, now = before.rule, after.rule
-        if not was or not now or not was.action == now.action == "ask":
+        if not was or not now or not (_may_ask(was) and _may_ask(now)):
             return
         if now.lasts and self.asked_by.setdefault((now, sample.host), was) != was:
             yield "on an approval that was given for another rule"
@@ -208,15 +222,45 @@ def _unguarded(before: Decision, after: Decision) -> Iterator[str]:
     """The checks that a request had to pass, and no longer must."""
     if before.action == "ask" and after.action != "ask":
         yield "with no approval"
-    elif before.action == "ask" and before.rule and after.rule:
+    elif before.rule and after.rule and _may_ask(before.rule) and _may_ask(after.rule):
         if after.rule.lasts > before.rule.lasts:
             yield f"on an approval up to {format_duration(after.rule.lasts)} old"
+    yield from _outbound(before.rule, after.rule)
     for option, example in (("tools", "the tool"), ("refs", "a push to"), ("graphql", "GraphQL")):
         was, now = _globs(before.rule, option), _globs(after.rule, option)
         if was and not now:
             yield f"with no {option}= check"
         elif was:
             yield from (f"with {example} {name}" for name in uncovered(was, now))
+
+
+def _may_ask(rule: Rule) -> bool:
+    return rule.action == "ask" or bool(rule.ask_after)
+
+
+def _outbound(was: Rule | None, now: Rule | None) -> Iterator[str]:
+    if was is None:
+        return
+    now = now or Rule(was.methods, was.scheme, was.host, was.port, ())  # A backend has no option.
+    if was.send and not now.send:
+        yield "with no send= bound"
+    elif 0 < was.send < now.send:
+        yield f"with up to {format_size(now.send)} sent"
+    for mark in sorted(set(was.marks) - set(now.marks)):
+        yield f"without setting the mark {mark}"
+    for mark in sorted(set(was.ask_after) - set(now.ask_after)) if now.action != "ask" else ():
+        yield f"with no approval once {mark} is marked"
+
+
+def _tunnels(old: Policy, new: Policy) -> Iterator[Widening]:
+    """Bounds that are raised or gone. `settings` has the tunnels that are new."""
+    bounds = {(host, port): most for host, port, most in new.network.tunnel_send}
+    for host, port, was in old.network.tunnel_send:
+        now = bounds.get((host, port), 0)
+        if (host, port) in new.network.tunnels and not 0 < now <= was:
+            example = f"send over {format_size(was)} to {join_authority(host, port)}"
+            after = f"send={format_size(now)}" if now else "no bound"
+            yield Widening("network.tunnels", example, f"send={format_size(was)}", after)
 
 
 def _globs(rule: Rule | None, option: str) -> list[str]:
