@@ -20,7 +20,11 @@ class Option(NamedTuple):
 
 
 def _names(text: str) -> tuple[str, ...]:
-    return tuple(sorted(set(text.split(","))))
+    if not all(names := text.split(",")):
+        raise PolicyError(
+            f"an empty name in {text!r} is not an option's value", "join the names with one comma"
+        )
+    return tuple(sorted(set(names)))
 
 
 def _marks(text: str) -> tuple[str, ...]:
@@ -77,7 +81,7 @@ def parse_options(words: Sequence[str], action: str, methods: Iterable[str]) -> 
     for word in words:
         name, _, text = word.partition("=")
         option = OPTIONS.get(name := name.lower())
-        if option is None or not all(text.split(",")) or not text.isprintable():
+        if option is None or not text.isprintable():
             known = ", ".join(f"{each}=" for each in OPTIONS)
             raise PolicyError(
                 f"{word!r} is not an option",

@@ -152,6 +152,11 @@ class Call:
             event["tokens"] = tokens
             if not exact:
                 event["estimated"] = True
+            if self._status and (total := self._meter.tokens):
+                output = self._meter.output
+                cached = min(self._meter.cached, total - output)
+                event["input_tokens"] = total - output - cached
+                event["cached_tokens"], event["output_tokens"] = cached, output
         return event
 
     def _is_settled(self, cost: Cost) -> bool:

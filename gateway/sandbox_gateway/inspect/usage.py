@@ -15,7 +15,8 @@ _MODELS_OWN = ("reasoning", "function_call", "custom_tool_call")
 class Meter:
     """Follows one reply: server-sent events, a JSON object, or a JSON array of chunks.
 
-    `tokens` is the provider's latest total, `output` the part of it that the model wrote, and
+    `tokens` is the provider's latest total, `output` the part of it that the model wrote,
+    and `cached` the part that was read from a cache.
     `final` says that no later one is due. `ids` has what an OpenAI backend stored, each with
     whether it is output alone. With `hide`, a chat's chunk of usage is taken out of the stream.
     """
@@ -23,7 +24,7 @@ class Meter:
     def __init__(self, api: Api, limit: int, hide: bool = False) -> None:
         self.tokens: int | None = None
         self.final = self.ended = self.failed = self.unfinished = False
-        self.size = self.output = 0
+        self.size = self.output = self.cached = 0
         self.ids: list[tuple[str, bool]] = []
         self._api, self._limit, self._hide = api, min(limit, _MAX_BYTES), hide
         self._pending = bytearray()
@@ -105,6 +106,7 @@ class Meter:
         steps = sum(_sum(step, *names) for step in _objects(self._anthropic.get("iterations")))
         self.tokens = max(_sum(self._anthropic, *names), steps)
         self.output = _sum(self._anthropic, "output_tokens")
+        self.cached = _sum(self._anthropic, "cache_read_input_tokens")
         goes_on = _object(event, "delta").get("stop_reason", "") is None
         self.final = event.get("type") != "message_start" and not goes_on
 
@@ -120,6 +122,8 @@ class Meter:
         if not (usage := _object(reply, "usage")):
             return
         self.output = _sum(usage, "output_tokens", "completion_tokens")
+        details = _object(usage, "input_tokens_details") or _object(usage, "prompt_tokens_details")
+        self.cached = _sum(details, "cached_tokens")
         parts = _sum(usage, "input_tokens", "prompt_tokens") + self.output
         hosted = _objects(list(_object(reply, "tool_usage").values()))
         self.tokens = max(_sum(usage, "total_tokens"), parts)
@@ -133,6 +137,7 @@ class Meter:
         if usage := _object(event, "usageMetadata"):
             self.tokens = max(_sum(usage, "totalTokenCount"), _sum(usage, "promptTokenCount"))
             self.output = self.tokens - _sum(usage, "promptTokenCount")
+            self.cached = _sum(usage, "cachedContentTokenCount")
             stopped = any(each.get("finishReason") for each in _objects(event.get("candidates")))
             blocked = "blockReason" in _object(event, "promptFeedback")
             self.final |= stopped or blocked or not self._is_stream

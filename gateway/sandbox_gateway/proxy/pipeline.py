@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from sandbox_gateway.proxy.backlog import Backlog
     from sandbox_gateway.proxy.outflow import Outflow
     from sandbox_gateway.proxy.paced import Paced
+    from sandbox_gateway.proxy.push import Push
     from sandbox_gateway.proxy.websocket import Messages
 
 _IDEMPOTENT: Final = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "WS"})
@@ -101,6 +102,7 @@ class Exchange:
         self.bare_query = False  # The URL ends in "?".
         self.done = self._admitting = self._logged = self._upgraded = self._begun = False
         self._outflow: Outflow | None = None
+        self._push: Push | None = None
         self._backlog: Backlog | None = None
         self._task: asyncio.Task[None] | None = None
         self._messages: Messages | None = None
@@ -235,6 +237,10 @@ class Exchange:
 
     def _send(self, upstream: Upstream, data: bytes) -> None:
         self.upstream, self._begun = upstream, False
+        if self.request.length != 0 and self.request.path.endswith("/git-receive-pack"):
+            from sandbox_gateway.proxy.push import Push  # noqa: PLC0415
+
+            self._push = Push()
         self._replay = data if len(data) <= _REPLAY else None
         if self._outflow is None or self.request.length == 0:
             self.let_out(data, self.ended)
@@ -255,6 +261,8 @@ class Exchange:
         if upstream is None:
             return
         self._sent += len(data)
+        if self._push is not None:
+            self._push.add(data)
         if end and self._trailers:
             self._sent += len(lines(self._trailers))
         if self._begun:
@@ -508,6 +516,8 @@ class Exchange:
         if self._address:
             ms, address = int((monotonic() - self._started) * 1000), self._address
             learnt = {"sent": self._sent, "received": self._received, "ms": ms, "address": address}
+        if self._push is not None:
+            learnt |= self._push.event()
         if self._outflow is not None:
             outflow, self._outflow = self._outflow, None  # It refers back to this object.
             learnt |= outflow.close()

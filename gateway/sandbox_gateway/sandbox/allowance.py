@@ -37,6 +37,8 @@ class Allowance:
         self._refill()  # First, or the time spent full would be paid out as a second burst.
         if event["decision"] == "allow":
             self._left -= _CHAIN + _REQUEST + len(event.get("url", ""))
+            if "refs" in event:
+                self._left -= len(json.dumps(event["refs"]))
         else:
             self._left -= _CHAIN + len(json.dumps(event, default=str))
         if self._kept is not None:

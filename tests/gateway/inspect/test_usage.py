@@ -47,6 +47,32 @@ def test_usage_is_read_wherever_the_reply_is_cut(api, reply, tokens):
         assert meter.tokens == tokens
 
 
+@pytest.mark.parametrize(
+    ("api", "reply"),
+    [
+        ("anthropic", {"input_tokens": 3, "cache_read_input_tokens": 7, "output_tokens": 5}),
+        (
+            "openai",
+            {
+                "prompt_tokens": 10,
+                "prompt_tokens_details": {"cached_tokens": 7},
+                "completion_tokens": 5,
+            },
+        ),
+        (
+            "openai",
+            {"input_tokens": 10, "input_tokens_details": {"cached_tokens": 7}, "output_tokens": 5},
+        ),
+        ("gemini", {"promptTokenCount": 10, "cachedContentTokenCount": 7, "totalTokenCount": 15}),
+    ],
+)
+def test_cached_and_output_tokens_are_told_apart(api, reply):
+    meter = Meter(api, 1 << 20)
+    meter.feed(json.dumps({"usageMetadata" if api == "gemini" else "usage": reply}).encode())
+    meter.end()
+    assert (meter.tokens, meter.cached, meter.output) == (15, 7, 5)
+
+
 def test_the_first_figure_of_a_stream_is_not_final():
     meter = Meter("anthropic", 1 << 20)
     meter.feed(sse(START))

@@ -277,3 +277,14 @@ def test_the_log_says_what_left_and_to_whom(rig, origin):
     assert (big["sent"] - len(head.format("/big?secret")), big["received"]) == (500_004, 300_000)
     assert big["query"] and "secret" not in str(gateway.events)
     assert sum("sent" in event for event in gateway.events) == 2
+
+
+@pytest.mark.parametrize(("count", "logged"), [(2, 2), (500, 60)])
+def test_the_log_names_the_refs_of_a_push(rig, origin, count, logged):
+    refs = [f"refs/heads/{number:03}" for number in range(count)]
+    lines = [f"{'0' * 40} {'1' * 40} {ref}" for ref in refs]
+    lines[0] += "\0 report-status"
+    body = "".join(f"{len(line) + 4:04x}{line}" for line in lines) + "0000PACK"
+    gateway = rig(f"POST {origin.url()} -> allow")
+    gateway.request("POST", origin.url("/r.git/git-receive-pack"), body.encode())
+    assert gateway.event(refs=refs[:logged]).get("truncated", False) == (count > logged)

@@ -116,7 +116,7 @@ class Masking(Inspection):
 
 def test_a_message_is_masked_in_short_pieces_however_it_is_split(rig, echo):
     masking = Masking()
-    inspector = SimpleNamespace(claim=lambda *_: masking)
+    inspector = SimpleNamespace(outflow=lambda *_: None, claim=lambda *_: masking)
     gateway = rig(f"WS {echo.place} -> allow", session={"inspector": inspector})
     large = f"é{SECRET}" * 70_000  # Over a fragment, with the key across every kind of seam.
     with dial(gateway, echo) as socket:
@@ -153,7 +153,10 @@ def test_checked_messages_that_come_in_a_flood_all_pass_up_to_the_close(rig, scr
         heard.extend(frame.payload for frame in reader.received_frames())
         wire.send(inward)
 
-    server, inspector = scripted(script), SimpleNamespace(claim=lambda *_: Masking())
+    server, inspector = (
+        scripted(script),
+        SimpleNamespace(outflow=lambda *_: None, claim=lambda *_: Masking()),
+    )
     wire = rig(f"WS {server.url} -> allow", session={"inspector": inspector}).tls(server.port)
     wire.send(f"GET / HTTP/1.1\r\nHost: {server.authority}\r\n{UPGRADE}\r\n")
     assert wire.head().startswith(b"HTTP/1.1 101")

@@ -42,6 +42,7 @@ def test_the_page_counts_hosts_refusals_and_tokens(browser, tmp_path):
     call = allowed("POST https://llm.test/v1/messages", domain="inference")
     events = [allowed("GET https://a.test/")] * 3 + [refused("PUT https://a.test/x", hint="H")] * 2
     events += [call, call | {"kind": "reply", "model": "m", "tokens": 1234}]
+    events[-1] |= {"input_tokens": 200, "cached_tokens": 1000, "output_tokens": 34}
     events += [
         refused("GET https://p.test/", probe=True),
         refused("GET https://t.test/", violation=0),
@@ -54,8 +55,36 @@ def test_the_page_counts_hosts_refusals_and_tokens(browser, tmp_path):
         ["t.test", "0", "0", "1"],
     ]
     assert tab.locator("#refusals tbody code").all_inner_texts() == ["PUT https://a.test/x", "H"]
-    assert tab.locator("#tokens td").all_inner_texts() == ["m", "1", "1,234"]
+    assert tab.locator("#tokens td").all_inner_texts() == ["m", "1", "200", "1,000", "34", "1,234"]
     assert max(r.bounding_box()["height"] for r in tab.locator("rect.refused").all()) > 10
+
+
+def test_the_page_opens_with_what_left_and_whether_the_chain_holds(browser, tmp_path):
+    events = [
+        allowed("GET https://docs.test/a", sent=47, received=2048, query=True, marked=["web"]),
+        allowed("PUT https://up.test/small", sent=47, received=0),
+        allowed("PUT https://up.test/big"),
+        allowed("PUT https://up.test/big", kind="reply", sent=30 << 20, received=2),
+        refused("GET https://b.test/"),
+    ]
+    tab = show(browser, report(tmp_path, events))
+    assert tab.locator("h2").all_inner_texts()[:2] == ["What left", "What was found"]
+    assert [[cell.strip() for cell in row] for row in cells(tab, "left")] == [
+        ["up.test", "30.0 MiB", "2 B", "2", "0", "PUT https://up.test/big30.0 MiB"],
+        ["docs.test", "47 B", "2.0 KiB", "1", "1", "GET https://docs.test/a47 B"],
+    ]
+    found = [row[2].strip() for row in cells(tab, "found")]
+    assert found == ["set the mark web", "refused: no rule allows it"]
+    assert "The hash chain verifies." in tab.inner_text("#chain")
+
+    log, whole = tmp_path / "log", (tmp_path / "log").read_text()
+    for text, said in (
+        (whole.replace("31457280", "31457281"), "Line 4: this line was edited"),
+        (whole[:-20], "The last line is torn"),
+    ):
+        log.write_text(text)
+        made = cli("audit", "report", log).stdout
+        assert said in made and "The hash chain verifies." not in made
 
 
 def test_hostile_text_stays_text(browser, tmp_path):
@@ -68,7 +97,7 @@ def test_hostile_text_stays_text(browser, tmp_path):
             f"<a href=javascript:alert(1)>{{{{7*7}}}}</a><meta http-equiv=x content='0;{beacon}'>",
         ]
         texts = [*markup, "\u202egpj.exe\x00\ud800", "W" * 5000]
-        fields = ("reason", "hint", "model", "status", "rule")
+        fields = ("reason", "hint", "model", "status", "rule", "sent")
         events = [
             refused(f"GET https://a.test/{text}", **dict.fromkeys(fields, text), tokens=1)
             for text in texts

@@ -120,12 +120,16 @@ def _leak(policy: Policy) -> Iterator[Notice]:
     decider, sampler = deciders(policy), Sampler(network.rules)
     inputs: list[str] = []
     exits: list[tuple[tuple[str | int, ...], str]] = []
+    # The marks of each rule whose replies the agent may read, but for a guarded way out's own.
+    reading = [r for r in network.rules if r.action == "allow"]
+    marks = {r.marks for r in reading if not r.ask_after or r.methods & (READS | {"ANY"})}
     for rule, index in positions(network.rules).items():
         if rule.action != "allow" or (inputs and not way_out(rule)):
             continue
         if any(decider(s).decide(*s).rule == rule for s in sampler.within(rule)):
             inputs.append(rule.host)
-            if how := way_out(rule):
+            guarded = rule.ask_after and all(set(each) & set(rule.ask_after) for each in marks)
+            if (how := way_out(rule)) and not guarded:
                 exits.append((("network", "rules", index), f"`{rule}` {how}"))
     for tunnel in network.tunnels:
         inputs.append(tunnel.host)
@@ -140,6 +144,7 @@ def _leak(policy: Policy) -> Iterator[Notice]:
             exits[0][0],
             f"this policy joins private data ({private[0]}), untrusted input ({inputs[0]}) and a"
             f" way to write out ({exits[0][1]}{more})",
-            "remove one of the three, or make the way out `-> ask`: text that the agent reads"
-            " could tell it to leak the data",
+            "text that the agent reads could tell it to leak the data. Put `marks=web` on each rule"
+            " that reads and `ask-after=web` on the way out, make the way out `-> ask`, or remove"
+            " one of the three; `send=64KiB` only caps how much can leave",
         )

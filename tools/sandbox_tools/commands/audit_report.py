@@ -1,4 +1,4 @@
-"""Turn an audit log into one self-contained HTML page: timeline, refusals, hosts and tokens.
+"""Turn an audit log into one self-contained HTML page: what left, refusals and tokens.
 
 examples:
   sandbox-gateway audit report run.jsonl -o report.html
@@ -8,7 +8,8 @@ examples:
 import argparse
 import os
 
-from sandbox_gateway.link.audit.reader import read_events
+from sandbox_gateway.link.audit.reader import is_unfinished, read_events, read_lines
+from sandbox_gateway.link.audit.verify import verify
 from sandbox_tools.authoring import output
 from sandbox_tools.reports import events, page
 
@@ -21,5 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     wanted = (event for event in read_events(args.log) if events.is_wanted(event, args))
-    output.save(page.render(wanted, os.path.basename(args.log)), args.output, force=args.force)
+    # A pipe can be read only once.
+    chain = verify(args.log, live=True) if os.path.isfile(args.log) else None
+    text = page.render(
+        wanted, os.path.basename(args.log), chain, bool(chain) and _is_torn(args.log)
+    )
+    output.save(text, args.output, force=args.force)
     return 0
+
+
+def _is_torn(path: str) -> bool:
+    """At its end, which a check of a live log passes over."""
+    return any(is_unfinished(line) for _, line in read_lines(path))

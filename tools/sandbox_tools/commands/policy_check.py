@@ -1,6 +1,6 @@
 """Validate a policy, and warn of rules that cannot match and of risky mixes of rights.
 
-Exits 0 if it is valid and 2 if not.
+It also says the most that can leave to each host. Exits 0 if it is valid and 2 if not.
 
 examples:
   sandbox-gateway policy check sandbox-policy.yaml
@@ -14,6 +14,7 @@ from sandbox_policy.errors import PolicyError, printable
 from sandbox_policy.load.document import Document
 from sandbox_policy.load.loader import parse_policy
 from sandbox_policy.load.source import read_text
+from sandbox_tools.authoring import bounds
 from sandbox_tools.authoring.lint import decimal_sizes, findings
 
 
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         source = Document(text, name)
         for place, cause, fix in found:
             print(source.error_at(place, f"warning: {cause}", fix), file=sys.stderr)
-        for note in decimal_sizes(source.data):
+        for note in (*decimal_sizes(source.data), *bounds.notes(policy)):
             print(printable(f"{name}: note: {note}"), file=sys.stderr)
         warned = f", {len(found)} warning{'s' * (len(found) != 1)}" if found else ""
         print(printable(f"{name}: valid{warned}; seal {policy.digest}"))

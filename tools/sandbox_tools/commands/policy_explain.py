@@ -10,6 +10,7 @@ examples:
 import argparse
 import asyncio
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from httptools import HttpRequestParser
@@ -30,7 +31,9 @@ from sandbox_policy.ceiling import Bounded
 from sandbox_policy.decider import Decider, Decision
 from sandbox_policy.errors import UrlError, printable
 from sandbox_policy.load.loader import load_policy
-from sandbox_policy.units import format_duration
+from sandbox_policy.options import OPTIONS
+from sandbox_policy.rules import Rule
+from sandbox_policy.units import format_duration, format_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +56,8 @@ def run(args: argparse.Namespace) -> int:
         return 1
     if url.scheme == "https" and policy.tunnel(url.host, url.port):
         action, lines = "allow", ["why: it is in network.tunnels, so it passes unread"]
+        for *place, most in policy.own.policy.network.tunnel_send:
+            lines += [_bound(most)] if place == [url.host, url.port] else []
     else:
         try:
             decision = _screen(policy, args.method, url, text, args.header)
@@ -85,11 +90,26 @@ def _screen(policy: Bounded, method: str, url: Url, text: str, headers: list[str
     request = canonical_request(method, sent, fields, fields.length, target, policy)
     decisions = decide(policy, request, fields)
     inspector = Inspector(policy, sandbox_id="explain", keys=None, ask=_approve)
-    if inspection := inspector.claim(request, decisions):
+    inspection = inspector.claim(request, decisions)
+    if outflow := inspector.outflow(request, decisions, inspection):
+        authority = fields.host or request.url.split("/")[2].encode()
+        outflow.begin_request(_Nowhere(), request, fields, authority)
+    if inspection:
         with suppress(_NeedsBody):
             empty = request.method in BODILESS and request.length == 0
             asyncio.run(inspection.admit(request, _NoBody(empty)))
     return decisions[0]
+
+
+class _Nowhere:
+    def let_out(self, data: bytes, end: bool) -> None:
+        pass
+
+    def reconsider(self) -> None:
+        pass
+
+    def refuse(self, refusal: Refusal) -> None:
+        raise refusal
 
 
 def _after_host(text: str) -> bytes:
@@ -128,13 +148,29 @@ def _passed(decision: Decision) -> list[str]:
     if decision.rule and decision.rule.lasts:
         length = format_duration(decision.rule.lasts)
         lines.append(f"a yes covers this host, within that rule, for {length}")
+    if decision.rule:
+        lines += _outbound(decision.rule)
     if decision.backend:
         lines.append(f"backend: {decision.backend.api} at {decision.backend.url}")
     if decision.action == "allow" and (
-        decision.backend or decision.rule and decision.rule.inspected
+        decision.backend
+        or any(o.reads_body and getattr(decision.rule, o.field, ()) for o in OPTIONS.values())
     ):
         lines.append("its body is checked too, when it is sent")
     return lines
+
+
+def _outbound(rule: Rule) -> Iterator[str]:
+    if rule.send:
+        yield _bound(rule.send)
+    if rule.marks:
+        yield f"it marks the sandbox with {' and '.join(rule.marks)}, for the rest of the run"
+    if rule.ask_after:
+        yield f"once {' or '.join(rule.ask_after)} is marked, it needs a person's yes"
+
+
+def _bound(most: int) -> str:
+    return f"at most {format_size(most)} can leave this way in the whole run"
 
 
 def _refused(refusal: Refusal, policy: Bounded) -> list[str]:

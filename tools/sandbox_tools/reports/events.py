@@ -17,6 +17,7 @@ from sandbox_gateway.link.events import Event
 from sandbox_policy.errors import printable
 from sandbox_runner.cli.refused.summary import subject
 from sandbox_runner.plan.heal import is_refusal
+from sandbox_tools.reports.outbound import number, size
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -72,6 +73,8 @@ def tokens_of(event: Event) -> int:
 def line(event: Event) -> str:
     """One event, safe for a terminal."""
     details = [str(event[field]) for field in ("status", "model") if event.get(field)]
+    if "sent" in event:
+        details.append(f"{size(number(event, 'sent'))} out, {size(number(event, 'received'))} in")
     if tokens := tokens_of(event):
         details.append(f"{tokens:,} tokens")
     if event["decision"] != "allow" or not event.get("url"):

@@ -8,18 +8,22 @@ from typing import NamedTuple, TypeVar
 
 import jinja2
 
+from sandbox_gateway.link.audit.verify import Verdict
 from sandbox_gateway.link.events import Event
 from sandbox_policy.errors import printable
 from sandbox_runner.cli.refused.summary import remedy, subject
 from sandbox_runner.plan.heal import is_refusal
 from sandbox_tools.reports.events import host_of, time_of, tokens_of
+from sandbox_tools.reports.outbound import Flow, finding, number, size
 
 _ROWS = 200
+_FIRST = 10  # Rows of each list that opens the page.
 _LATEST = 500
 _BARS = 60
 _CELL = 400  # Characters.
 _KEYS = 10_000  # Of each tally, so that memory does not grow with the log.
 _OTHERS = "(others)"
+_PARTS = ("input", "cached", "output")
 
 _Key = TypeVar("_Key")
 
@@ -41,6 +45,8 @@ class Totals:
     hosts: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     models: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     refusals: Counter[tuple[str, str, str, str]] = field(default_factory=Counter)
+    flows: defaultdict[str, Flow] = field(default_factory=lambda: defaultdict(Flow))
+    found: Counter[tuple[str, str]] = field(default_factory=Counter)
     latest: deque[Event] = field(default_factory=lambda: deque(maxlen=_LATEST))
 
     def add(self, event: Event) -> None:
@@ -52,6 +58,12 @@ class Totals:
         if tokens_of(event):
             model = _key(self.models, _text(event.get("model", "")), _OTHERS)
             self.models[model].update(calls=1, tokens=tokens_of(event))
+            self.models[model].update({part: number(event, f"{part}_tokens") for part in _PARTS})
+        if "sent" in event:
+            self.flows[_key(self.flows, _text(host_of(event)), _OTHERS)].add(event)
+        if news := finding(event):
+            whom = host_of(event) or event["domain"]
+            self.found[_key(self.found, (_text(whom), _text(news)), ("", _OTHERS))] += 1
         if not (outcome := _outcome(event)):
             return
         self.outcomes[outcome] += 1
@@ -107,7 +119,10 @@ def _text(value: object) -> str:
     return text if len(text) <= _CELL else text[:_CELL] + "…"
 
 
-def render(events: Iterable[Event], title: str) -> str:
+def render(
+    events: Iterable[Event], title: str, chain: Verdict | None = None, torn: bool = False
+) -> str:
+    """`chain` is of the whole log, which may be live, and `torn` says that it ends in mid-line."""
     totals = Totals()
     for event in events:
         totals.add(event)
@@ -128,6 +143,12 @@ def render(events: Iterable[Event], title: str) -> str:
         hosts=sorted(totals.hosts.items(), key=lambda row: -row[1].total()),
         models=sorted(totals.models.items(), key=lambda row: -row[1]["tokens"]),
         tokens=sum(counts["tokens"] for counts in totals.models.values()),
+        flows=sorted(totals.flows.items(), key=lambda row: -row[1].counts["sent"]),
+        sent=sum(flow.counts["sent"] for flow in totals.flows.values()),
+        chain=chain,
+        torn=torn,
+        size=size,
+        first=_FIRST,
         rows=_ROWS,
         subject=subject,
     )

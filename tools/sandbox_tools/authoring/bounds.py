@@ -1,0 +1,44 @@
+"""The most that can leave to each host in a run, as `send=` has it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from math import inf
+
+from sandbox_policy.rules import REFUSING
+from sandbox_policy.sealed import Policy
+from sandbox_policy.units import format_size
+
+_NAMED = 20
+
+
+def most_sent(policy: Policy) -> dict[str, float]:
+    """By host, as the policy spells it. Each rule that may take a request adds its own bound."""
+    network = policy.network
+    own: defaultdict[str, float] = defaultdict(int)
+    for rule in dict.fromkeys(network.rules):
+        if rule.action not in REFUSING:
+            own[rule.host] += rule.send or inf
+    most = {host: size + sum(own.get(w, 0) for w in _wider(host)) for host, size in own.items()}
+    bounds = {(host, port): size for host, port, size in network.tunnel_send}
+    others = [(tunnel.host, bounds.get(tunnel, inf)) for tunnel in network.tunnels]
+    for host, size in others + [(backend.host, inf) for backend in policy.inference.backends]:
+        most[host] = most.get(host, sum(own.get(w, 0) for w in _wider(host))) + size
+    return most
+
+
+def _wider(host: str) -> Iterator[str]:
+    if host != "*":
+        yield "*"
+        name = host.removeprefix("*.")
+        while name := name.partition(".")[2]:
+            yield f"*.{name}"
+
+
+def notes(policy: Policy) -> Iterator[str]:
+    most = most_sent(policy)
+    for host, size in most.items():
+        if size < inf:
+            yield f"at most {format_size(int(size))} can leave to {host}"
+    if free := [host for host, size in most.items() if size == inf]:
+        more = f" and {len(free) - _NAMED:,} more" if free[_NAMED:] else ""
+        yield f"no send= bounds what can leave to {', '.join(free[:_NAMED])}{more}"
