@@ -56,7 +56,7 @@ def test_a_tunnel_takes_one_bound_and_no_other_option():
     [
         ([SMALL], ["GET a.test/ -> allow"], "no send= bound"),
         ([SMALL], ["GET a.test/ send=2KiB -> allow"], "up to 2KiB"),
-        ([SMALL], ["GET a.test/x send=1KiB -> allow", SMALL], "2KiB sent under 2 rules"),
+        ([f"PUT,{SMALL}"], [SMALL.replace("GET", "PUT"), SMALL], "2KiB sent under 2 rules"),
         ([READ, OUT], ["GET a.test/x -> allow", READ, OUT], "without setting the mark web"),
         ([READ, OUT], [READ, "POST b.test/ -> allow"], "no approval once web is marked"),
         ([READ, "POST b.test/ -> ask"], [READ, OUT], "with no approval"),
