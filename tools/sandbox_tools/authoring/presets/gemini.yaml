@@ -13,6 +13,9 @@ network:
 process:
   env:
     - GEMINI_CLI_TRUST_WORKSPACE=true
+    # With a base URL set, it would pick a way to sign in that it then rejects.
+    - GEMINI_CLI_AUTH_OVERRIDE=gemini-api-key
+    - GEMINI_CLI_NO_RELAUNCH=true  # a relaunch forgets that
     - SANDBOX_FLAGS_GEMINI=--yolo  # remove this line to have Gemini ask as well
   limits: {time: 168h}
 inference:

@@ -5,6 +5,7 @@ preset:
   keys: [ANTHROPIC_API_KEY, OPENAI_API_KEY]
   instructions: [~/.config/opencode/AGENTS.md]
   run: opencode
+  note: OpenCode asks npm for its plugin package at each start; --preset node allows that
 filesystem:
   home: opencode  # settings and history last between runs
 process:
