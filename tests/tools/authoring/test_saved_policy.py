@@ -106,6 +106,16 @@ def test_a_linked_worktree_gets_the_policy_and_commits_but_plants_no_hook(user, 
         assert user.host("git", "log", "-1", "--format=%s", "linked").stdout == f"{word}\n"
 
 
+@pytest.mark.long
+def test_a_workspace_starts_under_it_from_a_subfolder(user):
+    save(user)
+    (user.work / ".env").write_text("hunter2")
+    script = f"pwd; echo $MARK; cat ../.env; {COMMIT} b"
+    done = user.sh(script, cwd=user.work / "sub", flags=["--workspace", "fix"])
+    assert (done.returncode, done.stdout) == (0, f"{user.work}/sub\nours\n"), done.stderr
+    assert user.host("git", "log", "-1", "--format=%s", "sandbox/fix").stdout == "b\n"
+
+
 def test_a_git_file_that_a_sandbox_wrote_picks_nothing_and_widens_nothing(user):
     other, loose = another_project(user), user.base / "loose"
     loose.mkdir()
