@@ -16,7 +16,6 @@ from sandbox_gateway.http.messages import Failure, Headers, Refusal, Request, Ta
 from sandbox_gateway.http.screen import canonical_request
 from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.connections import Connections
-from sandbox_gateway.proxy.inspection import Claims, Inspection
 from sandbox_gateway.proxy.memory import Memory
 from sandbox_gateway.proxy.sides import Client, Side
 from sandbox_gateway.proxy.verdicts import Verdicts
@@ -24,6 +23,7 @@ from sandbox_policy.matching import NO_RULE
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.backlog import Backlog
+    from sandbox_gateway.proxy.inspection import Claims, Inspection
     from sandbox_gateway.proxy.outflow import Outflow
     from sandbox_gateway.proxy.paced import Paced
     from sandbox_gateway.proxy.push import Push

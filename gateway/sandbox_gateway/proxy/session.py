@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, cast
 from sandbox_gateway.http.messages import Target, over
 from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.connections import Connections
-from sandbox_gateway.proxy.inspection import Claims
 from sandbox_gateway.proxy.intake import Intake, Signer, http1
 from sandbox_gateway.proxy.listeners import Listeners
 from sandbox_gateway.proxy.memory import Memory
@@ -23,6 +22,7 @@ from sandbox_policy.ceiling import Bounded
 
 if TYPE_CHECKING:
     from sandbox_gateway.proxy.dialer import Dialer
+    from sandbox_gateway.proxy.inspection import Claims
 
 _SPARE = 32  # Connections past the limit that are kept long enough to be told so.
 

@@ -1,15 +1,20 @@
 """Whether a sandbox's request may go, the record of a refusal, and the cut that it may bring."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from sandbox_gateway.http.framing import Fields
 from sandbox_gateway.http.messages import Refusal, Request, Target, over
 from sandbox_gateway.http.screen import decide
 from sandbox_gateway.link.events import Event, Kind
 from sandbox_gateway.proxy.connections import Connections
-from sandbox_gateway.proxy.inspection import Claims, Inspection
 from sandbox_policy.ceiling import Bounded
 from sandbox_policy.decider import Decision
+
+if TYPE_CHECKING:
+    from sandbox_gateway.proxy.inspection import Claims, Inspection
 
 
 class Verdicts:

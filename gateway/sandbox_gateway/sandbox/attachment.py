@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from sandbox_gateway.http.messages import Request, over
 from sandbox_gateway.link.audit.writer import label
 from sandbox_gateway.link.events import Event
-from sandbox_gateway.proxy.inspection import Claims
 from sandbox_gateway.proxy.session import Session
 from sandbox_gateway.sandbox.allowance import Allowance
 from sandbox_gateway.sandbox.datagrams import Datagrams
@@ -24,6 +23,7 @@ from sandbox_policy.sealed import OnViolation, Policy
 if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
     from sandbox_gateway.inspect.tally import Tally
+    from sandbox_gateway.proxy.inspection import Claims
     from sandbox_gateway.sandbox.standing import Standing
 
 ATTACHED: set[Attachment] = set()  # All that this process serves.

@@ -37,11 +37,8 @@ class Flow:
 def finding(event: Event) -> str:
     """What the top of the page says of an event, or "". Each kind of finding is a case here."""
     if is_refusal(event):
-        return f"refused: {event['reason']}"
-    if event["decision"] == "deny" and "send=" in event["reason"]:
-        return "stopped by a send= bound"
-    if event["decision"] == "deny" and event.get("approval"):
-        return f"not approved: {event['reason']}"
+        # A bound's reason goes on with figures, which would give each refusal a row of its own.
+        return f"refused: {event['reason'].partition(' in this run:')[0]}"
     if isinstance(marks := event.get("marked"), list):
         return f"set the mark {', '.join(map(str, marks))}"
     return ""
