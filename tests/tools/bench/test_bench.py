@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from sandbox_policy import parse_policy
-from sandbox_tools.bench import lab, report, rules, servers
+from sandbox_tools.bench import lab, report, rules, servers, workspaces
 from sandbox_tools.bench.figures import BenchError, Figures
 from sandbox_tools.bench.proxies import GATEWAY, measure_proxies
 from support.gateway import COMMAND
@@ -48,6 +48,17 @@ def test_a_proxy_that_ignores_its_rules_gets_no_figure(small, monkeypatch):
     monkeypatch.setattr(lab, "find_program", {"nginx": lab.find_program("nginx")}.get)
     with pytest.raises(BenchError, match="nginx failed: got 200, not 403"):
         measure_proxies(Figures(), 1, 0.2, None)
+
+
+@pytest.mark.long
+def test_a_workspace_is_measured_apart_from_the_user_s_own(monkeypatch, tmp_path):
+    monkeypatch.setattr(workspaces, "FILES", 100)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    workspaces.measure_workspaces(figures := Figures(), 1)
+    assert [target["value"] for target in report.targets(figures)] == [
+        figures.median("workspace", workspaces.HIDING, "wall time, ms")
+    ]
+    assert workspaces.FIRST in report.as_text(figures) and not any(tmp_path.iterdir())
 
 
 def test_a_ratio_past_its_bound_is_reported_as_missed():

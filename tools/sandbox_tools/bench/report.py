@@ -9,6 +9,7 @@ from sandbox_gateway.proxy import pipeline
 from sandbox_tools.bench.figures import Figures
 from sandbox_tools.bench.proxies import GATEWAY, LARGE
 from sandbox_tools.bench.sandboxes import BUILT_IN, FROM_FILE, LIVE
+from sandbox_tools.bench.workspaces import HIDING
 
 VERSION = 1
 _TITLES = {
@@ -17,6 +18,7 @@ _TITLES = {
     "proxy": "Intercepted HTTPS, one core",
     "start": "Running `true`",
     "fleet": "Memory, on one gateway",
+    "workspace": "`true` in a workspace of 100,000 files",
 }
 _CPU, _WALL, _P50 = "CPU per request, µs", "wall time, ms", "p50, µs"
 _TRIE = "ordinary, 1,000 rules"
@@ -83,6 +85,9 @@ _TARGETS = (
         None,
         "≤",
         20,
+    ),
+    Target(
+        "ms to run in a workspace of 100,000 files", "workspace", _WALL, HIDING, None, "≤", 1000
     ),
 )
 

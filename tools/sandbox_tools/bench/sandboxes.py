@@ -63,13 +63,13 @@ def measure_sandboxes(figures: Figures, rounds: int, count: int) -> None:
         runs: dict[str, Callable[[], None]] = {}
         for name, argv in commands.items():
             if lab.find_program(argv[0]):
-                runs[name] = partial(_run, name, argv, work)
+                runs[name] = partial(run_to_end, name, argv, work)
             else:
                 figures.skipped[name] = f"{argv[0]} is not on PATH"
         with _harness(work, policy, address, 1) as runs[LIVE]:
             for _ in range(rounds):
                 for name, once in runs.items():
-                    figures.add("start", name, {"wall time, ms": _time(once)})
+                    figures.add("start", name, {"wall time, ms": wall_time(once)})
         if count:
             _measure_fleet(figures, count, partial(_harness, work, policy, address))
 
@@ -96,7 +96,7 @@ def _available() -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith("MemAvailable")) / 1024
 
 
-def _time(once: Callable[[], None]) -> float:
+def wall_time(once: Callable[[], None]) -> float:
     once()
     times = []
     for _ in range(5):
@@ -106,9 +106,9 @@ def _time(once: Callable[[], None]) -> float:
     return percentile(times, 0.5)
 
 
-def _run(name: str, argv: list[str], work: Path) -> None:
+def run_to_end(name: str, argv: list[str], work: Path, env: dict[str, str] | None = None) -> None:
     # No timeout: with one, `subprocess` polls for the exit and adds its sleeps to the figure.
-    done = subprocess.run(argv, cwd=work, stdin=subprocess.DEVNULL, capture_output=True)
+    done = subprocess.run(argv, cwd=work, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
         raise BenchError(f"`{name}` failed: {done.stderr.decode(errors='replace').strip()[-400:]}")
 

@@ -1,7 +1,7 @@
-"""Measure rule latency, the proxy and sandbox start-up, beside the peers that are installed.
+"""Measure rule latency, the proxy, start-up and workspaces, beside the peers that are installed.
 
 The peers are nginx (also the origin), Squid, mitmproxy, bubblewrap and srt. All traffic stays on
-loopback. A whole run takes about four minutes, and wants an idle machine.
+loopback. A whole run takes about five minutes, and wants an idle machine.
 
 examples:
   sandbox-gateway bench --json bench.json --plot bench.png
@@ -14,7 +14,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-_PARTS = ("rules", "proxy", "sandbox")
+_PARTS = ("rules", "proxy", "sandbox", "workspace")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from sandbox_policy import load_policy  # noqa: PLC0415
-    from sandbox_tools.bench import proxies, report, rules, sandboxes  # noqa: PLC0415
+    from sandbox_tools.bench import proxies, report, rules, sandboxes, workspaces  # noqa: PLC0415
     from sandbox_tools.bench.figures import BenchError, Figures  # noqa: PLC0415
 
     if not (args.rounds > 0 and 0 < args.seconds <= 600 and args.sandboxes >= 0):
@@ -44,6 +44,7 @@ def run(args: argparse.Namespace) -> int:
         "rules": lambda: rules.measure_rules(figures, args.rounds, own),
         "proxy": lambda: proxies.measure_proxies(figures, args.rounds, args.seconds, own),
         "sandbox": lambda: sandboxes.measure_sandboxes(figures, args.rounds, args.sandboxes),
+        "workspace": lambda: workspaces.measure_workspaces(figures, args.rounds),
     }
     try:
         for name in dict.fromkeys(args.only or _PARTS):
