@@ -4,6 +4,7 @@ The checkout's settings and hooks are the command's, so git runs in it only insi
 second one, with no network, which sees nothing else of the user's.
 """
 
+import itertools
 import os
 import re
 import tempfile
@@ -32,6 +33,7 @@ from sandbox_runner.workspace.repository import Repository
 _NAME = re.compile(r"(?!.*\.lock$)\w[\w-]*(\.[\w-]+)*", re.ASCII)
 _LONGEST_NAME = 64
 _SECONDS = 300
+_MOST_BRANCHES = 1000  # That are read from a sandbox's output, to name the first few.
 _GIT = 'git() { command git -c core.hooksPath=/dev/null -c core.fsmonitor=false "$@"; }\n'
 # Outside a sparse checkout, a tracked file is neither missed, nor committed, nor written. This
 # prints the tracked ones.
@@ -59,7 +61,7 @@ tr -d ^ | git cat-file --batch-check='^%(objectname)' | sed '/ missing$/d' > /tm
 git for-each-ref --format='%(objectname) %(refname:short)' refs/heads | while read -r id name; do
     grep -q "$id" /tmp/known ||
         [ -z "$(git rev-list -1 --stdin "$id" ${head:+"^$head"} < /tmp/known)" ] || echo "$name"
-done
+done | head -n "$1"
 echo
 { cat /tmp/known; echo "$head"; } | git pack-objects -q --revs --stdout
 """
@@ -122,10 +124,11 @@ def bring_back(workspace: Workspace) -> tuple[list[str], bool]:
         if (seen := branch.digest(workspace, found)) == workspace.record.seen:
             return [], True
         with _git_in(workspace, found) as git:
-            out = git.script(_PACK, data=branch.known(found))
+            out = git.script(_PACK, str(_MOST_BRANCHES), data=branch.known(found))
         with out:  # That sandbox is gone, so nothing changes this or the checkout any more.
             commit = out.readline(100).strip().decode(errors="replace")
-            others = list(iter(lambda: os.fsdecode(out.readline(1000).strip()), ""))
+            lines = iter(lambda: os.fsdecode(out.readline(5000).strip()), "")
+            others = list(itertools.islice(lines, _MOST_BRANCHES + 1))
             if commit and not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", commit):
                 raise SandboxError("its HEAD is no commit")
             if commit:

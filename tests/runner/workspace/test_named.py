@@ -8,7 +8,9 @@ import pytest
 
 from support import git_player
 from support.files import SECRET, filesystem, git, lay, listing, paused, repository
+from support.origin import Origin
 from support.sandbox import SANDBOX_GATEWAY
+from support.window import Window
 
 NAMED = ["--workspace", "w"]
 HIDING = filesystem(absent=["**/.env"])
@@ -134,15 +136,20 @@ def test_nothing_that_the_command_plants_runs_on_the_host(anyone):
         for name in reference-transaction post-index-change; do cp plant .git/hooks/$name; done
         cp plant filter; echo '* filter=x' > .git/info/attributes; touch a
         git config filter.x.clean ./filter; git config core.fsmonitor ./plant
+        git config diff.external ./external; cp plant external
+        git init -q inner; git -C inner commit -qm x --allow-empty; git add inner 2>/dev/null
+        git -C inner config core.fsmonitor ../plant; echo x > inner/x
+        git commit -qm inner; touch a
     """
     inside(user, script)
-    for words in (["list"], ["diff", "w"], ["apply", "w"]):
+    for words in (["list"], ["diff", "w"], ["diff", "w", "--patch-out=../p"], ["apply", "w"]):
         assert workspaces(user, *words).returncode == 0
     on_host(user, "git status; git stash -u; git merge sandbox/w")
     assert not ran.exists()
     copy = json.loads(workspaces(user, "list", "--json").stdout)["path"] + f"/root{user.work}"
-    on_host(user, f"cd {copy}; git add a; git branch unguarded")
-    assert all(name in ran.read_text() for name in ("plant", "filter", "reference-transaction"))
+    on_host(user, f"cd {copy}; echo >> a; git diff; git add a; git branch unguarded")
+    for name in ("./plant", "filter", "external", "reference-transaction"):
+        assert name in ran.read_text()
 
 
 @pytest.mark.long
@@ -204,10 +211,22 @@ def test_a_later_policy_hides_more_and_its_read_only_paths_hold(anyone):
     assert done.stdout == "./own/.env\nrefused\n" and ".env is hidden now" in done.stderr
 
 
+@pytest.mark.long
+def test_a_stand_in_is_shown_and_never_committed(user):
+    repository(user, {".env": SECRET, "example": "stand-in\n"})
+    lay(user.work, {"local.env": SECRET})
+    mounts = [{"from": "example", "at": name} for name in (".env", "local.env", "new.env")]
+    script = f"cat .env *.env; git status -s; {COMMIT} one; git stash -uq; git reset -q --hard"
+    done = inside(user, script, policy=filesystem(mounts=mounts))
+    assert done.stdout == "stand-in\n" * 3 and ".env is hidden, but git tracks it" in done.stderr
+    assert git(user, "diff", "--name-only", "main", "sandbox/w") == "a\n"
+
+
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
         ({"absent": [".git"]}, "which the policy hides"),
+        ({"mounts": [{"from": "a", "at": "/data", "write": True}]}, "write your own"),
     ],
 )
 def test_a_policy_that_a_workspace_would_undo_is_refused(anyone, keys, said):
@@ -281,6 +300,23 @@ def test_what_cannot_work_is_refused_by_name(anyone, flags, policy, said):
     assert done.returncode == 125 and said in done.stderr and "fix:" in done.stderr
 
 
+@pytest.mark.long
+def test_widen_goes_on_in_the_same_workspace_even_from_a_subfolder(anyone):
+    repository(anyone, {"sub/a": ""})
+    here = anyone.work / "sub"
+    with Origin(anyone.base / "origin") as origin:
+        anyone.env |= origin.env
+        fetch = f"curl -sf --noproxy '' {origin.url('/pkg', 'localhost')}"
+        script = f"echo turn >> ../turns; {fetch} && {COMMIT} widened"
+        assert anyone.sh(script, flags=NAMED, log=False, cwd=here).returncode
+        with Window(anyone, SANDBOX_GATEWAY, "widen", cwd=here) as window:
+            window.say_yes()
+            assert window.process.wait(60) == 0
+    assert window.shown.count("    was: ") == 1
+    assert git(anyone, "show", "sandbox/w:turns") == "turn\nturn\n"
+    assert not (anyone.work / "turns").exists()
+
+
 def test_the_api_has_workspaces_too(anyone):
     repository(anyone, {"a": ""})
     program = f"""
@@ -293,7 +329,9 @@ with Sandbox(workspace="w") as box:
     assert (subjects(anyone), (anyone.work / "a").read_text()) == (["one", "first"], "")
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2, 3))])
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, 6))]
+)
 def test_everyday_git_agrees_with_the_host(anyone, seed):
     user = anyone
     settings = ["/usr", "~/.gitconfig", "~/.config/git"]
@@ -312,3 +350,5 @@ def test_everyday_git_agrees_with_the_host(anyone, seed):
     expected, got = git_player.differential(user, commands, run, run)
     assert got == expected
     assert git(user, "rev-parse", "sandbox/w") == run("git rev-parse HEAD").stdout
+    assert git(user, "status", "--porcelain") == "" and subjects(user, "HEAD") == ["first"]
+    assert run("cat .env").returncode == 1 and SECRET in on_host(user, "cat .env")
