@@ -133,7 +133,7 @@ def bring_back(workspace: Workspace) -> tuple[list[str], bool]:
                 raise SandboxError("its HEAD is no commit")
             if commit:
                 said.extend(branch.receive(workspace, found, commit, out))
-        workspace.update(seen=seen)
+        workspace.update(seen=seen, staying=others)
     except (LinkError, OSError, PolicyError, SandboxError) as error:
         return [*said, f"the commits of {workspace.name} stay in {workspace.path}: {error}"], False
     said += [kept.QUARANTINED] * bool(said and workspace.record.quarantined)

@@ -97,6 +97,9 @@ def test_a_commit_of_the_users_on_the_branch_is_never_lost(anyone):
     assert "the branch side has commits that stay" in done.stderr
     assert subjects(user) == ["users", "two", "first"]
     assert subjects(user, "sandbox/w+1") == ["four", "three", "two", "first"]
+    assert "side" in (refused := workspaces(user, "drop", "w")).stderr and refused.returncode == 2
+    inside(user, "git branch -qD side")
+    assert workspaces(user, "drop", "w").returncode == 0
 
 
 def test_after_a_kill_the_commands_bring_back_show_apply_and_drop(user):
@@ -307,7 +310,7 @@ def test_widen_goes_on_in_the_same_workspace_even_from_a_subfolder(anyone):
     with Origin(anyone.base / "origin") as origin:
         anyone.env |= origin.env
         fetch = f"curl -sf --noproxy '' {origin.url('/pkg', 'localhost')}"
-        script = f"echo turn >> ../turns; {fetch} && {COMMIT} widened"
+        script = f"echo turn >> ../turns; {fetch} || exit; {COMMIT} widened"
         assert anyone.sh(script, flags=NAMED, log=False, cwd=here).returncode
         with Window(anyone, SANDBOX_GATEWAY, "widen", cwd=here) as window:
             window.say_yes()
@@ -349,6 +352,6 @@ def test_everyday_git_agrees_with_the_host(anyone, seed):
     commands = git_player.sequence(seed, len(git_player.COMMANDS))
     expected, got = git_player.differential(user, commands, run, run)
     assert got == expected
-    assert git(user, "rev-parse", "sandbox/w") == run("git rev-parse HEAD").stdout
-    assert git(user, "status", "--porcelain") == "" and subjects(user, "HEAD") == ["first"]
-    assert run("cat .env").returncode == 1 and SECRET in on_host(user, "cat .env")
+    head = run("test ! -e .env && git commit -qm last --allow-empty && git rev-parse HEAD").stdout
+    assert git(user, "rev-parse", "sandbox/w") == head and SECRET in on_host(user, "cat .env")
+    assert git(user, "status", "--porcelain") == "" and git(user, "diff", "origin/main") == ""
