@@ -188,6 +188,7 @@ def _begin(workspace: Workspace, found: Repository, tree: CheckoutTree) -> list[
         layers={found.top: f"root{found.top}"},
         hidden=sorted(tree.hidden),
         trusted=sorted({*tree.guards.trusted, *filter(None, [tree.policy.source])}),
+        searched=tree.policy.filesystem.absent,
         skip_ignored=True,
         seen=branch.digest(workspace, found),
         start=start,
@@ -204,8 +205,10 @@ def _resume(workspace: Workspace, found: Repository, tree: CheckoutTree) -> list
     if new := {*moved, *tree.make_mount_points()}:
         with _git_in(workspace, found) as git:
             notices += git.hide(sorted(new))
-    if not tree.hidden.issubset(workspace.record.hidden):
-        workspace.update(hidden=sorted(tree.hidden.union(workspace.record.hidden)))
+    record, absent = workspace.record, tree.policy.filesystem.absent
+    if not (tree.hidden.issubset(record.hidden) and set(absent).issubset(record.searched)):
+        hidden, searched = tree.hidden.union(record.hidden), {*absent, *record.searched}
+        workspace.update(hidden=sorted(hidden), searched=sorted(searched))
     return notices + [kept.QUARANTINED] * workspace.record.quarantined
 
 

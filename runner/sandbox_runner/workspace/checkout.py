@@ -119,7 +119,8 @@ class CheckoutTree(Tree):
             unread = cloning.copy_git_directory(common, self._copy, skip)
             unread += cloning.copy_work_tree(top, self._copy, skip)
             cloning.scrub([f"{common}/config"], self._copy)  # It may include a file of the project.
-            self._search_copies()  # For what the user made while they were copied.
+            # For what the user made while they were copied.
+            self._search_copies(self.policy.filesystem.absent)
             for path in sorted(self.hidden):
                 if paths.is_directory(self._copy + path):
                     rundir.remove_tree(self._copy + path)
@@ -138,7 +139,9 @@ class CheckoutTree(Tree):
 
     def hide_more(self) -> list[str]:
         """Move out of the copies what came from the host, and is hidden only now. Return it."""
-        self._search_copies()
+        self._search_copies(
+            set(self.policy.filesystem.absent) - set(self._workspace.record.searched)
+        )
         new = self.hidden.difference(self._workspace.record.hidden)
         if not (there := sorted(path for path in new if paths.status(self._copy + path))):
             return []
@@ -164,8 +167,8 @@ class CheckoutTree(Tree):
             made.append(path)
         return made
 
-    def _search_copies(self) -> None:
-        patterns = [paths.Pattern(entry) for entry in self.policy.filesystem.absent]
+    def _search_copies(self, absent: Iterable[str]) -> None:
+        patterns = [paths.Pattern(entry) for entry in absent]
         wild = [pattern for pattern in patterns if pattern.parts]
         self.hidden.update(paths.search(wild, self._places, lambda _: None, self._copy))
         self.hidden.update(p.base for p in patterns if not p.parts and self._is_copied(p.base))

@@ -42,6 +42,7 @@ class Record(NamedTuple):
     seen: str = ""  # A digest of its refs, when its commits last came back.
     start: str = ""  # The commit that it began on.
     given: tuple[str, ...] = ()  # Each branch that we wrote, and its commit, with a space between.
+    searched: tuple[str, ...] = ()  # The entries of `absent` that it is known to be rid of.
     staying: tuple[str, ...] = ()  # Its branches with commits that did not come back.
 
 

@@ -16,7 +16,6 @@ import os
 import shlex
 import shutil
 import sys
-import termios
 from collections import Counter
 from fnmatch import fnmatchcase
 
@@ -27,7 +26,7 @@ from sandbox_policy.load.project import Worktree
 from sandbox_policy.load.source import read_text
 from sandbox_policy.sealed import Policy, from_json, to_json
 from sandbox_runner.cli.arguments import parse
-from sandbox_runner.cli.confirm import PLAIN, new_code
+from sandbox_runner.cli.confirm import PLAIN, confirmed
 from sandbox_runner.cli.worktree import believed
 from sandbox_runner.host import last_runs, store
 from sandbox_runner.run.outputs import open_output, refuse_planted_links
@@ -87,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     _say("", f"Then: sandbox-run {shlex.join(arguments)}")
     if not new.filesystem.home:
         _say("Its home starts empty, with no conversation: set filesystem.home to keep one.")
-    if not _confirmed():
+    if not confirmed("widen and start"):
         _say("Nothing was changed.")
         return 1
 
@@ -107,7 +106,9 @@ def _sealed(text: str, path: str) -> Policy:
 
 def _text_of(source: str | None, policy: Policy) -> str:
     if source is None:
-        filesystem = {"read": list(policy.filesystem.read), "write": ["."]}
+        # In a workspace, it is the whole project, which may lie above the working directory.
+        write = [os.path.relpath(path, policy.workdir) for path in policy.filesystem.write]
+        filesystem = {"read": list(policy.filesystem.read), "write": write}
         process = {"env": list(policy.process.env)}
         return document.write(document.blank(filesystem=filesystem, process=process))
     if not os.path.isfile(source):
@@ -140,13 +141,6 @@ def _arguments(last: last_runs.Run, command: list[str], policy: Policy, path: st
     flags = last.arguments[: -len(command)]
     named = [] if last.source else ["--policy", path]
     return [*named, *flags, *(resumed(command) if policy.filesystem.home else command)]
-
-
-def _confirmed() -> bool:
-    code = new_code()
-    termios.tcflush(0, termios.TCIFLUSH)
-    print(f"Type {code} and Enter to widen and start, or Enter to leave it: ", end="", flush=True)
-    return os.read(0, 4096).strip() == code.encode()
 
 
 def _write(path: str, before: str, text: str, last: last_runs.Run, policy: Policy) -> None:
