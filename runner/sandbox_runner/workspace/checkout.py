@@ -12,7 +12,7 @@ from sandbox_policy.paths import nearest, within
 from sandbox_policy.sealed import Policy
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import paths, rundir
+from sandbox_runner.host import history, paths, rundir
 from sandbox_runner.host.streams import closed
 from sandbox_runner.inside.mounts import open_path
 from sandbox_runner.inside.scaffold import make
@@ -53,6 +53,8 @@ class CheckoutTree(Tree):
                 f"a workspace is a copy of all of {top}, which the policy does not make writable",
                 f"add {top} to filesystem.write, and check that filesystem.absent covers it",
             )
+        if not self._workspace.exists():
+            self._check_pointer()
         own = {path: write for path, write in grants.rights.items() if within(path, top)}
         own |= dict.fromkeys(self._places, True)
         grants.rights.update(own)
@@ -166,6 +168,16 @@ class CheckoutTree(Tree):
                     make(name, paths.is_directory(path), parent)
             made.append(path)
         return made
+
+    def _check_pointer(self) -> None:
+        """Another repository may still list this path, for a worktree that has been deleted."""
+        top, _, common = self._repository
+        is_inner = within(top, common.partition("/.git/")[0].removesuffix("/.git"))
+        if not (is_inner or self.grants.covers(common)) and history.could_have_made(f"{top}/.git"):
+            raise SandboxError(
+                f"a sandbox could have written {top}/.git, which leads to {common}",
+                f"if that is this project's repository, add {common} to filesystem.read",
+            )
 
     def _search_copies(self, absent: Iterable[str]) -> None:
         patterns = [paths.Pattern(entry) for entry in absent]

@@ -204,6 +204,20 @@ def test_a_git_file_that_a_sandbox_could_write_brings_no_other_repository(anyone
 
 
 @pytest.mark.long
+def test_nor_does_one_at_a_path_that_the_other_repository_still_lists(anyone):
+    repository(anyone, {"a": SECRET})
+    git(anyone, "worktree", "add", "-q", "../linked")
+    here, show = anyone.base / "linked", ("git", "show", "HEAD:a")
+    pointer = (here / ".git").read_text()
+    on_host(anyone, f"rm -r {here}; mkdir {here}")
+    assert anyone.sh("cat > .git", input=pointer, cwd=here).returncode == 0
+    done = anyone.run(*show, flags=NAMED, cwd=here)
+    assert done.returncode == 125 and "a sandbox could have written" in done.stderr
+    policy = filesystem(read=["/usr", f"{anyone.work}/.git"])
+    assert anyone.run(*show, flags=NAMED, cwd=here, policy=policy).stdout == SECRET
+
+
+@pytest.mark.long
 def test_a_later_policy_hides_more_and_its_read_only_paths_hold(anyone):
     user = anyone
     repository(user, {".env": SECRET, "docs/a": ""})
