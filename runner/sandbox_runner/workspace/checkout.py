@@ -53,8 +53,7 @@ class CheckoutTree(Tree):
                 f"a workspace is a copy of all of {top}, which the policy does not make writable",
                 f"add {top} to filesystem.write, and check that filesystem.absent covers it",
             )
-        if not self._workspace.exists():
-            self._check_pointer()
+        self._grants_repository = grants.covers(self._repository.common)
         own = {path: write for path, write in grants.rights.items() if within(path, top)}
         own |= dict.fromkeys(self._places, True)
         grants.rights.update(own)
@@ -109,6 +108,7 @@ class CheckoutTree(Tree):
     def fill(self) -> list[str]:
         """Make the copies. Return a sentence for each path that they lack."""
         top, _, common = self._repository
+        self._check_pointer()
         if paths.read(f"{common}/objects/info/alternates").strip():
             raise SandboxError(
                 f"{common} borrows objects from another repository, which a workspace cannot see",
@@ -173,7 +173,7 @@ class CheckoutTree(Tree):
         """Another repository may still list this path, for a worktree that has been deleted."""
         top, _, common = self._repository
         is_inner = within(top, common.partition("/.git/")[0].removesuffix("/.git"))
-        if not (is_inner or self.grants.covers(common)) and history.could_have_made(f"{top}/.git"):
+        if not (is_inner or self._grants_repository) and history.could_have_made(f"{top}/.git"):
             raise SandboxError(
                 f"a sandbox could have written {top}/.git, which leads to {common}",
                 f"if that is this project's repository, add {common} to filesystem.read",

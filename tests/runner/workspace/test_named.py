@@ -214,7 +214,7 @@ def test_nor_does_one_at_a_path_that_the_other_repository_still_lists(anyone):
     done = anyone.run(*show, flags=NAMED, cwd=here)
     assert done.returncode == 125 and "a sandbox could have written" in done.stderr
     policy = filesystem(read=["/usr", f"{anyone.work}/.git"])
-    assert anyone.run(*show, flags=NAMED, cwd=here, policy=policy).stdout == SECRET
+    assert inside(anyone, "git show HEAD:a", cwd=here, policy=policy).stdout == SECRET
 
 
 @pytest.mark.long
