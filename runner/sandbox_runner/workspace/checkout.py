@@ -55,7 +55,7 @@ class CheckoutTree(Tree):
             )
         self._grants_repository = grants.covers(self._repository.common)
         own = {path: write for path, write in grants.rights.items() if within(path, top)}
-        own |= dict.fromkeys(self._places, True)
+        own |= {place: grants.rights.get(place, True) for place in self._places}
         grants.rights.update(own)
         self.private = self._places
         super().guard(protect, views)
@@ -80,7 +80,7 @@ class CheckoutTree(Tree):
         yield from (step for step in super().granted(copied) if not self._is_copied(step.path))
         for path in filter(self._is_copied, sorted(self.grants.rights)):
             if path in self._places:
-                yield Mount("bind", path, self._copy + path, writable=True)
+                yield Mount("bind", path, self._copy + path, writable=self.grants.rights[path])
             else:
                 yield Mount("rebind", path, writable=self.grants.rights[path])
 
@@ -176,7 +176,7 @@ class CheckoutTree(Tree):
         if not (is_inner or self._grants_repository) and history.could_have_made(f"{top}/.git"):
             raise SandboxError(
                 f"a sandbox could have written {top}/.git, which leads to {common}",
-                f"if that is this project's repository, add {common} to filesystem.read",
+                f"if that is this project's repository, add {common} to filesystem.write",
             )
 
     def _search_copies(self, absent: Iterable[str]) -> None:
