@@ -9,7 +9,7 @@ from sandbox_policy.units import format_size
 
 # The gateway writes the framing, but the sandbox chooses it: a length, or where a piece ends. So
 # each is charged the most that it takes on the wire, and an empty message is not free.
-_FIELDS = 64  # Content-Length or Transfer-Encoding, Expect, Connection and Upgrade.
+_FIELDS = 80  # Content-Length or Transfer-Encoding, Expect, Connection and Upgrade.
 _PIECE = 16  # A chunk's size, or a frame's header and a close code.
 
 

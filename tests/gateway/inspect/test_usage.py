@@ -1,9 +1,13 @@
 import json
+from contextlib import closing
 
 import pytest
 
 from sandbox_gateway.inspect.cost import LONGEST_REPLY, Cost
 from sandbox_gateway.inspect.usage import Meter
+from support.backends import TOKENS, StandIn
+from support.gateway import policy
+from support.keyed import Keyed
 
 
 def sse(*events, end=b"\n"):
@@ -71,6 +75,16 @@ def test_cached_and_output_tokens_are_told_apart(api, reply):
     meter.feed(json.dumps({"usageMetadata" if api == "gemini" else "usage": reply}).encode())
     meter.end()
     assert (meter.tokens, meter.cached, meter.output) == (15, 7, 5)
+
+
+def test_the_log_splits_a_calls_tokens(tmp_path):
+    with StandIn(tmp_path) as backend:
+        text = policy(inference={"backends": [backend.entry("anthropic")]})
+        with closing(Keyed(tmp_path, text, backend.env)) as gateway:
+            gateway.post(*backend.call("anthropic"))
+            assert gateway.charges(1) == [TOKENS]
+    parts = [gateway.events[-1][f"{part}_tokens"] for part in ("input", "cached", "output")]
+    assert sum(parts) == TOKENS and parts[0] and parts[2]
 
 
 def test_the_first_figure_of_a_stream_is_not_final():
