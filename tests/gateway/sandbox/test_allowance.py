@@ -10,10 +10,10 @@ def test_the_burst_is_granted_once_however_long_the_sandbox_was_idle(idle, monke
     now = 0.0
     loop = SimpleNamespace(time=lambda: now, call_soon=lambda _: None)
     monkeypatch.setattr("asyncio.get_running_loop", lambda: loop)
-    allowance = Allowance(45_000, lambda *_: None)
+    allowance = Allowance(52_000, lambda *_: None)
     now += idle
     for _ in range(100):
-        allowance.spend({"decision": "allow"})  # 450 bytes.
+        allowance.spend({"decision": "allow"})  # 520 bytes.
     assert not allowance.wait()
     allowance.spend({"decision": "allow"})
     assert allowance.wait() == pytest.approx(36)
