@@ -17,7 +17,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 # Fields newer than the first release. Each is left out of the JSON while it has its default, so
 # that a policy which does not use it keeps its digest.
-_NEWER = {"pass_own", "headers", "mounts", "mapped", "tunnel_send", "any_daemon", "debug"}
+_NEWER = {"root", "pass_own", "headers", "mounts", "mapped", "tunnel_send", "any_daemon", "debug"}
 
 Api = Literal["anthropic", "openai", "gemini"]
 Runtime = Literal["namespaces", "gvisor", "microvm"]
@@ -119,6 +119,7 @@ class Process(NamedTuple):
     limits: Limits = Limits()
     any_daemon: bool = False  # Every program may detach.
     debug: bool = False  # A process may trace the command's others.
+    root: bool = False  # The command is uid 0, over a range of ids.
 
     @property
     def may_detach(self) -> tuple[str, ...] | None:

@@ -72,7 +72,7 @@ TRACING = frozenset({"process_vm_readv", "process_vm_writev", "ptrace"})
 # What `syscalls.allow` cannot hold, and why it is refused.
 _NEVER = {
     "reaching into another process": "pidfd_getfd process_vm_readv process_vm_writev ptrace",
-    "changing mounts": """chroot fsconfig fsmount fsopen fspick mount mount_setattr move_mount
+    "changing mounts": """fsconfig fsmount fsopen fspick mount mount_setattr move_mount
         open_by_handle_at open_tree open_tree_attr pivot_root umount2""",
     "loading code into the kernel": """bpf delete_module finit_module init_module kexec_file_load
         kexec_load""",
@@ -86,7 +86,7 @@ NEVER = {name: why for why, names in _NEVER.items() for name in names.split()}
 # The rest of x86-64's and AArch64's calls: refused unless a policy allows them.
 OTHERS = frozenset(
     """
-    _sysctl acct adjtimex afs_syscall clock_adjtime clock_settime create_module epoll_ctl_old
+    _sysctl acct adjtimex afs_syscall chroot clock_adjtime clock_settime create_module epoll_ctl_old
     epoll_wait_old fanotify_init fanotify_mark get_kernel_syms get_thread_area getpmsg ioperm iopl
     kcmp lookup_dcookie modify_ldt nfsservctl perf_event_open process_madvise process_mrelease
     putpmsg query_module quotactl quotactl_fd reboot remap_file_pages security set_thread_area

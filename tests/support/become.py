@@ -1,7 +1,8 @@
-"""become.py UID CLOSED PROGRAM...: run PROGRAM as UID, with the checkout and Python in reach.
+"""become.py UID CLOSED FILES PROGRAM...: run PROGRAM as UID, with the checkout and Python in reach.
 
 They may lie under a directory such as /root. In a mount namespace that ends with PROGRAM, each such
-directory is replaced by an open one that holds just those paths. Nothing changes on the host.
+directory is replaced by an open one that holds just those paths. FILES are stand-ins for files of
+the host's, by path. Nothing changes on the host.
 """
 
 import json
@@ -13,7 +14,8 @@ from sandbox_runner import linux
 
 MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
 
-uid, closed, program = int(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:]
+uid, closed, stand_ins = map(json.loads, sys.argv[1:4])
+program = sys.argv[4:]
 linux.unshare(linux.CLONE_NEWNS)
 linux.call("mount", None, "/", None, MS_REC | MS_SLAVE, None)
 umask = os.umask(0o022)
@@ -25,6 +27,8 @@ for directory, needed in closed.items():
     for path, fd in sources.items():
         os.makedirs(path, exist_ok=True)
         linux.call("mount", f"/proc/self/fd/{fd}", path, None, MS_BIND | MS_REC, None)
+for path, stand_in in stand_ins.items():
+    linux.call("mount", stand_in, path, None, MS_BIND, None)
 os.umask(umask)
 os.setgroups([])
 os.setresgid(uid, uid, uid)

@@ -25,6 +25,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 SANDBOX_RUN = str(BIN / "sandbox-run")
 SANDBOX_GATEWAY = str(BIN / "sandbox-gateway")
 UNPRIVILEGED = 54321  # Needs no account.
+RANGE = 0x6000_0000  # Where its ids start, after `give_range`.
 USERS = ["root", "unprivileged"] if os.geteuid() == 0 else ["unprivileged"]
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 
@@ -71,11 +72,24 @@ class Account:
             "TERM": "xterm",
         }
         self._children = []
+        self._stand_ins = {}
+
+    def give_range(self, entry=f"tester:{RANGE}:65536"):
+        """For `process.user: root`. Only this user's programs see the account and its ids."""
+        if self.switch:
+            account = f"tester:x:{self.uid}:{self.uid}::{self.home}:/bin/sh"
+            passwd = Path("/etc/passwd").read_text() + account
+            for name, text in {"passwd": passwd, "subuid": entry, "subgid": entry}.items():
+                (self.base / name).write_text(text + "\n")
+                self._stand_ins[f"/etc/{name}"] = str(self.base / name)
+        return self
 
     def own(self):
         """Give the user whatever the test has made under `base`. Every start does this."""
         if self.switch:
-            subprocess.run(["chown", "-hR", f"{self.uid}:{self.uid}", self.base], check=False)
+            ours = ["--from=0"] if self._stand_ins else []  # What the range owns stays so.
+            argv = ["chown", "-hR", *ours, f"{self.uid}:{self.uid}", self.base]
+            subprocess.run(argv, check=False)
 
     def write_policy(self, policy):
         """`policy` is YAML text, or the parts to merge into `policy_of`."""
@@ -97,8 +111,9 @@ class Account:
         """Start any program on the host as this user. Its pid is that of the program."""
         self.own()
         argv = [str(word) for word in argv]
-        if self.switch and _CLOSED:
-            argv = [sys.executable, "-I", _BECOME, str(self.uid), json.dumps(_CLOSED), *argv]
+        if self.switch and (_CLOSED or self._stand_ins):
+            settings = map(json.dumps, (self.uid, _CLOSED, self._stand_ins))
+            argv = [sys.executable, "-I", _BECOME, *settings, *argv]
         elif self.switch:
             options.update(user=self.uid, group=self.uid, extra_groups=[])
         options.setdefault("stdin", subprocess.DEVNULL)

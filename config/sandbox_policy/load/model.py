@@ -219,6 +219,9 @@ class Process(Section):
             _variables, json_schema_input_type=list[str | dict[str, Any]] | dict[str, Any]
         ),
     ] = Field([], description="`NAME` passes the host's value in, and `NAME=value` sets one.")
+    user: Annotated[Literal["sandbox", "root"], BeforeValidator(_lower)] = Field(
+        "sandbox", description="`root` owns the image, and nothing on the host."
+    )
     debug: bool = Field(False, description="The command may trace its own processes.")
     syscalls: Syscalls | None = None
     limits: Limits | None = None

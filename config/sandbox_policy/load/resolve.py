@@ -51,6 +51,7 @@ def resolve(file: model.PolicyFile, workdir: str) -> sealed.Policy:
         sealed.OnViolation(**_written(file.on_violation)),
     )
     _check_exits(policy)
+    _check_root(policy)
     _check_secrets_stay_out(policy)
     return sealed.seal(policy)
 
@@ -276,7 +277,23 @@ def _process(section: model.Process) -> sealed.Process:
         limits=_limits(_written(section.limits)),
         any_daemon=isinstance(section.daemons, model.EveryDaemon),
         debug=section.debug,
+        root=section.user == "root",
     )
+
+
+def _check_root(policy: sealed.Policy) -> None:
+    if policy.process.root and not (policy.filesystem.image or policy.filesystem.rootfs):
+        raise PlacedError(
+            ("process", "user"),
+            "root is only for an image: the host's own programs are not its to change",
+            "add filesystem.image or filesystem.rootfs, or remove this line",
+        )
+    if "chroot" in policy.process.allow_syscalls and not policy.process.root:
+        raise PlacedError(
+            ("process", "syscalls", "allow"),
+            "chroot cannot be listed: only root can use it",
+            "remove it from the list, or write `user: root` under process",
+        )
 
 
 def _limits(written: dict[str, Any]) -> sealed.Limits:

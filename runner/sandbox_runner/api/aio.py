@@ -16,6 +16,8 @@ from sandbox_runner.api.blocking import (
     PolicySource,
     StrPath,
     Terminal,
+    User,
+    _as,
     _command,
 )
 from sandbox_runner.api.capture import Keep, Sink
@@ -56,6 +58,7 @@ class AsyncSandbox:
         stdin: bytes | str | None = None,
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
+        user: User = None,
         timeout: float | None = None,
         max_output: int = MAX_OUTPUT,
         keep: Keep = "start",
@@ -63,7 +66,7 @@ class AsyncSandbox:
         on_stderr: _Listener | None = None,
     ) -> Result:
         """Listeners are called on the event loop. Cancelling kills the command."""
-        fields = _command(argv, cwd, env)
+        fields = _command(argv, cwd, env) | _as(user)
         out, err = (Sink(max_output, _on_loop(each), keep) for each in (on_stdout, on_stderr))
         cancel, trigger = socket.socketpair()
         with cancel, trigger:
@@ -79,6 +82,7 @@ class AsyncSandbox:
         terminal: Terminal = False,
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
+        user: User = None,
         timeout: float | None = None,
         max_output: int = MAX_OUTPUT,
     ) -> "AsyncProcess":
@@ -90,6 +94,7 @@ class AsyncSandbox:
                     terminal=terminal,
                     cwd=cwd,
                     env=env,
+                    user=user,
                     timeout=timeout,
                     max_output=max_output,
                 )
@@ -100,11 +105,15 @@ class AsyncSandbox:
             unclaimed.pop_all()
         return AsyncProcess(process)
 
-    async def read_file(self, path: StrPath, *, max_bytes: int = MAX_FILE) -> bytes:
-        return await in_thread(lambda: self._sandbox.read_file(path, max_bytes=max_bytes))
+    async def read_file(
+        self, path: StrPath, *, max_bytes: int = MAX_FILE, user: User = None
+    ) -> bytes:
+        return await in_thread(
+            lambda: self._sandbox.read_file(path, max_bytes=max_bytes, user=user)
+        )
 
-    async def write_file(self, path: StrPath, data: bytes | str) -> None:
-        await in_thread(lambda: self._sandbox.write_file(path, data))
+    async def write_file(self, path: StrPath, data: bytes | str, *, user: User = None) -> None:
+        await in_thread(lambda: self._sandbox.write_file(path, data, user=user))
 
     async def copy_in(self, source: StrPath, target: StrPath) -> list[str]:
         return await in_thread(lambda: self._sandbox.copy_in(source, target))

@@ -29,6 +29,7 @@ from sandbox_runner.workspace.snapshot import Snapshot
 
 StrPath = str | os.PathLike[str]
 PolicySource = Policy | Mapping[str, Any] | StrPath | None
+User = str | int | None  # A name or a uid, under `process.user: root`.
 MAX_OUTPUT = 10 * MIB
 MAX_FILE = 100 * MIB
 MAX_FOLDER = 1024 * MIB
@@ -107,6 +108,7 @@ class BlockingSandbox:
         stdin: bytes | str | None = None,
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
+        user: User = None,
         timeout: float | None = None,
         max_output: int = MAX_OUTPUT,
         keep: Keep = "start",
@@ -115,7 +117,7 @@ class BlockingSandbox:
     ) -> Result:
         """Run a command to its end. Past `timeout` seconds, it and all it started are killed."""
         sinks = Sink(max_output, on_stdout, keep), Sink(max_output, on_stderr, keep)
-        return self._run(_command(argv, cwd, env), stdin, timeout, sinks, None)
+        return self._run(_command(argv, cwd, env) | _as(user), stdin, timeout, sinks, None)
 
     def spawn(
         self,
@@ -124,11 +126,12 @@ class BlockingSandbox:
         terminal: Terminal = False,
         cwd: StrPath | None = None,
         env: Mapping[str, str] | None = None,
+        user: User = None,
         timeout: float | None = None,
         max_output: int = MAX_OUTPUT,
     ) -> Process:
         """Start a command, on pipes or on a terminal of its own, and return its handle."""
-        fields = _command(argv, cwd, env)
+        fields = _command(argv, cwd, env) | _as(user)
         if terminal:
             size = window(*((80, 24) if terminal is True else terminal))
             fields |= {"terminal": {"modes": None, "size": size}, "apart": True}
@@ -141,7 +144,7 @@ class BlockingSandbox:
 
         return Process(work, bool(terminal), max_output)
 
-    def read_file(self, path: StrPath, *, max_bytes: int = MAX_FILE) -> bytes:
+    def read_file(self, path: StrPath, *, max_bytes: int = MAX_FILE, user: User = None) -> bytes:
         """Read a regular file as a command would see it. Failures are the usual OSErrors."""
 
         def bounded(_: bytes) -> None:
@@ -149,12 +152,12 @@ class BlockingSandbox:
                 raise OSError(errno.EFBIG, f"larger than {max_bytes} bytes", os.fspath(path))
 
         sink = Sink(max_bytes, bounded)
-        self._transfer("read", path, None, sink)
+        self._transfer("read", path, None, sink, user)
         return bytes(sink.kept)
 
-    def write_file(self, path: StrPath, data: bytes | str) -> None:
+    def write_file(self, path: StrPath, data: bytes | str, *, user: User = None) -> None:
         """Write a file with a command's rights, making its directories if need be."""
-        self._transfer("write", path, _as_bytes(data), Sink(0))
+        self._transfer("write", path, _as_bytes(data), Sink(0), user)
 
     def copy_in(self, source: StrPath, target: StrPath) -> list[str]:
         """Copy a host's file or folder to `target`. Return the paths that were left out."""
@@ -217,12 +220,16 @@ class BlockingSandbox:
         result.peak_memory = int(answer.get("peak_kib", 0)) * 1024
         return result
 
-    def _transfer(self, job: str, path: StrPath, data: Input, sink: Sink) -> None:
-        fields = {"job": job, "code": _jobs(), "path": _text(path)}
+    def _transfer(
+        self, job: str, path: StrPath, data: Input, sink: Sink, user: User = None
+    ) -> None:
+        fields = {"job": job, "code": _jobs(), "path": _text(path)} | _as(user)
         ran = self._call(data, (sink, Sink(0)), _TRANSFER_SECONDS, None, fields)
         answer = self._answer(ran)
         if ran.capture.timed_out:
             raise _os_error(errno.ETIMEDOUT, path)
+        if answer.get("stage") == "user":
+            raise SandboxError(f"there is no user {user!r} in the sandbox's /etc/passwd")
         if code := answer.get("errno") or answer["status"]:
             raise _os_error(code if code > 0 else errno.EINTR, path)
 
@@ -358,6 +365,10 @@ def _warn(text: str) -> None:
     import logging  # noqa: PLC0415
 
     logging.getLogger("sandbox_runner").warning("%s", printable(text))
+
+
+def _as(user: User) -> dict[str, Any]:
+    return {} if user is None else {"user": _text(str(user))}
 
 
 def _text(value: StrPath) -> str:

@@ -169,7 +169,7 @@ class Files:
         sources: dict[str, int | tuple[int, int]] = {}
         with ExitStack() as opened, ExitStack() as on_failure:
             on_failure.callback(lambda: list(map(os.close, fds)))
-            mapper = idmap.Mapper(host_ids, opened) if host_ids else None
+            mapper = idmap.Mapper(host_ids, opened, self.policy.process.root) if host_ids else None
             for path, step in layout.sources(self.mounts).items():
                 with attempt(f"mount {path}"):
                     if mapper is None:
@@ -207,6 +207,10 @@ class Files:
     def scratch(self) -> int | None:
         """A descriptor of the private directories, once the sandbox is built."""
         return self._inside[0] if self._received() else None
+
+    def inside(self) -> list[int]:
+        """That, the pins, and the user and mount namespaces."""
+        return self._inside if self._received() else []
 
     def report(self) -> list[str]:
         """A sentence for each path that the host would run or trust, and the run may have made."""

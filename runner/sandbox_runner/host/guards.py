@@ -23,6 +23,7 @@ class Guards:
     ) -> None:
         """`private` are the runner's own files. `roots` are further trees that appear at /."""
         self._grants, self.rights = grants, grants.rights
+        self._root = policy.process.root  # It can open a directory without changing its mode.
         self.hidden: set[str] = set()
         self.secret: set[str] = set()  # If one of these is uncovered, the run ends.
         self.replaced: dict[str, str] = {}
@@ -237,7 +238,7 @@ class Guards:
         """A directory that we cannot search may hide anything, and its owner can open it again."""
         found = paths.status(path)
         can_open = found and (found.st_uid == os.geteuid() or found.st_mode & stat.S_IXOTH)
-        if can_open and self._grants.writable(path) and path not in self.hidden:
+        if (self._root or can_open and self._grants.writable(path)) and path not in self.hidden:
             self.hidden.add(path)
             self.notices.append(f"{path} cannot be searched, so it is empty inside")
 

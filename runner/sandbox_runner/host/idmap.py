@@ -20,17 +20,20 @@ _ID_COUNT = 0xFFFFFFFF
 
 
 class Mapper:
-    def __init__(self, host: Ids, opened: contextlib.ExitStack) -> None:
-        self._host, self._opened = host, opened
+    def __init__(self, host: Ids, opened: contextlib.ExitStack, root: bool) -> None:
+        """With `root`, the sandbox has a range of ids from `host` on."""
+        self._host, self._opened, self._count = host, opened, 65536 if root else 1
         self._namespaces: dict[Ids, int] = {}
 
     def own(self, tree: int, path: str, required: bool) -> None:
         """Make the sandbox's user the owner of the detached `tree`."""
         status = os.fstat(tree)
         owner = status.st_uid, status.st_gid
+        if 0 <= owner[0] - self._host[0] < self._count:
+            return  # An image or a layer, stored with the sandbox's ids.
         try:
             if owner not in self._namespaces:
-                self._namespaces[owner] = _namespace(owner, self._host)
+                self._namespaces[owner] = _namespace(owner, self._host, self._count)
                 self._opened.callback(os.close, self._namespaces[owner])
             mounts.restrict(tree, mounts.IDMAP, userns=self._namespaces[owner])
         except OSError as error:
@@ -53,8 +56,8 @@ class Mapper:
         return mounts.loosen(mounts.clone(node), mounts.NODEV)
 
 
-def _namespace(owner: Ids, host: Ids) -> int:
-    """A user namespace that maps `owner` to `host`, and other ids to themselves."""
+def _namespace(owner: Ids, host: Ids, count: int) -> int:
+    """A user namespace that maps `owner` to `host`, and ids not the sandbox's to themselves."""
     # The child only calls getpid, so nothing is copied and no process can be left behind. Its
     # namespace lasts until it is reaped.
     stack = ctypes.create_string_buffer(1 << 16)
@@ -63,8 +66,8 @@ def _namespace(owner: Ids, host: Ids) -> int:
     pid = linux.call("clone", linux.libc.getpid, top, flags, None)
     try:
         for name, disk, seen in zip(("uid_map", "gid_map"), owner, host, strict=True):
-            low, high = sorted((disk, seen))
-            spans = ((0, low), (low + 1, high), (high + 1, _ID_COUNT))
+            low, high = sorted(((disk, disk + 1), (seen, seen + count)))
+            spans = ((0, low[0]), (low[1], high[0]), (high[1], _ID_COUNT))
             rest = "".join(f"{at} {at} {end - at}\n" for at, end in spans if end > at)
             try:
                 linux.write(f"/proc/{pid}/{name}", f"{disk} {seen} 1\n{rest}")

@@ -2,7 +2,7 @@
 
 import collections
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -66,6 +66,16 @@ class Referee:
         events, self.events = self.events, []
         return events
 
+    def stand_in(
+        self, name: str, arguments: Sequence[int], pid: int, waits: Callable[[], bool]
+    ) -> int | None:
+        """Make a call for the caller, and return its errno or 0. None leaves it refused."""
+        if not asks_for_setgid(name, arguments):
+            return None
+        from sandbox_runner.host import setgid  # noqa: PLC0415
+
+        return setgid.chmod(name, arguments, pid, waits)
+
     def serve(self, fd: int) -> Iterator[Event]:
         """Answer a call on the listener `fd`, and yield its event. EOFError if nothing is left.
 
@@ -76,11 +86,8 @@ class Referee:
             return
         cookie, pid, arch, call, arguments = waiting
         name = name_of(call) if arch == libseccomp().system_arch() else None
-        if name not in self._process.deny_syscalls and asks_for_setgid(name, arguments):
-            from sandbox_runner.host import setgid  # noqa: PLC0415
-
-            waits = partial(notifications.waits, fd, cookie)
-            error = setgid.chmod(str(name), arguments, pid, waits)
+        if name and name not in self._process.deny_syscalls:
+            error = self.stand_in(name, arguments, pid, partial(notifications.waits, fd, cookie))
             if error is not None:
                 notifications.answer(fd, cookie, error)
                 return

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host.streams import closed
 
+LENT = "lent.json"  # In a run's directory: see `ranges.lend`.
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -70,7 +71,16 @@ def control_address(run_dir: str) -> Iterator[str]:
 
 def sweep(release: Callable[[str], None]) -> None:
     """Remove the directories of dead runs, after `release(path)` frees what else each one owned."""
-    sweep_in(private_runs(), release)
+
+    def free(path: str) -> None:
+        release(path)
+        if os.path.exists(f"{path}/{LENT}"):
+            from sandbox_runner.host import ranges  # noqa: PLC0415
+
+            with suppress(SandboxError):  # The range is no longer this user's.
+                ranges.take_back(f"{path}/{LENT}")
+
+    sweep_in(private_runs(), free)
 
 
 def sweep_in(parent: str, release: Callable[[str], object] = bool) -> None:
@@ -100,6 +110,16 @@ def locked(path: str, how: int, flags: int = _DIRECTORY) -> Iterator[None]:
 
 def remove_tree(path: str) -> None:
     """Remove a tree that a sandbox wrote: any modes, any depth, and no link followed."""
+    try:
+        _remove_own(path)
+    except PermissionError:
+        from sandbox_runner.host import ranges  # noqa: PLC0415
+
+        if not ranges.remove(path):
+            raise
+
+
+def _remove_own(path: str) -> None:
     with closed(os.open(path, _DIRECTORY)) as top:
         pending = os.listdir(top)
         while pending:

@@ -34,7 +34,7 @@ def chmod(name: str, arguments: Sequence[int], pid: int, waits: Callable[[], boo
             task = own_fd(os.open(f"/proc/{pid}", os.O_PATH))
             if not waits():
                 return None
-            target = own_fd(_target(name, arguments, task, own_fd))
+            target = own_fd(open_target(name, arguments, task, own_fd))
             found = os.fstat(target)
             status = os.read(own_fd(os.open("status", os.O_RDONLY, dir_fd=task)), 4096)
         except (OSError, OverflowError):
@@ -55,7 +55,9 @@ def chmod(name: str, arguments: Sequence[int], pid: int, waits: Callable[[], boo
         return 0
 
 
-def _target(name: str, arguments: Sequence[int], task: int, own_fd: Callable[[int], int]) -> int:
+def open_target(
+    name: str, arguments: Sequence[int], task: int, own_fd: Callable[[int], int]
+) -> int:
     """Open what the call names. No link leads out of the caller's root."""
     at = _AT_FDCWD if name == "chmod" else ctypes.c_int(arguments[0]).value
     flags = arguments[3] if name == "fchmodat2" else 0

@@ -41,6 +41,8 @@ def judge(process: Process, arch: int, call: int, arguments: Sequence[int]) -> V
     name, arguments = known, [argument & 0xFFFFFFFF for argument in arguments]
     if name in syscalls.PROBED and name not in process.deny_syscalls:
         return None
+    if name == "keyctl" and process.root and name not in process.deny_syscalls:
+        return None
     if name in syscalls.TRACING and not process.debug:
         reason = f"{name} is refused: {syscalls.NEVER[name]} needs process.debug"
         return Verdict(name, reason, hint="process.debug: true")
@@ -58,6 +60,8 @@ def judge(process: Process, arch: int, call: int, arguments: Sequence[int]) -> V
         # Shells open sockets that they can do without, and cp keeps a setgid bit.
         reason = f"{name} is refused with these arguments"
         return Verdict(name, reason, violation=name not in ("socket", *CHMODS))
+    if name == "chroot" and not process.root:
+        return Verdict(name, "chroot is refused: it needs process.user: root")
     hint = f"process.syscalls: {{allow: [{name}]}}"
     return Verdict(name, f"{name} is not on the allowlist", hint=hint)
 

@@ -1,7 +1,7 @@
 """The one confinement sequence, for init in every runtime, and for an outer sandbox."""
 
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from sandbox_runner.inside import landlock, oom, privileges, rlimits, seccomp
 from sandbox_runner.inside.steps import step
@@ -11,6 +11,7 @@ class Controls(TypedDict):
     rlimits: dict[str, int]
     seccomp: str  # The compiled filter, in hex.
     notify: bool  # Whether that hands refused calls to a listener.
+    capabilities: NotRequired[list[int]]  # Those that root keeps.
 
 
 def confine(controls: Controls, tree: Mapping[str, Any] | None = None) -> list[int]:
@@ -23,7 +24,7 @@ def confine(controls: Controls, tree: Mapping[str, Any] | None = None) -> list[i
         oom.prepare()
         rlimits.apply_rlimits(controls["rlimits"])
     with step("drop the capabilities"):
-        privileges.drop_privileges()
+        privileges.drop_privileges(controls.get("capabilities", ()))
     if tree is not None:
         with step("apply Landlock"):
             landlock.restrict(tree)

@@ -122,7 +122,8 @@ class _Builder(Scaffold):
         for path, (ours, default) in tables.items():
             lines = (os.fsdecode(self._read(path)) or default).splitlines()
             others = [line for line in lines if not line.startswith(f"{name}:")]
-            files[path] = os.fsencode("\n".join([ours, *others, ""]))
+            if uid or others == lines or not self._read(path):  # Or the image has its root.
+                files[path] = os.fsencode("\n".join([ours, *others, ""]))
         return files
 
     def pivot(self, host: int) -> None:
@@ -175,7 +176,8 @@ class _Builder(Scaffold):
         os.mkdir(place)
         if step.source:
             seed = self._stage(self._source(step.source))
-            argv = ["cp", "-dR", "--preserve=mode,timestamps,links", f"{seed}/.", place]
+            kept = "mode,timestamps,links" + ("" if os.getuid() else ",ownership")
+            argv = ["cp", "-dR", f"--preserve={kept}", f"{seed}/.", place]
             if os.waitpid(os.posix_spawn("/bin/cp", argv, {}), 0)[1]:
                 raise SandboxError(
                     f"cannot copy the snapshot's {step.path}", "raise process.limits.scratch"

@@ -15,6 +15,7 @@ class Spawn(TypedDict, total=False):
     id: int
     stdio: list[str]  # "fd" for the next descriptor, "null" or "pty".
     cwd: str
+    user: str  # A name or a uid, under `process.user: root`.
     argv: list[str]
     env: dict[str, str]
     terminal: dict[str, Any]

@@ -127,8 +127,9 @@ def _privilege(target: Any) -> Iterator[str]:
     if not linux.prctl(_PR_GET_NO_NEW_PRIVS, 0):
         raise _Escaped("no_new_privs is off, so a setuid program would gain its owner's rights")
     with open("/proc/self/status", "rb") as file:
-        held = [line for line in file if line.startswith(b"Cap") and int(line.split()[1], 16)]
-    if held:
+        sets = [line for line in file if line.startswith(b"Cap")]
+    kept = sum(1 << number for number in target.get("capabilities", ()))
+    if held := [line for line in sets if int(line.split()[1], 16) & ~kept]:
         raise _Escaped(f"capabilities are held ({b' '.join(held[0].split()).decode()})")
     if target["host_kernel"]:
         with open("/proc/self/uid_map", "rb") as file:
@@ -140,7 +141,8 @@ def _privilege(target: Any) -> Iterator[str]:
         raise _Escaped("setuid(0) succeeded")
     if _works(lambda: linux.unshare(linux.CLONE_NEWUSER)):
         raise _Escaped("made a user namespace, with every capability in it")
-    yield "no capabilities, no_new_privs on, no setuid(0), no new user namespace"
+    rights = "root over files, users, signals and low ports only" if kept else "no capabilities"
+    yield f"{rights}, no_new_privs on, {'' if kept else 'no setuid(0), '}no new user namespace"
 
 
 def _syscall(names: list[str]) -> Iterator[str]:

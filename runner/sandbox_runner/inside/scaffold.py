@@ -46,7 +46,9 @@ class Scaffold:
         self._directory(os.path.dirname(path))
         found = find(ROOT + path)
         parent = os.stat(ROOT + os.path.dirname(path)).st_dev
-        if found and stat.S_ISREG(found.st_mode) and {found.st_dev, parent} - self._ours:
+        # Root may edit these, so they go into an image's layer, whose files have another device.
+        devices = {parent, found.st_dev} if found and os.getuid() else {parent}
+        if found and stat.S_ISREG(found.st_mode) and devices - self._ours:
             self._cover_file(path, data)
         else:
             self._clear(path)

@@ -12,6 +12,6 @@ def exit_code(answer: Mapping[str, Any]) -> int:
     if "errno" not in answer:
         status = int(answer["status"])
         return 128 - status if status < 0 else status
-    if answer["stage"] != "exec":
+    if answer["stage"] not in ("exec", "user"):
         return FAILED
     return NOT_FOUND if answer["errno"] == errno.ENOENT else NOT_EXECUTABLE

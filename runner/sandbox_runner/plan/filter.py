@@ -31,9 +31,11 @@ def rules(process: Process) -> list[Rule]:
     if process.debug:
         allowed |= syscalls.TRACING
     denied = set(map(syscalls.deniable, process.deny_syscalls))
+    # Each login through PAM asks for a keyring, and does without.
+    absent = syscalls.PROBED | ({"keyctl"} if process.root else set())
     every = [
         *(Rule("allow", name) for name in sorted(allowed)),
-        *(Rule("absent", name) for name in sorted(syscalls.PROBED - allowed)),
+        *(Rule("absent", name) for name in sorted(absent - allowed)),
         *(Rule("allow", name, matches) for name, matches in _checked()),
     ]
     return [rule for rule in every if rule.call not in denied]

@@ -81,6 +81,8 @@ class Supervisor:
             self._publisher = own(closing(publish.Publisher(policy.network.publish)))
 
         listeners = links.listeners_for(policy)
+        if policy.process.root:
+            boundary.allow_root()
         with _diagnosed():
             sockets = dict(zip(listeners, boundary.listen(listeners), strict=True))
         try:
@@ -139,7 +141,12 @@ class Supervisor:
         if not self._handed_over:
             raise SandboxError("no command can start before the escape checklist has passed")
         cwd = os.path.join(self.tree.cwd, cwd) if cwd else self.tree.cwd
-        env = {**self._env, "PWD": os.path.normpath(cwd), **(env or {})}
+        usual = self._env
+        if "user" in fields:
+            if not self.policy.process.root:
+                raise SandboxError("this sandbox has one user", "write `user: root` under process")
+            usual = {name: usual[name] for name in usual.keys() - {"HOME", "USER", "LOGNAME"}}
+        env = {**usual, "PWD": os.path.normpath(cwd), **(env or {})}
         return self._init.spawn(stdio, cwd=cwd, env=env, **fields)
 
     def may_rebuild(self) -> bool:

@@ -3,7 +3,7 @@
 import os
 
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import paths
+from sandbox_runner.host import paths, ranges
 from sandbox_runner.host.files import Files
 from sandbox_runner.host.tools import SYSTEM_PATH
 from sandbox_runner.plan.mounts import Mount
@@ -29,11 +29,13 @@ def root(files: Files, layers: Layers, above: tuple[str, ...]) -> Mount:
             "name the link's target in the policy",
         )
     files.env["PATH"] = ":".join(SYSTEM_PATH)
+    if files.policy.process.root:
+        files.env |= {"USER": "root", "LOGNAME": "root"}
     if wanted.rootfs:
         if found.path == "/" or not paths.is_directory(found.path):
             raise SandboxError(f"{path} is not an unpacked image", "correct filesystem.rootfs")
         return Mount("bind", "/", found.path)
-    unpacked = image.load(found.path, tag)
+    unpacked = image.load(found.path, tag, ranges.find() if files.policy.process.root else None)
     files.env |= unpacked.env
     files.home = os.path.normpath(os.path.join("/", unpacked.env.get("HOME") or "/root"))
     if unpacked.workdir != "/" or not files.cwd:

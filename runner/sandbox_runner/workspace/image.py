@@ -8,7 +8,7 @@ import os
 from typing import Any, NamedTuple
 
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import paths, rundir, store, tools
+from sandbox_runner.host import paths, ranges, rundir, store, tools
 
 _IMAGES = "images-v1"
 _WORTH_SHARING = 4096
@@ -31,7 +31,8 @@ def split(reference: str) -> tuple[str, str]:
     return path, tag
 
 
-def load(path: str, tag: str) -> Image:
+def load(path: str, tag: str, ids: ranges.Range | None = None) -> Image:
+    """With `ids`, its files keep their owners, within that range. Without, all are the user's."""
     status = paths.status(path)
     if status is None:
         raise SandboxError(f"the image {path} does not exist", _FIX)
@@ -41,20 +42,22 @@ def load(path: str, tag: str) -> Image:
             raise SandboxError(f"{path} has no index.json; an unpacked image goes in rootfs", _FIX)
     else:
         identity = f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}".encode()
+    if ids:
+        identity += f"\0{tuple(ids)}".encode()
     cache = store.directory(_IMAGES)
     place = os.path.join(cache, hashlib.sha256(identity + b"\0" + os.fsencode(tag)).hexdigest())
     if not os.path.isdir(place):
         # Of many runs that start together, one unpacks.
         with rundir.locked(f"{place}.lock", fcntl.LOCK_EX, os.O_WRONLY | os.O_CREAT):
             if not os.path.isdir(place):
-                _unpack(path, tag, place)
+                _unpack(path, tag, place, ids)
     settings = _json(f"{place}/config.json").get("config") or {}
     env = dict(entry.split("=", 1) for entry in settings.get("Env") or () if "=" in entry)
     workdir = os.path.normpath(os.path.join("/", settings.get("WorkingDir") or ""))
     return Image(f"{place}/rootfs", env, workdir)
 
 
-def _unpack(path: str, tag: str, place: str) -> None:
+def _unpack(path: str, tag: str, place: str, ids: ranges.Range | None) -> None:
     partial = f"{place}.partial"
     if os.path.isdir(partial):
         rundir.remove_tree(partial)
@@ -69,9 +72,13 @@ def _unpack(path: str, tag: str, place: str) -> None:
         copy += ["--dest-compress-format=gzip", "--dest-compress-level=1"]
         copy += [source, "oci:layout:image"]
         tools.run(copy, f"read the image {path}", cwd=partial, env={"HOME": partial})
-        # Rootless even for root: every file is then the user's, and none is a device.
-        unpack = ["umoci", "raw", "unpack", "--rootless", "--image", "layout:image", "rootfs"]
-        tools.run(unpack, f"unpack the image {path}", cwd=partial)
+        unpack = ["umoci", "raw", "unpack", "--image", "layout:image", "rootfs"]
+        purpose = f"unpack the image {path}"
+        if ids:  # In a user namespace, umoci makes no device.
+            tools.run(["chown", "-hR", f"{ids.root_uid}:{ids.root_gid}", partial], purpose)
+            ranges.run(unpack, purpose, cwd=partial)
+        else:  # Rootless even for root: every file is then the user's, and none is a device.
+            tools.run([*unpack, "--rootless"], purpose, cwd=partial)
         blobs = f"{partial}/layout/blobs"
         digest = _json(f"{partial}/layout/index.json")["manifests"][0]["digest"]
         digest = _json(f"{blobs}/{digest.replace(':', '/')}")["config"]["digest"]
@@ -99,6 +106,8 @@ def _share(root: str) -> None:
                 with open(paths.open_file(path), "rb") as file:
                     digest = hashlib.file_digest(file, "sha256")
                 identity = f"{path[len(root) :]}/{status.st_mode}/{status.st_mtime}"
+                if (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
+                    identity += f"/{status.st_uid}/{status.st_gid}"
                 digest.update(os.fsencode(identity))
                 try:
                     os.link(path, shared := f"{pool}/{digest.hexdigest()}")

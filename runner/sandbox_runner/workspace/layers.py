@@ -21,6 +21,7 @@ class Layers:
         self.uppers, self._keep_in = uppers, keep_in
         self.shared = [Lease(lease.path) for lease in snapshot.leases] if snapshot else []
         self.seeds: Mapping[str, str] = snapshot.workspace if snapshot else {}
+        self._owners = bool(snapshot and snapshot.owners)
         self._lease: Lease | None = None
         self._count = 0
 
@@ -30,10 +31,10 @@ class Layers:
         layer = self.new(self._keep_in)
         upper = self.uppers[source] = f"{layer}/upper"
         if not paths.is_directory(source):
-            copy(self.seeds.get(source, source), upper)
+            copy(self.seeds.get(source, source), upper, owners=self._owners)
             return step._replace(kind="bind", source=upper)
         if source in self.seeds:
-            copy(self.seeds[source], upper)
+            copy(self.seeds[source], upper, owners=self._owners)
         else:
             os.mkdir(upper)
             os.chmod(upper, stat.S_IMODE(os.stat(source).st_mode) & 0o2777 | 0o700)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 
 from sandbox_policy.paths import within
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import store, tools
+from sandbox_runner.host import ranges, store, tools
 from sandbox_runner.host.files import Files
 from sandbox_runner.host.rundir import Lease
 
@@ -13,7 +13,8 @@ from sandbox_runner.host.rundir import Lease
 class Snapshot(AbstractContextManager["Snapshot"]):
     """What a sandbox had written in its private places. Other sandboxes can start from it."""
 
-    def __init__(self, base: str, started: int) -> None:
+    def __init__(self, base: str, started: int, owners: bool = False) -> None:
+        self.owners = owners  # Whether its files keep them, as under `process.user: root`.
         self.base = base  # The unpacked image, if there was one.
         self.started = started  # When the host's files were first seen.
         self.above: tuple[str, ...] = ()  # The image's layers, oldest first.
@@ -29,7 +30,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
         """Copy `source`, which may be relative to `fd`, and return the copy's path."""
         target = self.view(part) + at
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        copy(source if fd is None else f"/proc/self/fd/{fd}/{source}", target, fd)
+        copy(source if fd is None else f"/proc/self/fd/{fd}/{source}", target, fd, self.owners)
         return target
 
     def check(self, files: Files) -> None:
@@ -62,7 +63,7 @@ def take(files: Files, shared: list[Lease]) -> Snapshot:
     if (scratch := files.scratch()) is None:
         raise SandboxError("there is no sandbox to take a snapshot of")
     root = files.root if files.root and files.root.kind == "overlay" else None
-    snapshot = Snapshot(root.source if root else "", files.started)
+    snapshot = Snapshot(root.source if root else "", files.started, files.policy.process.root)
     try:
         if root:
             snapshot.leases += [Lease(lease.path) for lease in shared]
@@ -80,11 +81,13 @@ def take(files: Files, shared: list[Lease]) -> Snapshot:
     return snapshot
 
 
-def copy(source: str, target: str, fd: int | None = None) -> None:
+def copy(source: str, target: str, fd: int | None = None, owners: bool = False) -> None:
     """cp follows no link, and keeps holes, whiteouts and the marks of opaque directories."""
-    argv = ["cp", "-dRT", "--reflink=auto", "--preserve=mode,timestamps,links,xattr", "--"]
+    kept = "mode,timestamps,links,xattr" + (",ownership" if owners else "")
+    argv = ["cp", "-dRT", "--reflink=auto", f"--preserve={kept}", "--"]
+    run = ranges.run_over if owners else tools.run
     try:
-        tools.run([*argv, source, target], "copy a layer", fds=() if fd is None else (fd,))
+        run([*argv, source, target], "copy a layer", fds=() if fd is None else (fd,))
     except SandboxError as error:
         fix = "make that file readable by its owner, or free space in the state directory"
         raise SandboxError(error.cause, error.fix or fix) from None

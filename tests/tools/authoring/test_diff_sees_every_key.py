@@ -66,6 +66,11 @@ ONE_WAY = [
     ({}, {"process": {"daemons": "allow"}}, "leave any program running"),
     ({}, {"process": {"debug": True}}, "trace its own processes"),
     (
+        {"filesystem": {"image": "/i"}},
+        {"filesystem": {"image": "/i"}, "process": {"user": "root"}},
+        "be root in the image",
+    ),
+    (
         {"filesystem": {"mounts": [{"from": "/a", "at": "/b"}]}},
         {"filesystem": {"mounts": [{"from": "/a", "at": "/b", "write": True}]}},
         "write /a at /b",

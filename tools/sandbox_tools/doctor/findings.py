@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from sandbox_policy.errors import printable
 from sandbox_policy.sealed import Limits
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import limits, rundir, syscall_names
+from sandbox_runner.host import limits, ranges, rundir, syscall_names
 from sandbox_runner.inside import landlock
 from sandbox_runner.run.diagnosis import advice
 
@@ -31,7 +31,7 @@ _STEPS = {
 
 class Finding(NamedTuple):
     control: str
-    status: Literal["ok", "weaker", "missing"]
+    status: Literal["ok", "weaker", "missing", "unset"]  # The last is needed by few policies.
     detail: str
     fix: str = ""
 
@@ -39,7 +39,7 @@ class Finding(NamedTuple):
 def examine() -> list[Finding]:
     found = [_kernel(), _libseccomp(), *_steps(), _landlock(), _caps()]
     if usable(found):
-        found.append(_checklist())
+        found += [_root(), _checklist()]
     return found
 
 
@@ -126,6 +126,14 @@ def _caps() -> Finding:
         return Finding("limits", "ok", f"cpu, memory and pids, by {caps.kind}")
     detail = f"{'; '.join(caps.weaker)}. A policy that sets a cpu limit will refuse to start"
     return Finding("limits", "weaker", detail, limits.CGROUP_FIX)
+
+
+def _root() -> Finding:
+    try:
+        ranges.run(["true"], "use a range of ids")
+    except SandboxError as error:
+        return Finding("root in an image", "unset", error.cause, error.fix)
+    return Finding("root in an image", "ok", f"its users are {ranges.find().first_uid} and up here")
 
 
 def _checklist() -> Finding:

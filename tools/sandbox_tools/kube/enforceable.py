@@ -25,6 +25,8 @@ def faults(policy: Policy) -> Iterator[Fault]:
         )
     if policy.process.debug:
         yield ("process", "debug"), "a pod cannot keep a tracer from its init", "remove it"
+    if policy.process.root:
+        yield ("process", "user"), "a pod has no range of ids for `user: root`", "remove it"
     responses = policy.on_violation
     if "rebuild" in responses or responses.process != "log":
         yield (

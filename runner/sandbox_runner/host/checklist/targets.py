@@ -64,6 +64,10 @@ def targets(
         if policy.source and os.path.isfile(source := os.path.realpath(policy.source)):
             chosen["policy"] = [source]
         chosen["privilege"] = {"host_kernel": policy.runtime == "namespaces"}
+        if policy.process.root:
+            from sandbox_runner.plan.root import capabilities  # noqa: PLC0415
+
+            chosen["privilege"]["capabilities"] = capabilities(policy.process)
         yield chosen
 
 

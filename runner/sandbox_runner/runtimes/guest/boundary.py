@@ -86,6 +86,11 @@ class GuestBoundary(NamespaceBoundary):
                 f"runtime: {plan.policy.runtime} does not support process.debug",
                 "remove that key, or use runtime: namespaces",
             )
+        if process.root:
+            raise SandboxError(
+                f"runtime: {plan.policy.runtime} does not support process.user: root",
+                "remove that key, or use runtime: namespaces",
+            )
         self.policy = plan.policy
         with ExitStack() as given:
             self._host_limits, particulars, fds = self.prepare(plan, given)

@@ -34,4 +34,7 @@ def main(channel: socket.socket) -> None:
     wire.send(channel, {"op": "confined"}, [listener])
     os.close(listener)
 
-    init.Server(channel, message["daemons"]).serve()
+    server = init.Server
+    if os.getuid() == 0:
+        from sandbox_runner.inside.root import Server as server  # noqa: PLC0415
+    server(channel, message["daemons"]).serve()

@@ -13,7 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.runtimes.namespaces.handle import Namespaces
+from sandbox_runner.runtimes.namespaces.handle import Ids, Namespaces
 
 if TYPE_CHECKING:
     from sandbox_gateway.link.client import Listener
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from sandbox_policy.sealed import Limits
     from sandbox_runner.host import limits
     from sandbox_runner.inside.confine import Controls
+    from sandbox_runner.runtimes.namespaces.root import Root
     from sandbox_runner.runtimes.plan import Plan
 
 HOSTNAME = "sandbox"
@@ -39,6 +40,14 @@ class NamespaceBoundary:
         self.namespaces = Namespaces(self.runtime)
         self.opened = ExitStack()  # Closed last.
         self._caps: limits.Caps | None = None
+        self.root: Root | None = None
+
+    def allow_root(self) -> None:
+        """For `process.user: root`. Call it before `listen`."""
+        from sandbox_runner.runtimes.namespaces.root import Root  # noqa: PLC0415
+
+        self.root = root = Root()
+        self.namespaces.take_range(Ids(*root.ids[:2]), root.ids.map)
 
     def listen(self, listeners: Sequence[Listener]) -> list[socket.socket]:
         """Make the link, and one bound socket for each listener. The caller closes them."""
@@ -53,9 +62,11 @@ class NamespaceBoundary:
         with ExitStack() as given:
             caps, tree, fds = self.start(plan, process.limits, given)
             controls: Controls = {"rlimits": caps.rlimits, "seccomp": program.hex(), "notify": True}
+            controls["capabilities"] = self.root.capabilities if self.root else []
             message = {"hostname": HOSTNAME, "tree": tree, "daemons": process.may_detach}
             namespaces.tell({**message, "controls": controls}, fds)
-        namespaces.tell({path: data.hex() for path, data in plan.files.items()})
+        files = self.root.files(plan) if self.root else plan.files
+        namespaces.tell({path: data.hex() for path, data in files.items()})
         (self._seccomp_fd,) = namespaces.expect("confined")[1]
         self.opened.callback(os.close, self._seccomp_fd)
         return namespaces.channel.dup()
@@ -75,6 +86,8 @@ class NamespaceBoundary:
         if caps.freezer_state:
             self.namespaces.thaw_if_orphaned(caps.freezer_state)
         plan.tree.show_caps(caps.lent)
+        if self.root:
+            self.referee = self.root.start(plan, caps, self.opened)
         tree, fds = plan.tree.handoff(self.namespaces.outside if os.geteuid() == 0 else None)
         for fd in fds:
             given.callback(os.close, fd)

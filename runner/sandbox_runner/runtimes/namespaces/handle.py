@@ -3,7 +3,7 @@
 import os
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ class Namespaces:
         """Start the keeper and return at once. It knows what pid 1 runs for each `runtime`."""
         self.init_fd = self._mailbox = -1
         self._as_root = os.geteuid() == 0
+        self._map_range: Callable[[int], None] | None = None
         if self._as_root:
             self.inside = Ids(_ROOT_BECOMES, _ROOT_BECOMES)
             self.outside = Ids(_spare_id("uid_map"), _spare_id("gid_map"))
@@ -52,6 +53,10 @@ class Namespaces:
                 defaults=[signal.SIGCHLD],
             )
 
+    def take_range(self, root: Ids, map_range: Callable[[int], None]) -> None:
+        """Before `listen`: be root inside, and `root` on the host."""
+        self.inside, self.outside, self._map_range = Ids(0, 0), root, map_range
+
     def listen(self, listeners: Sequence[Listener]) -> list[socket.socket]:
         from sandbox_runner.runtimes.namespaces import network  # noqa: PLC0415
 
@@ -62,12 +67,12 @@ class Namespaces:
                     self._map_ids()
                 with step("make the link to the gateway"):
                     network.connect(edge, inner, namespace)
-        self.tell({"listeners": listeners})
+        self.tell({"listeners": listeners, "root": bool(self._map_range)})
         return [socket.socket(fileno=fd) for fd in self.expect("listening")[1]]
 
     def fork(self) -> int:
         """Start pid 1 and return its pid on the host. It must wait to be spoken to."""
-        self.tell({**self.inside._asdict(), "drop_groups": self._as_root})
+        self.tell({**self.inside._asdict(), "drop_groups": self._as_root or not self.inside.uid})
         message, (self.init_fd, self._mailbox) = self.expect("forked")
         return int(message["pid"])
 
@@ -115,6 +120,9 @@ class Namespaces:
         self.init_fd = self._mailbox = -1
 
     def _map_ids(self) -> None:
+        if self._map_range:
+            self._map_range(self.pid)
+            return
         if not self._as_root:
             linux.write(f"/proc/{self.pid}/setgroups", "deny")
         linux.write(f"/proc/{self.pid}/uid_map", f"{self.inside.uid} {self.outside.uid} 1")

@@ -72,7 +72,10 @@ def _keep(channel: socket.socket, owner: int, entry: str) -> None:
     # Now, while the host is busy, and while we can still read our own installation.
     first_process: Callable[[socket.socket], None] = importlib.import_module(entry).main
 
-    listeners = [Listener(*each) for each in wire.receive(channel)[0]["listeners"]]
+    wanted = wire.receive(channel)[0]
+    if wanted["root"]:
+        importlib.import_module("sandbox_runner.inside.root")
+    listeners = [Listener(*each) for each in wanted["listeners"]]
     sockets = []
     with step("open the gateway's sockets"):
         for listener in listeners:
