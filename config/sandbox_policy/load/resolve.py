@@ -12,12 +12,12 @@ from sandbox_policy import sealed
 from sandbox_policy.canonical import is_loopback, parse_url, split_authority
 from sandbox_policy.endpoints import FEATURES, cannot_be_named, never_passes
 from sandbox_policy.errors import PolicyError, UrlError
+from sandbox_policy.listable import allowable, deniable
 from sandbox_policy.load import model
 from sandbox_policy.options import parse_send
 from sandbox_policy.paths import sealed_entry
 from sandbox_policy.ports import policy_ports, service
 from sandbox_policy.rules import Rule, covers_host, parse_rule
-from sandbox_policy.syscalls import allowable, deniable
 from sandbox_policy.units import format_size
 
 T = TypeVar("T")

@@ -26,11 +26,15 @@ class Rule(NamedTuple):
 
 
 def rules(process: Process) -> list[Rule]:
-    # Checked again, as a sealed policy need not have come from the loader.
-    allowed = syscalls.ALLOWED.union(map(syscalls.allowable, process.allow_syscalls))
+    allowed, denied = syscalls.ALLOWED, set()
+    if process.allow_syscalls or process.deny_syscalls:
+        from sandbox_policy import listable  # noqa: PLC0415
+
+        # Checked again, as a sealed policy need not have come from the loader.
+        allowed = allowed.union(map(listable.allowable, process.allow_syscalls))
+        denied = set(map(listable.deniable, process.deny_syscalls))
     if process.debug:
         allowed |= syscalls.TRACING
-    denied = set(map(syscalls.deniable, process.deny_syscalls))
     # Each login through PAM asks for a keyring, and does without.
     absent = syscalls.PROBED | ({"keyctl"} if process.root else set())
     every = [

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sandbox_policy import syscalls
+from sandbox_policy import listable, syscalls
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.sealed import Process
 from sandbox_runner.host import syscall_names as names
@@ -96,7 +96,7 @@ def test_a_policy_can_deny_calls_that_the_probes_use(anyone):
 
 
 def test_init_and_the_probes_work_with_all_denied_that_a_policy_can_deny(anyone):
-    denied = sorted((syscalls.ALLOWED | syscalls.CHECKED) - syscalls.NEEDED)
+    denied = sorted((syscalls.ALLOWED | syscalls.CHECKED) - listable.NEEDED)
     done = anyone.run("sleep", "1", policy={"process": {"syscalls": {"deny": denied}}})
     assert done.returncode != 125, done.stderr
     assert {event["program"] for event in anyone.violations()} == {"sleep"}
@@ -145,12 +145,12 @@ def test_the_tables_name_real_calls_and_do_not_contradict_each_other():
     tables = (
         syscalls.ALLOWED,
         syscalls.CHECKED,
-        syscalls.OTHERS,
+        listable.OTHERS,
         {*syscalls.PROBED, *syscalls.NEVER},
     )
     every = [name for table in tables for name in table]
     assert len(every) == len(set(every))
-    assert syscalls.NEEDED <= syscalls.ALLOWED | syscalls.CHECKED
+    assert listable.NEEDED <= syscalls.ALLOWED | syscalls.CHECKED
     resolve = names.libseccomp().resolve_syscall
     assert [name for name in every if name not in syscalls.NUMBERS and resolve(0, name) == -1] == []
 
