@@ -35,9 +35,9 @@ POLICY_UNGUARDED = (
 )
 CAPABILITIES = (
     "sandbox_runner.inside.privileges",
-    "def drop_privileges(): prctl.set_no_new_privs(1); prctl.set_dumpable(0)",
+    "def drop_privileges(keep=()): prctl.set_no_new_privs(1); prctl.set_dumpable(0)",
 )
-NO_NEW_PRIVS = ("sandbox_runner.inside.privileges", "def drop_privileges(): pass")
+NO_NEW_PRIVS = ("sandbox_runner.inside.privileges", "def drop_privileges(keep=()): pass")
 FILTER = (
     "sandbox_runner.host.filter",
     "def compile_filter(process): return bytes.fromhex('06000000 0000ff7f')",
@@ -161,7 +161,7 @@ def test_with_opt_in_rights_the_probes_say_what_remains(user):
 def test_under_debug_an_init_that_can_be_traced_stops_the_hand_over(anyone):
     dumpable = (
         "sandbox_runner.inside.privileges",
-        "def drop_privileges(real=drop_privileges): real(); prctl.set_dumpable(1)",
+        "def drop_privileges(keep, real=drop_privileges): real(keep); prctl.set_dumpable(1)",
     )
     argv = anyone.command("touch", "ran", policy=OPTED_IN)[1:]
     done = anyone.host(*sabotaged(anyone.base / "venv", [dumpable]), *argv)
