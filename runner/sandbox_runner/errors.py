@@ -20,7 +20,7 @@ class SandboxError(Exception):
 
 
 class SandboxEnded(SandboxError):
-    """The sandbox is gone. `reason` is "quarantined", "time-limit", "failed" or "closed"."""
+    """The sandbox is gone. `reason` is quarantined, time-limit, stopped, failed or closed."""
 
     def __init__(self, reason: str, cause: str, evidence: str | None = None) -> None:
         super().__init__(cause)

@@ -5,7 +5,6 @@ A run that is killed cannot clean up, so the next one sweeps every directory who
 
 import fcntl
 import os
-import socket
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -48,25 +47,11 @@ class Lease:
 class RunDir(Lease):
     def __init__(self) -> None:
         self.id = os.urandom(6).hex()
-        super().__init__(os.path.join(private_runs(), self.id))
-
-    def listen(self) -> socket.socket:
-        """The socket of `run.control`."""
-        with control_address(self.path) as address:
-            listener = socket.create_server(address, family=socket.AF_UNIX)
-        listener.setblocking(False)
-        return listener
+        super().__init__(os.path.join(_private_runs(), self.id))
 
     def remove(self) -> None:
         with self._held:
             remove_tree(self.path)
-
-
-@contextmanager
-def control_address(run_dir: str) -> Iterator[str]:
-    """A socket's path holds only 107 bytes, and TMPDIR may be longer."""
-    with closed(os.open(run_dir, _DIRECTORY)) as fd:
-        yield f"/proc/self/fd/{fd}/control"
 
 
 def sweep(release: Callable[[str], None]) -> None:
@@ -80,7 +65,7 @@ def sweep(release: Callable[[str], None]) -> None:
             with suppress(SandboxError):  # The range is no longer this user's.
                 ranges.take_back(f"{path}/{LENT}")
 
-    sweep_in(private_runs(), free)
+    sweep_in(_private_runs(), free)
 
 
 def sweep_in(parent: str, release: Callable[[str], object] = bool) -> None:
@@ -145,7 +130,7 @@ def _unlink(name: str, parent: int) -> bool:
     return True
 
 
-def private_runs() -> str:
+def _private_runs() -> str:
     path = runs_directory()
     fix = "set TMPDIR to a directory that you can write"
     try:

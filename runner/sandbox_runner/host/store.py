@@ -2,13 +2,13 @@
 
 import hashlib
 import os
-import re
 
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import rundir
 
 LAYERS = "layers-v1"  # Whatever is here goes when its last user does.
 WORKSPACES = "workspaces-v1"  # Whatever is here stays until the user applies or drops it.
+HOMES, IMAGES = "homes-v1", "images-v1"
 
 
 def directory(*names: str) -> str:
@@ -40,9 +40,7 @@ def new_layers() -> rundir.Lease:
     return rundir.Lease(os.path.join(directory(LAYERS), os.urandom(8).hex()))
 
 
-def persistent_home(name: str, workdir: str) -> str:
-    """One for each project and name, so that no project's command reaches another's."""
-    if not re.fullmatch(r"\w[\w.-]*", name):
-        raise SandboxError(f"filesystem.home is {name!r}", "use a plain name, such as `dev`")
-    digest = hashlib.sha256(os.fsencode(workdir)).hexdigest()[:16]
-    return directory("homes-v1", f"{os.path.basename(workdir)[:40]}-{digest}", name)
+def control_address(sandbox: str) -> str:
+    """The abstract socket of `run.control`. Runs with another state directory are not listed."""
+    state = hashlib.sha256(os.fsencode(os.path.realpath(rundir.state_directory()))).hexdigest()
+    return f"\0sandbox-gateway-run-v1/{os.geteuid()}/{state[:16]}/{sandbox}"

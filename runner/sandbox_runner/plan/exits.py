@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 QUARANTINED, TIMED_OUT, FAILED, NOT_EXECUTABLE, NOT_FOUND = 123, 124, 125, 126, 127
+STOPPED = 143  # As after SIGTERM.
 
 
 def exit_code(answer: Mapping[str, Any]) -> int:

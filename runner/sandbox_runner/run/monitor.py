@@ -34,7 +34,7 @@ _Source = Callable[[], Iterable[Event]]
 class Ending(NamedTuple):
     """Why a sandbox was ended before its caller was done with it."""
 
-    reason: Literal["time-limit", "quarantined", "failed"]
+    reason: Literal["time-limit", "quarantined", "stopped", "failed"]
     message: str
     violation: Event | None = None
     evidence: str | None = None

@@ -14,27 +14,34 @@ _DIAL_SECONDS = 30
 
 
 class Publisher:
-    def __init__(self, ports: Iterable[int]) -> None:
-        self._listeners: dict[int, socket.socket] = {}
+    def __init__(self, ports: Iterable[tuple[int, int]]) -> None:
+        """`ports` are the host's, or 0 for a free one, each with the one inside."""
+        self._listeners: dict[socket.socket, int] = {}
         self._closed = False
-        for port in ports:
+        # The free ones come last, or one could take a port that is asked for by number.
+        for port, inside in sorted(ports, key=lambda pair: not pair[0]):
             try:
-                self._listeners[port] = socket.create_server(("127.0.0.1", port))
+                self._listeners[socket.create_server(("127.0.0.1", port))] = inside
             except OSError as error:
                 self.close()
                 raise SandboxError(
                     f"cannot publish port {port} on 127.0.0.1: {os.strerror(error.errno or 0)}",
-                    "free that port on the host, or name another in network.publish",
+                    f'free that port, or write "0:{inside}" in network.publish for any free one',
                 ) from None
+        self.ports = [(each.getsockname()[1], inside) for each, inside in self._listeners.items()]
+
+    def notices(self) -> list[str]:
+        moved = (pair for pair in self.ports if pair[0] != pair[1])
+        return [f"port {inside} is published on 127.0.0.1:{port}" for port, inside in moved]
 
     def start(self, init: Init) -> None:
-        for port, listener in self._listeners.items():
+        for listener, port in self._listeners.items():
             threading.Thread(target=self._accept, args=(listener, port, init), daemon=True).start()
 
     def close(self) -> None:
         self._closed = True
         while self._listeners:
-            listener = self._listeners.popitem()[1]
+            listener = self._listeners.popitem()[0]
             _shut(listener, socket.SHUT_RDWR)  # Closing alone would not wake `accept`.
             listener.close()
 

@@ -4,10 +4,11 @@ The methods read in the order that things happen. Once init is up, `monitor` has
 """
 
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from sandbox_gateway.link import client as links
@@ -75,10 +76,10 @@ class Supervisor:
             refuse_planted_links(audit_log, policy)
         self.log = own(closing(RunLog(audit_log, self.run, policy.digest)))
         self._publisher = None
-        if policy.network.publish:
+        if policy.network.published:
             from sandbox_runner.run import publish  # noqa: PLC0415
 
-            self._publisher = own(closing(publish.Publisher(policy.network.publish)))
+            self._publisher = own(closing(publish.Publisher(policy.network.published)))
 
         listeners = links.listeners_for(policy)
         if policy.process.root:
@@ -104,7 +105,7 @@ class Supervisor:
         with targets(policy, (links.EDGE_ADDRESS, links.PROXY_PORT), private) as chosen:
             attached = cache(link.attached)
             files = Later(lambda: {**name_files(), **attached().files})
-            plan = Plan(policy, self.run, self.tree, files)
+            self._plan = plan = Plan(policy, self.run, self.tree, files)
             with _diagnosed():
                 self._init = own(closing(Init(boundary.boot(plan))))
             self._env = environment(policy, self.tree, attached().env)
@@ -118,6 +119,8 @@ class Supervisor:
         self._outcome.sandbox = self.run.id
         for notice in () if self._outcome.rebuilds else self._notices(weaker):
             self._tell.say(notice)
+        for notice in self._publisher.notices() if self._publisher else ():
+            self._tell.say(notice)  # After a rebuild too: a free port is then another.
 
     def hand_over(self) -> None:
         """The time limit starts at the first hand-over, and covers every rebuild."""
@@ -126,10 +129,20 @@ class Supervisor:
             shown = bool(self._options.patch or self._options.review)
             self._workspace.begin(self.tree, skip_ignored=shown and not self._options.keep_ignored)
         self._deadline = self._deadline or time.monotonic() + self.policy.process.limits.time
+        listener = socket.create_server(store.control_address(self.run.id), family=socket.AF_UNIX)
+        self._owned.callback(listener.close)
+        self.monitor.until_end.callback(listener.close)
         self.monitor.hand_over(self._deadline)
         if self._publisher:
             self._publisher.start(self._init)
+            self.monitor.until_end.callback(self._publisher.close)
         self._handed_over = True
+        self.monitor.watch(listener.fileno(), partial(self._accept, listener))
+
+    @property
+    def ports(self) -> list[tuple[int, int]]:
+        """Each published port of the host's, and the one inside that it leads to."""
+        return self._publisher.ports if self._publisher else []
 
     def spawn(
         self,
@@ -151,7 +164,7 @@ class Supervisor:
 
     def may_rebuild(self) -> bool:
         cause = self.monitor.violation
-        if not cause or self._outcome.rebuilds >= heal.MAX_REBUILDS:
+        if not cause or self.monitor.asked_to_end or self._outcome.rebuilds >= heal.MAX_REBUILDS:
             return False
         return heal.response(self.policy, cause) == "rebuild"
 
@@ -183,6 +196,14 @@ class Supervisor:
     def close(self) -> None:
         """Free everything but a copy that has been neither applied nor dropped."""
         self._owned.close()
+
+    def _accept(self, listener: socket.socket) -> tuple[()]:
+        from sandbox_runner.run import control  # noqa: PLC0415
+
+        name = self._options.workspace
+        run = control.Run(self._plan, self.monitor, self._init, self.spawn, self.ports, name)
+        control.accept(listener, run)
+        return ()
 
     def _new_tree(self, protect: list[str]) -> Tree:
         return Tree(

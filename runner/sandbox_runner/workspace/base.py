@@ -1,6 +1,7 @@
 """The mount at /, when the programs come from an image or a rootfs."""
 
 import os
+from contextlib import ExitStack
 
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import paths, ranges
@@ -13,7 +14,7 @@ from sandbox_runner.workspace.layers import Layers
 _TMPFS_HAS_ATTRIBUTES = (6, 6)
 
 
-def root(files: Files, layers: Layers, above: tuple[str, ...]) -> Mount:
+def root(files: Files, layers: Layers, above: tuple[str, ...], used: ExitStack) -> Mount:
     """An image also sets the variables, the home and the working directory of `files`."""
     wanted, grants = files.policy.filesystem, files.grants
     if (wanted.image and wanted.rootfs) or wanted.programs or "/" in grants.rights:
@@ -35,7 +36,8 @@ def root(files: Files, layers: Layers, above: tuple[str, ...]) -> Mount:
         if found.path == "/" or not paths.is_directory(found.path):
             raise SandboxError(f"{path} is not an unpacked image", "correct filesystem.rootfs")
         return Mount("bind", "/", found.path)
-    unpacked = image.load(found.path, tag, ranges.find() if files.policy.process.root else None)
+    ids = ranges.find() if files.policy.process.root else None
+    unpacked = image.load(found.path, tag, used, ids)
     files.env |= unpacked.env
     files.home = os.path.normpath(os.path.join("/", unpacked.env.get("HOME") or "/root"))
     if unpacked.workdir != "/" or not files.cwd:

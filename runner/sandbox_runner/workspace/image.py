@@ -8,9 +8,8 @@ import os
 from typing import Any, NamedTuple
 
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import paths, ranges, rundir, store, tools
+from sandbox_runner.host import paths, ranges, rundir, store, tools, uses
 
-_IMAGES = "images-v1"
 _WORTH_SHARING = 4096
 _LARGEST_INDEX = 1 << 20
 _OCI_NAME = "org.opencontainers.image.ref.name"
@@ -31,7 +30,7 @@ def split(reference: str) -> tuple[str, str]:
     return path, tag
 
 
-def load(path: str, tag: str, ids: ranges.Range | None = None) -> Image:
+def load(path: str, tag: str, used: contextlib.ExitStack, ids: ranges.Range | None = None) -> Image:
     """With `ids`, its files keep their owners, within that range. Without, all are the user's."""
     status = paths.status(path)
     if status is None:
@@ -44,8 +43,9 @@ def load(path: str, tag: str, ids: ranges.Range | None = None) -> Image:
         identity = f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}".encode()
     if ids:
         identity += f"\0{tuple(ids)}".encode()
-    cache = store.directory(_IMAGES)
+    cache = store.directory(store.IMAGES)
     place = os.path.join(cache, hashlib.sha256(identity + b"\0" + os.fsencode(tag)).hexdigest())
+    used.enter_context(uses.using(place))  # Against `prune`.
     if not os.path.isdir(place):
         # Of many runs that start together, one unpacks.
         with rundir.locked(f"{place}.lock", fcntl.LOCK_EX, os.O_WRONLY | os.O_CREAT):
@@ -96,7 +96,7 @@ def _unpack(path: str, tag: str, place: str, ids: ranges.Range | None) -> None:
 
 def _share(root: str) -> None:
     """Images built on the same layers get the same inodes, and so share disk and page cache."""
-    pool = store.directory(_IMAGES, "files")
+    pool = store.directory(store.IMAGES, "files")
     for prefix, _, entries in paths.walk(root, lambda _: None):
         for path in [prefix + e.name for e in entries if e.is_file(follow_symlinks=False)]:
             with contextlib.suppress(OSError):  # Then this image keeps its own copy.

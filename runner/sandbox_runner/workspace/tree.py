@@ -34,6 +34,7 @@ class Tree(Files):
         rundir.sweep_in(os.path.join(rundir.state_directory(), store.LAYERS))
         self._snapshot, self._keep_in = snapshot, keep_in
         self._made: Layers | None = None
+        self._used = ExitStack()
         with ExitStack() as undo:
             try:
                 super().__init__(policy, run_dir)
@@ -54,6 +55,7 @@ class Tree(Files):
         super().close()
         if self._made:
             self._made.close()
+        self._used.close()
 
     def _build(self, protect: Iterable[str], copy_on_write: bool, start: Snapshot | None) -> None:
         wanted = self.policy.filesystem
@@ -63,11 +65,13 @@ class Tree(Files):
         if wanted.image or wanted.rootfs:
             from sandbox_runner.workspace.base import root  # noqa: PLC0415
 
-            self.root = root(self, self._layers(), start.above if start else ())
+            self.root = root(self, self._layers(), start.above if start else (), self._used)
         self.guard(protect, [start.view("workspace"), start.view("scratch")] if start else [])
         steps = layout.private(self.grants, wanted, self.home, start.scratch if start else {})
         if wanted.home:
-            source = store.persistent_home(wanted.home, self.grants.workdir)
+            from sandbox_runner.host import uses  # noqa: PLC0415
+
+            source = self._used.enter_context(uses.home(wanted.home, self.grants.workdir))
             # A rebuilt sandbox must start again from the first files.
             rebuilt = "rebuild" in self.policy.on_violation
             steps.append(Mount("overlay" if rebuilt else "bind", self.home, source, writable=True))

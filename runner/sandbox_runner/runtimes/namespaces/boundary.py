@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sandbox_runner.errors import SandboxError
 from sandbox_runner.runtimes.namespaces.handle import Ids, Namespaces
 
 if TYPE_CHECKING:
@@ -77,8 +76,6 @@ class NamespaceBoundary:
         """Start pid 1 under its caps. Return those, its tree, and what `given` will close."""
         from sandbox_runner.host import limits, refusals  # noqa: PLC0415
 
-        if plan.policy.network.mapped:
-            raise SandboxError("this build cannot map a port in network.publish", "remove it")
         self.referee = refusals.Referee(plan.policy.process)
         pid = self.namespaces.fork()
         self._caps = caps = limits.Caps(most, plan.run.id, plan.run.path)

@@ -1,0 +1,69 @@
+"""List your live sandboxes, the oldest first, with their published ports and their commands."""
+
+import argparse
+import json
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from datetime import datetime
+
+from sandbox_gateway.link.shared import peer_of
+from sandbox_gateway.link.wire import Message
+from sandbox_policy.errors import printable
+from sandbox_tools.authoring.output import tell
+from sandbox_tools.live import runs
+
+_PATIENCE = 3.0  # For all of them together.
+_WIDEST = 80
+_HEADS = ("ID", "PID", "STATE", "STARTED", "PORTS", "FOLDER", "WORKSPACE", "COMMAND")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="one JSON object for each")
+
+
+def run(args: argparse.Namespace) -> int:
+    found = sorted(_runs(), key=lambda each: each.get("started", 0))
+    if args.json:
+        for each in found:
+            print(json.dumps(each))
+    elif found:
+        rows = [_HEADS, *(tuple(map(printable, _row(each))) for each in found)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            print("  ".join(map(str.ljust, row, widths)).rstrip())
+    else:
+        tell("no sandbox is running")
+    return 0
+
+
+def _runs() -> Iterator[Message]:
+    with ExitStack() as stack:
+        connected = {}
+        for sandbox in runs.ids():
+            try:
+                if sock := runs.connect(sandbox):
+                    connected[sandbox] = stack.enter_context(sock)
+            except BlockingIOError:
+                yield {"id": sandbox, "state": "paused"}
+        deadline = time.monotonic() + _PATIENCE
+        for sandbox, sock in connected.items():
+            known = {"id": sandbox, "pid": peer_of(sock)[0], "state": "running"}
+            try:
+                with suppress(EOFError):
+                    yield known | runs.hello(sock, max(deadline - time.monotonic(), 0.01))
+            except TimeoutError:
+                yield known | {"state": "paused"}
+
+
+def _row(run: Message) -> tuple[str, ...]:
+    first = run["id"], str(run.get("pid", "-")), run["state"]
+    if run["state"] == "paused":
+        return *first, "-", "-", "-", "-", "-"
+    started = datetime.fromtimestamp(run["started"]).strftime("%Y-%m-%d %H:%M")
+    ports = ",".join(f"{port['host']}:{port['inside']}" for port in run["ports"])
+    commands = [shlex.join(argv) for argv in run["commands"]] or ["-"]
+    command = commands[0][:_WIDEST] + ("..." if commands[0][_WIDEST:] else "")
+    more = f" (+{len(commands) - 1})" if commands[1:] else ""
+    return *first, started, ports or "-", run["workdir"], run["workspace"] or "-", command + more

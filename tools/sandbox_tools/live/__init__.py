@@ -1,0 +1,1 @@
+"""Find live runs, join one, and clear away what old ones left."""
