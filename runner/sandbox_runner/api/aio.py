@@ -51,6 +51,10 @@ class AsyncSandbox:
     def workdir(self) -> str:
         return self._sandbox.workdir
 
+    @property
+    def ports(self) -> list[tuple[int, int]]:
+        return self._sandbox.ports
+
     async def run(
         self,
         argv: Sequence[StrPath],

@@ -85,6 +85,11 @@ class BlockingSandbox:
         """Where commands start, and relative paths too."""
         return self._open().tree.cwd
 
+    @property
+    def ports(self) -> list[tuple[int, int]]:
+        """Each published port of the host's, and the one inside that it leads to."""
+        return list(self._open().ports)
+
     def __enter__(self) -> Self:
         with self._state:
             if self._entered:

@@ -191,7 +191,9 @@ def test_a_socket_that_is_not_this_users_is_not_taken_for_a_run(monkeypatch):
 
 @pytest.mark.long
 def test_a_sandbox_of_the_api_is_joined_and_stopped(user, make):
-    with make() as box:
+    with make({"network": {"publish": ["0:3000"]}}) as box:
+        ((port, inside),) = box.ports
+        assert port and listed(user)[0]["ports"] == [{"host": port, "inside": inside}]
         box.write_file("/tmp/note", "inside")
         assert tool(user, "exec", box.id, "--", "cat", "/tmp/note").stdout == "inside"
         assert tool(user, "stop", box.id).returncode == 0
