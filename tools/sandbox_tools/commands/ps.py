@@ -1,4 +1,9 @@
-"""List your live sandboxes, the oldest first, with their published ports and their commands."""
+"""List your live sandboxes, the oldest first, with their published ports and their commands.
+
+examples:
+  sandbox-gateway ps
+  sandbox-gateway ps --json
+"""
 
 import argparse
 import json

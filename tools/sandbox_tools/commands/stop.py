@@ -1,6 +1,9 @@
 """End live sandboxes. Their commands get SIGTERM, and whatever outlasts --grace is killed.
 
 Each run then ends as usual: its log is closed, and a copy's changes are settled or kept.
+
+examples:
+  sandbox-gateway stop 5b1e
 """
 
 import argparse

@@ -5,6 +5,9 @@ copy stays, and the exit status is 1. To take the copy's version, move yours awa
 Never do that under .git: merge the commit that is named instead.
 A named workspace stays, and its files arrive as uncommitted changes.
 The copy of a quarantined run takes a yes on a terminal, or --quarantined.
+
+examples:
+  sandbox-gateway workspaces apply 5b1e0c9a77d2
 """
 
 import argparse

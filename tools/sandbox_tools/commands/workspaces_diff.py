@@ -1,4 +1,8 @@
-"""Show how a kept copy differs from your files as they are now, as `--review` does."""
+"""Show how a kept copy differs from your files as they are now, as `--review` does.
+
+examples:
+  sandbox-gateway workspaces diff fix-login
+"""
 
 import argparse
 import sys

@@ -1,6 +1,9 @@
 """Delete kept copies and named workspaces. What they alone hold cannot be brought back.
 
 The branch sandbox/NAME stays.
+
+examples:
+  sandbox-gateway workspaces drop fix-login
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""List the named workspaces and the copies that runs left unapplied, the newest first."""
+"""List the named workspaces and the copies that runs left unapplied, the newest first.
+
+examples:
+  sandbox-gateway workspaces list
+"""
 
 import argparse
 import json
