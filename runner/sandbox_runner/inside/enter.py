@@ -20,7 +20,6 @@ from sandbox_runner.plan.mounts import RESTORABLE, Mount
 
 _STUBS = "/dev/.sandbox"  # What masks are made from.
 _BROWSER_TRUST = "/etc/pki/nssdb/cert9.db"  # Chromium reads it only from the home, and writes it.
-_PROC_READ_ONLY = ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi")
 _PROC_BLANK = ("kcore", "keys", "key-users", "timer_list", "sched_debug", "latency_stats")
 _FIXES = {
     "proc": "in a container, uncover /proc: --security-opt systempaths=unconfined",
@@ -187,7 +186,7 @@ class _Builder(Scaffold):
 
     def _play_proc(self, step: Mount) -> None:
         self._mount(mounts.create("proc", PLAIN | NOEXEC), step.path)
-        for name in _PROC_READ_ONLY:
+        for name in mounts.PROC_READ_ONLY:
             self._guard(Mount("rebind", f"{step.path}/{name}"))
         for name in _PROC_BLANK:
             if find(f"{ROOT}{step.path}/{name}"):

@@ -1,6 +1,10 @@
 """What `process.user: root` may do that another command may not."""
 
-from sandbox_policy.sealed import Process
+from typing import Any
+
+from sandbox_policy import syscalls
+from sandbox_policy.sealed import Policy, Process
+from sandbox_runner.plan.filter import Rule
 
 # By their numbers in capabilities(7). Each counts only for ids that the sandbox's namespace maps.
 CAPABILITIES = {
@@ -19,3 +23,26 @@ _SYS_CHROOT = 18
 def capabilities(process: Process) -> list[int]:
     """A policy that allows `chroot` means the call to work."""
     return [*CAPABILITIES.values(), *([_SYS_CHROOT] if "chroot" in process.allow_syscalls else [])]
+
+
+def set_id_rules(policy: Policy) -> list[Rule]:
+    """What a guest's filters allow besides the usual.
+
+    We cannot look at the file behind a guest's `chmod`. So a mode may be setuid there only if no
+    path of the host's is writable at all.
+    """
+    files = policy.filesystem
+    writes = files.write or files.home or any(mount.write for mount in files.mounts)
+    if writes or not policy.process.root or policy.runtime == "namespaces":
+        return []
+    names = syscalls.FILE_MODES.keys() - policy.process.deny_syscalls
+    return [Rule("allow", name) for name in sorted(names)]
+
+
+def aim_probes(policy: Policy, chosen: dict[str, Any]) -> None:
+    """Point the probes at the boundary that remains."""
+    chosen["privilege"]["capabilities"] = capabilities(policy.process)
+    if set_id_rules(policy):
+        chosen["syscall"].remove("setuid mode")
+    if policy.runtime == "gvisor":  # Its /dev is in the guest's memory, and cannot be read-only.
+        chosen["write"] = ["/proc" if path == "/dev" else path for path in chosen["write"]]

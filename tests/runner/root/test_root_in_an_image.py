@@ -1,5 +1,6 @@
 """`process.user: root` owns the image, and nothing else."""
 
+import hashlib
 import json
 import os
 import stat
@@ -95,6 +96,9 @@ with Sandbox(policy, copy_on_write=True) as box:
         env={"HOME": "/given"})
     say(box, "true", user="nobody")
     say(box, "id; chmod 4711 /srv/app/d/f; cat /proc/1/environ 2>&-")
+    shell = box.spawn(["sh", "-c", "stat -c %u $(tty)"], terminal=True, user="app", cwd="/")
+    box.write_file("/tmp/given", "", user="app")
+    say(box, f"echo {int(shell.wait().stdout)}; stat -c %u /tmp/given")
     snapshot = box.snapshot()
 with snapshot, Sandbox(policy, base=snapshot) as box:
     say(box, "stat -c %u:%g:%a /srv/app/d /srv/app/d/f /dev/shm/d; cat /srv/app/d/f")
@@ -111,6 +115,7 @@ def test_commands_run_as_any_user_and_a_snapshot_keeps_the_owners(user, as_root)
         "0 /given",
         unknown,
         "1 uid=0(root) gid=0(root)",
+        "0 100 100",
         "0 100:101:700 100:101:4711 100:101:700 42",
         "0",
         unknown,
@@ -176,3 +181,27 @@ def test_the_next_run_takes_back_what_a_killed_one_left(as_root):
         run.kill()
         run.wait()
         wait_for(lambda: user.run("true") and (user.work / "f").stat().st_uid == user.uid)
+
+
+@pytest.mark.long
+def test_a_quarantine_keeps_evidence_of_other_users_files(user, as_root):
+    policy = {**as_root(), "on-violation": {"process": "quarantine"}}
+    script = "mkdir -m 700 d /d; echo 42 | tee d/f /d/f; chown -R app d /d; mount -t tmpfs x /tmp"
+    done = user.sh(f"{script}; sleep 60", policy=policy)
+    assert done.returncode == 123, done.stderr
+    evidence = user.home / ".local/state/sandbox-gateway"
+    records = b"".join(p.read_bytes() for p in evidence.glob("evidence*/**/*") if p.is_file())
+    assert hashlib.sha256(b"42\n").hexdigest().encode() in records
+
+
+@pytest.mark.long
+def test_root_with_more_capabilities_fails_the_checklist(as_root):
+    widened = (
+        "import sys; from sandbox_runner import cli; from sandbox_runner.runtimes.namespaces import"
+        " root; usual = root.capabilities; root.capabilities = lambda p: [*usual(p), 12];"
+        " sys.exit(cli.main())"
+    )
+    with account() as user:
+        arguments = user.command("true", policy=as_root())[1:]
+        done = user.host(sys.executable, "-I", "-c", widened, *arguments)
+    assert done.returncode == 125 and "capabilities are held" in done.stderr

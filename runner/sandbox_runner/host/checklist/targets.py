@@ -65,9 +65,9 @@ def targets(
             chosen["policy"] = [source]
         chosen["privilege"] = {"host_kernel": policy.runtime == "namespaces"}
         if policy.process.root:
-            from sandbox_runner.plan.root import capabilities  # noqa: PLC0415
+            from sandbox_runner.plan.root import aim_probes  # noqa: PLC0415
 
-            chosen["privilege"]["capabilities"] = capabilities(policy.process)
+            aim_probes(policy, chosen)
         yield chosen
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple, NoReturn
 
 from sandbox_gateway.link import wire
 from sandbox_runner import linux
-from sandbox_runner.inside import init, processes
+from sandbox_runner.inside import init, processes, root
 from sandbox_runner.inside.confine import confine
 from sandbox_runner.inside.mounts import DEV_LINKS, NODEV, NOEXEC, NOSUID, RDONLY
 from sandbox_runner.runtimes.guest.bridge import Bridge
@@ -123,7 +123,8 @@ class Guest:
                 os.close(fd)
             parent.close()
             wire.send(channel, {"op": "confined"})
-            init.Server(channel, plan["daemons"]).serve()
+            server = init.Server if plan["uid"] else root.Server
+            server(channel, plan["daemons"]).serve()
         except Exception as error:
             wire.send(channel, {"op": "error", "cause": f"the guest's init failed: {error!r}"})
         finally:

@@ -22,6 +22,7 @@ from sandbox_runner.host import history, limits, paths, tools
 from sandbox_runner.host.filter import compile_filter
 from sandbox_runner.host.streams import ready
 from sandbox_runner.inside.confine import Controls
+from sandbox_runner.plan.root import set_id_rules
 from sandbox_runner.runtimes.namespaces.boundary import HOSTNAME, NamespaceBoundary
 from sandbox_runner.runtimes.namespaces.program import module_directories
 
@@ -86,25 +87,30 @@ class GuestBoundary(NamespaceBoundary):
                 f"runtime: {plan.policy.runtime} does not support process.debug",
                 "remove that key, or use runtime: namespaces",
             )
-        if process.root:
+        if "chroot" in process.allow_syscalls:  # Init's own root is one, which root could leave.
             raise SandboxError(
-                f"runtime: {plan.policy.runtime} does not support process.user: root",
-                "remove that key, or use runtime: namespaces",
+                f"runtime: {plan.policy.runtime} cannot allow chroot",
+                "remove it from process.syscalls.allow, or use runtime: namespaces",
             )
+        set_id = set_id_rules(plan.policy)
         self.policy = plan.policy
         with ExitStack() as given:
             self._host_limits, particulars, fds = self.prepare(plan, given)
             self._control, fds["control"] = self._lane(given)
             self.refusals, fds["refusals"] = self._lane(given)
             _, tree, more = self.start(plan, self._host_limits, given)
-            outer_filter = compile_filter(Process(), notify=False).hex()
+            outer_filter = compile_filter(Process(), notify=False, more=set_id).hex()
+            kept = self.root.capabilities if self.root else []
+            files = self.root.files(plan) if self.root else plan.files
             for_outer = {
                 "descriptors": list(fds),
                 "tree": tree,
-                "files": {path: data.hex() for path, data in plan.files.items()},
+                "files": {path: data.hex() for path, data in files.items()},
                 "scratch": [each.path for each in plan.tree.mounts if each.kind == "scratch"],
                 "ports": self._ports,
-                "controls": Controls(rlimits={}, seccomp=outer_filter, notify=False),
+                "controls": Controls(
+                    rlimits={}, seccomp=outer_filter, notify=False, capabilities=kept
+                ),
             }
             namespaces.tell({**for_outer, **particulars}, [*fds.values(), *more])
         for_guest = {
@@ -114,8 +120,9 @@ class GuestBoundary(NamespaceBoundary):
             "ports": self._ports,
             "controls": Controls(
                 rlimits={"open_files": process.limits.open_files},
-                seccomp=compile_filter(process, notify=self.notifies).hex(),
+                seccomp=compile_filter(process, notify=self.notifies, more=set_id).hex(),
                 notify=self.notifies,
+                capabilities=kept,
             ),
             "daemons": process.may_detach,
         }

@@ -8,7 +8,9 @@ from functools import partial
 
 from sandbox_gateway.link import wire
 from sandbox_runner import linux
+from sandbox_runner.inside.mounts import RDONLY
 from sandbox_runner.runtimes.guest.boot import CGROUP, Guest, mount
+from sandbox_runner.runtimes.guest.layout import ROOT
 
 _AT_NO_AUTOMOUNT = 0x800
 _OWN_TASKS = 4  # Our three threads, and init's parent. They have the command's user.
@@ -34,6 +36,9 @@ def main() -> None:
 
 
 def _become(plan: wire.Message) -> None:
+    if plan["uid"] == 0:
+        mount("tmpfs", f"{ROOT}/proc/sys/net", RDONLY)  # Root could change the settings there.
+        return
     # runsc can show the user's files only as root's. This gives them, and us, the usual ids.
     linux.unshare(linux.CLONE_NEWUSER)
     for kind in ("uid", "gid"):

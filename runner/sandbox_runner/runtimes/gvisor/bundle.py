@@ -14,6 +14,7 @@ BUNDLE = "/bundle"
 ROOTFS = f"{BUNDLE}/rootfs"
 
 _CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER MKNOD SETFCAP SETGID SETUID SYS_ADMIN SYS_RESOURCE"
+_FOR_ROOT = "FSETID KILL NET_BIND_SERVICE SETPCAP SYS_CHROOT"  # The last two go before init starts.
 
 
 def configuration(parts: Iterable[Part]) -> dict[str, Any]:
@@ -31,7 +32,9 @@ def configuration(parts: Iterable[Part]) -> dict[str, Any]:
         for part in parts
         if part[:2] != ("/", "cached")  # That comes with the container's root, which runsc caches.
     ]
-    capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
+    root = os.getuid() == 0
+    capabilities = [f"CAP_{name}" for name in f"{_CAPABILITIES} {_FOR_ROOT * root}".split()]
+    others = [{"containerID": 1, "hostID": 1, "size": 65535}] if root else []
     return {
         "ociVersion": "1.0.2",
         "root": {"path": ROOTFS, "readonly": True},
@@ -49,7 +52,7 @@ def configuration(parts: Iterable[Part]) -> dict[str, Any]:
                 *({"type": kind} for kind in ("user", "pid", "mount", "ipc", "uts")),
                 {"type": "network", "path": "/proc/self/ns/net"},  # Its one link is the veth.
             ],
-            "uidMappings": [{"containerID": 0, "hostID": os.getuid(), "size": 1}],
-            "gidMappings": [{"containerID": 0, "hostID": os.getgid(), "size": 1}],
+            "uidMappings": [{"containerID": 0, "hostID": os.getuid(), "size": 1}, *others],
+            "gidMappings": [{"containerID": 0, "hostID": os.getgid(), "size": 1}, *others],
         },
     }

@@ -117,6 +117,11 @@ def _make_cgroup(plan: wire.Message) -> None:
 
 def _become(plan: wire.Message) -> None:
     """Take the command's user, and keep the capabilities until they are dropped for good."""
+    if plan["uid"] == 0:  # This kernel would let root write to these by their modes alone.
+        in_proc = (f"{ROOT}/proc/{name}" for name in mounts.PROC_READ_ONLY)
+        for path in filter(os.path.exists, in_proc):
+            mounts.attach(mounts.restrict(mounts.clone(path), RDONLY), path)
+        os.close(mounts.restrict(mounts.open_path(f"{ROOT}/dev"), RDONLY, recursive=False))
     os.setgroups([])
     os.setresgid(plan["gid"], plan["gid"], plan["gid"])
     linux.prctl(_PR_SET_SECUREBITS, _NO_SETUID_FIXUP)

@@ -53,6 +53,11 @@ class MicrovmBoundary(GuestBoundary):
         policy, caps = plan.policy, plan.policy.process.limits
         self._emulated = _emulated()
         vmm, program = _choose_vmm(policy, self._emulated)
+        if vmm == "firecracker" and policy.process.root:
+            raise SandboxError(
+                "Firecracker does not support process.user: root: its block image keeps no owners",
+                f"set {_VMM}=qemu",
+            )
         guest = kernel.find_kernel()
         if is_writable(guest.image, policy) or is_writable(guest.modules, policy):
             raise SandboxError(

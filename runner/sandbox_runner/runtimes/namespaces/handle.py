@@ -33,6 +33,7 @@ class Namespaces:
         """Start the keeper and return at once. It knows what pid 1 runs for each `runtime`."""
         self.init_fd = self._mailbox = -1
         self._as_root = os.geteuid() == 0
+        self._is_vm = runtime == "microvm"  # Its VMM may have /dev/kvm by one of the user's groups.
         self._map_range: Callable[[int], None] | None = None
         if self._as_root:
             self.inside = Ids(_ROOT_BECOMES, _ROOT_BECOMES)
@@ -72,7 +73,8 @@ class Namespaces:
 
     def fork(self) -> int:
         """Start pid 1 and return its pid on the host. It must wait to be spoken to."""
-        self.tell({**self.inside._asdict(), "drop_groups": self._as_root or not self.inside.uid})
+        drop_groups = self._as_root or not (self.inside.uid or self._is_vm)
+        self.tell({**self.inside._asdict(), "drop_groups": drop_groups})
         message, (self.init_fd, self._mailbox) = self.expect("forked")
         return int(message["pid"])
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from sandbox_runner.host import ranges, rundir
 from sandbox_runner.host.limits import Caps
 from sandbox_runner.host.setid import RootReferee
-from sandbox_runner.plan.root import capabilities
+from sandbox_runner.plan.root import capabilities, set_id_rules
 from sandbox_runner.runtimes.plan import Plan
 
 _OUR_CA = "/etc/ssl/certs/sandbox-gateway.pem"
@@ -33,6 +33,13 @@ class Root:
             caps.weaker.append(
                 "without a cgroup, `pids` caps each user inside apart, "
                 "and `memory` counts the memfds of root alone"
+            )
+        if plan.policy.runtime == "gvisor":
+            caps.weaker.append("under gvisor, `pids` caps each user inside apart")
+        if plan.policy.runtime != "namespaces" and not set_id_rules(plan.policy):
+            tree.notices.append(
+                f"under {plan.policy.runtime}, no file can be made setuid or setgid while a path "
+                "of the host's is writable, so packages such as sudo will not install"
             )
         return RootReferee(tree)
 
