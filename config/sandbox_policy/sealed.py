@@ -18,6 +18,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 # Fields newer than the first release. Each is left out of the JSON while it has its default, so
 # that a policy which does not use it keeps its digest.
 _NEWER = {"root", "pass_own", "headers", "mounts", "mapped", "tunnel_send", "any_daemon", "debug"}
+_NEWER |= {"disk"}
 
 Api = Literal["anthropic", "openai", "gemini"]
 Runtime = Literal["namespaces", "gvisor", "microvm"]
@@ -107,7 +108,8 @@ class Limits(NamedTuple):
     open_files: int = 8192
     scratch: int = 2 * GIB
     time: float = 24 * 3600.0
-    written: tuple[str, ...] = ()  # The fields above that the file set: enforced, or no run.
+    written: tuple[str, ...] = ()  # The fields that the file set: enforced, or no run.
+    disk: int = 0  # If set, private files go on disk, and `scratch` is left with /dev/shm.
 
 
 class Process(NamedTuple):

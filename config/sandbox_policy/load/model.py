@@ -127,7 +127,7 @@ class Filesystem(Section):
     absent: list[Text] = Field([], description="Not found, even inside an allowed path.")
     programs: list[Text] = Field([], description="Programs brought in with what they load.")
     rootfs: Text | None = Field(None, description="An unpacked image to start from.")
-    image: Text | None = Field(None, description="An OCI layout or a `docker save` archive.")
+    image: Text | None = Field(None, description="`docker://NAME`, an OCI layout or an archive.")
     home: Text | None = Field(None, description="The name of a home that persists per project.")
     devices: list[Text] = Field([], description="Device nodes, such as a GPU's.")
     mounts: list[Mount] = []
@@ -187,6 +187,7 @@ class Limits(Section):
     pids: Count | None = None
     open_files: Count | None = None
     scratch: Size | None = Field(None, description="The private /tmp, home and /dev/shm.")
+    disk: Size | None = Field(None, description="Puts an image's layer, /tmp and home on disk.")
     time: Duration | None = None
 
 

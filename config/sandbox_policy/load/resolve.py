@@ -28,6 +28,10 @@ _PROVIDER_URLS = {
     "openai": "https://api.openai.com/v1",
     "gemini": "https://generativelanguage.googleapis.com",
 }
+_REFERENCE = (
+    r"docker://(\w[\w.-]*(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?"
+)
+_MIN_DISK = 16 * sealed.MIB
 _MIN_MEMORY = 16 * sealed.MIB
 _HEADER_NAME = re.compile(r"[a-z0-9_-]+")
 _FRAMING_HEADERS = ("host", "content-length", "transfer-encoding", "connection", "upgrade")
@@ -103,9 +107,9 @@ def _filesystem(section: model.Filesystem, workdir: str) -> sealed.Filesystem:
     def paths(key: str, read: Callable[[str, str], str] = _entry) -> tuple[str, ...]:
         return _set(_each(("filesystem", key), read, getattr(section, key), workdir))
 
-    def root(key: str) -> str | None:
+    def root(key: str, read: Callable[[str, str], str] = _path) -> str | None:
         text = getattr(section, key)
-        return _at(("filesystem", key), _path, text, workdir) if text else None
+        return _at(("filesystem", key), read, text, workdir) if text else None
 
     if section.rootfs and section.image:
         raise PlacedError(("filesystem", "image"), "rootfs is set too", "keep one of the two")
@@ -122,11 +126,23 @@ def _filesystem(section: model.Filesystem, workdir: str) -> sealed.Filesystem:
         absent=paths("absent"),
         programs=paths("programs", lambda text, cwd: _path(text, cwd) if "/" in text else text),
         rootfs=root("rootfs"),
-        image=root("image"),
+        image=root("image", _image),
         home=section.home,
         devices=paths("devices", _device),
         mounts=_mounts(section.mounts, workdir),
     )
+
+
+def _image(text: str, workdir: str) -> str:
+    """A run pulls a reference, and seals the policy again with its digest."""
+    if not re.match(r"[\w-]+://", text):
+        return _path(text, workdir)
+    if len(text) > 1024 or not re.fullmatch(_REFERENCE, text, re.ASCII):
+        raise PolicyError(
+            f"{text!r} is not a reference to an image",
+            "write docker://REGISTRY/NAME:TAG, or docker://REGISTRY/NAME@sha256:DIGEST",
+        )
+    return text
 
 
 def _mounts(entries: list[model.Mount], workdir: str) -> tuple[sealed.Mount, ...]:
@@ -303,6 +319,12 @@ def _limits(written: dict[str, Any]) -> sealed.Limits:
             ("process", "limits", "memory"),
             f"nothing can run in {format_size(limits.memory)}",
             f"give at least {format_size(_MIN_MEMORY)}, with its unit",
+        )
+    if "disk" in written and limits.disk < _MIN_DISK:
+        raise PlacedError(
+            ("process", "limits", "disk"),
+            f"no filesystem fits in {format_size(limits.disk)}",
+            f"give at least {format_size(_MIN_DISK)}, with its unit",
         )
     if "scratch" not in written:
         return limits._replace(scratch=min(limits.scratch, limits.memory // 2))

@@ -133,6 +133,7 @@ class AsyncSandbox:
     async def __aenter__(self) -> Self:
         try:
             await in_thread(self._sandbox.__enter__)
+            self.policy = self._sandbox.policy
         except asyncio.CancelledError:
             await in_thread(self._sandbox.__exit__)
             raise

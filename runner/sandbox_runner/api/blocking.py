@@ -292,6 +292,7 @@ class BlockingSandbox:
         _make_room_for_descriptors()
         try:
             self._supervisor.build()
+            self.policy = self._supervisor.policy  # With a pulled image's digest.
             self._supervisor.hand_over()
         except BaseException as error:
             self._supervisor.close()

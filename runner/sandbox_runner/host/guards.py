@@ -141,7 +141,7 @@ class Guards:
         installation = trusted.installation()
         self.ours = outermost(filter(self._grants.writable, installation))
         base = (policy.filesystem.rootfs, policy.filesystem.image)
-        for path in (*installation, *filter(None, base)):
+        for path in (*installation, *(it for it in base if it and it.startswith("/"))):
             self._fix(path if os.path.lexists(path) else path.partition(":")[0])
         if trust := os.environ.get("SSL_CERT_FILE"):
             self._fix(os.path.abspath(trust))

@@ -76,7 +76,7 @@ def run(argv: Sequence[str], purpose: str, first: int = 1, **options: Any) -> by
     """
     if not tools.find(argv[0]):
         return tools.run(argv, purpose)  # It says what to install.
-    with _namespace(first) as fd:
+    with namespace(first) as fd:
         options["fds"] = (fd, *options.get("fds", ()))
         try:
             return tools.run(["nsenter", f"--user=/proc/self/fd/{fd}", *argv], purpose, **options)
@@ -126,7 +126,8 @@ def take_back(note: str) -> None:
 
 
 @contextmanager
-def _namespace(first: int) -> Iterator[int]:
+def namespace(first: int = 1) -> Iterator[int]:
+    """A descriptor of a new user namespace with this user's range."""
     ids, purpose = find(), "make a user namespace"
     if not (unshare := tools.find("unshare")):
         raise SandboxError(f"cannot {purpose}: unshare is not installed", "install util-linux")

@@ -14,6 +14,7 @@ from sandbox_runner.inside.processes import read_task
 from sandbox_runner.plan.filter import asks_for_setgid
 
 if TYPE_CHECKING:
+    from sandbox_runner.host.renames import Renames
     from sandbox_runner.host.verdicts import Verdict
 
 _EVERY_ONE_UP_TO = 100  # Then at each doubling, so that a loop cannot fill the host's disk.
@@ -26,6 +27,7 @@ class Referee:
     def __init__(self, process: Process) -> None:
         self.probing = True  # Until the hand-over, only init and the probes are running.
         self.events: list[Event] = []
+        self.renames: Renames | None = None
         self._process = process
         self._counts: collections.Counter[tuple[str, bool]] = collections.Counter()
 
@@ -87,6 +89,9 @@ class Referee:
         cookie, pid, arch, call, arguments = waiting
         name = name_of(call) if arch == libseccomp().system_arch() else None
         if name and name not in self._process.deny_syscalls:
+            if self.renames and name in self.renames.calls:
+                self.renames.serve(fd, cookie, pid, name, arguments)
+                return
             error = self.stand_in(name, arguments, pid, partial(notifications.waits, fd, cookie))
             if error is not None:
                 notifications.answer(fd, cookie, error)

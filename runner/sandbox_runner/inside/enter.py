@@ -156,21 +156,31 @@ class _Builder(Scaffold):
     _play_device = _play_bind
 
     def _play_overlay(self, step: Mount) -> None:
-        lower = [self._stage(self._source(path)) for path in (step.source, *step.above)]
+        lower = [self._stage(self._source(path)) for path in (step.source, *step.above) if path]
         if step.layer:
             layer = self._stage(self._source(step.layer))
         else:
-            layer = f"{self._scratch}/image"
-            for name in ("upper", "work"):
+            layer = f"{self._disk if step.on_disk else self._scratch}/{step.path.replace('/', '-')}"
+            for name in ("upper", "work", "empty"):
                 os.makedirs(f"{layer}/{name}")
+            lower = lower or [f"{layer}/empty"]
         options = f"lowerdir={':'.join(lower[::-1])},upperdir={layer}/upper,workdir={layer}/work"
+        options += ",volatile" * step.on_disk  # Nothing waits for a disk that ends with the run.
         self._directory(step.path)
         flags = PLAIN | (0 if step.writable else RDONLY)
         linux.call("mount", "overlay", ROOT + step.path, "overlay", flags, f"{options},userxattr")
-        if step.path == "/":
-            self._ours.add(os.stat(ROOT).st_dev)
+        if step.path == "/" or step.kind == "scratch":
+            self._ours.add(os.stat(ROOT + step.path).st_dev)
+
+    def _play_disk(self, step: Mount) -> None:
+        self._disk = self._stage(self._source(step.source))
 
     def _play_scratch(self, step: Mount) -> None:
+        if step.above or step.on_disk:  # As a layer, a disk has a device that is not the host's.
+            self._play_overlay(step)
+            self._private.add(os.stat(ROOT + step.path).st_dev)
+            os.chmod(ROOT + step.path, int(step.text, 8))
+            return
         place = f"{self._scratch}/{step.path.replace('/', '-')}"
         os.mkdir(place)
         if step.source:

@@ -38,8 +38,8 @@ class Scaffold:
         self._scratch = self._stage(
             mounts.create("tmpfs", PLAIN, size=str(size), nr_inodes=str(inodes), mode="755")
         )
-        self._scratch_device = os.stat(self._scratch).st_dev
-        self._ours.add(self._scratch_device)
+        self._private = {os.stat(self._scratch).st_dev}  # Filesystems of private directories.
+        self._ours |= self._private
         self._texts = self._stage(mounts.create("tmpfs", PLAIN, mode="755"))
 
     def put(self, path: str, data: bytes) -> None:
@@ -82,7 +82,7 @@ class Scaffold:
         self._directory(os.path.dirname(path))
         self._clear(path)
         os.mkdir(ROOT + path)
-        if parent and os.stat(ROOT + path).st_dev == self._scratch_device:
+        if parent and os.stat(ROOT + path).st_dev in self._private:
             self._skeleton(path)  # A write beside a grant under /tmp must fail, not vanish.
 
     def _clear(self, path: str) -> None:

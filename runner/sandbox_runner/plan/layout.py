@@ -42,8 +42,8 @@ def home_path(grants: Rights) -> str:
     return other if clash else usual
 
 
-def private(grants: Rights, wanted: Filesystem, home: str, seeds: Mapping[str, str]) -> list[Mount]:
-    """The places that are the sandbox's own. `seeds` fill them, and spell the home `~`."""
+def private(grants: Rights, wanted: Filesystem, home: str) -> list[Mount]:
+    """The places that are the sandbox's own."""
     steps, modes = [], {"/dev/shm": "1777"}
     places = {"/tmp": "1777", "/var/tmp": "1777", home: "700"}
     if wanted.home:
@@ -54,8 +54,7 @@ def private(grants: Rights, wanted: Filesystem, home: str, seeds: Mapping[str, s
         modes |= places
     for path, mode in modes.items():
         if path not in grants.rights and not grants.writable(path):
-            seed = seeds.get("~" if path == home else path, "")
-            steps.append(Mount("scratch", path, seed, writable=True, text=mode))
+            steps.append(Mount("scratch", path, writable=True, text=mode))
     return steps
 
 

@@ -46,6 +46,7 @@ def describe(cap: str, limits: Limits) -> str:
     """What to tell the user about a cap that was reached. `cap` is spelt as in a policy."""
     value, effect = {
         "cpu": (f"{limits.cpu:g}", "the command was slowed"),
+        "disk": (_size(limits.disk), "the private disk is full"),
         "memory": (_size(limits.memory), "a process was killed"),
         "pids": (str(limits.pids), "no more processes or threads could start"),
         "scratch": (_size(limits.scratch), "the private temporary space is full"),

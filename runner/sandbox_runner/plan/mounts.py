@@ -6,7 +6,8 @@ Kind = Literal[
     "bind",  # The host's `source`.
     "device",  # The same, for a device node.
     "overlay",  # `source`, then `above`, under the writable `layer` (in scratch space if empty).
-    "scratch",  # A private directory, filled at first from `source` if there is one.
+    "scratch",  # A private directory: a copy of `source`, or a layer over `above`, or empty.
+    "disk",  # `source` is to have the layers of the steps that are `on_disk`.
     "proc",
     "dev",
     "cgroup",  # Read-only: the v1 hierarchy of the controllers in `text`, or else v2.
@@ -38,3 +39,4 @@ class Mount(NamedTuple):
     text: str = ""
     layer: str = ""
     above: tuple[str, ...] = ()
+    on_disk: bool = False

@@ -359,8 +359,9 @@ class Monitor:
     def _new_caps(self) -> list[Event]:
         """An event for each cap that has been reached for the first time, or has killed again."""
         hit = dict(self._boundary.caps_hit())
-        if self._init.scratch_full:
-            hit[describe("scratch", self._plan.policy.process.limits)] = 1
+        limits = self._plan.policy.process.limits
+        if self._plan.tree.disk_is_full() if limits.disk else self._init.scratch_full:
+            hit[describe("disk" if limits.disk else "scratch", limits)] = 1
         new = [sentence for sentence in hit if hit[sentence] > self.caps_hit.get(sentence, 0)]
         self.caps_hit |= hit
         return [_event("limit", "deny", sentence) for sentence in new]

@@ -60,6 +60,11 @@ class Supervisor:
 
     def build(self, launch: Launch | None = None) -> None:
         """Make a sandbox, and probe it for `results`. `launch` is the caller's head start."""
+        if (self.policy.filesystem.image or "").startswith("docker://"):
+            from sandbox_runner.workspace.pull import pinned  # noqa: PLC0415
+
+            self.policy = pinned(self.policy, self._tell.say)
+            self._outcome.policy = self.policy.digest
         policy, options, own = self.policy, self._options, self._owned.enter_context
         self._handed_over = False
         if self._deadline is not None:

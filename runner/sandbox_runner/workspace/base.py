@@ -4,14 +4,12 @@ import os
 from contextlib import ExitStack
 
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import paths, ranges
+from sandbox_runner.host import paths, ranges, uses
 from sandbox_runner.host.files import Files
 from sandbox_runner.host.tools import SYSTEM_PATH
 from sandbox_runner.plan.mounts import Mount
 from sandbox_runner.workspace import image
-from sandbox_runner.workspace.layers import Layers
-
-_TMPFS_HAS_ATTRIBUTES = (6, 6)
+from sandbox_runner.workspace.layers import Layers, tmpfs_takes_layers
 
 
 def root(files: Files, layers: Layers, above: tuple[str, ...], used: ExitStack) -> Mount:
@@ -23,6 +21,11 @@ def root(files: Files, layers: Layers, above: tuple[str, ...], used: ExitStack) 
             "keep one of filesystem.image, rootfs, programs and `read: [/]`",
         )
     path, tag = image.split(wanted.image) if wanted.image else (wanted.rootfs or "", "")
+    if wanted.image and wanted.image.startswith("docker://"):
+        from sandbox_runner.workspace import pull  # noqa: PLC0415
+
+        path, tag = pull.layout(wanted.image), pull.TAG
+        used.enter_context(uses.using(path))
     found = paths.resolve(path)
     if link := grants.planted(found):
         raise SandboxError(
@@ -43,13 +46,9 @@ def root(files: Files, layers: Layers, above: tuple[str, ...], used: ExitStack) 
     if unpacked.workdir != "/" or not files.cwd:
         files.cwd = paths.resolve(unpacked.workdir, unpacked.root).path
     layer = ""
-    if _kernel() < _TMPFS_HAS_ATTRIBUTES:
+    if not (layers.disk or tmpfs_takes_layers()):
         layer = layers.new()
         os.mkdir(f"{layer}/upper")
         files.weaker.append("before Linux 6.6, `scratch` does not cap writes to the image")
-    return Mount("overlay", "/", unpacked.root, True, layer=layer, above=above)
-
-
-def _kernel() -> tuple[int, ...]:
-    major, minor = os.uname().release.replace("-", ".").split(".")[:2]
-    return int(major), int(minor.rstrip("+"))
+    step = Mount("overlay", "/", unpacked.root, True, layer=layer, above=above)
+    return step._replace(on_disk=bool(layers.disk))

@@ -106,7 +106,7 @@ def _compare(top: str, upper: str) -> Iterator[Change]:
             yield Change(path, "special")
             continue
         if old and (whiteout or stat.S_IFMT(old.st_mode) != kind):
-            yield from _deletions(path)
+            yield from deletions(path)
             old = None
         if whiteout:
             continue
@@ -120,7 +120,7 @@ def _compare(top: str, upper: str) -> Iterator[Change]:
             names = sorted(os.listdir(source), reverse=True)
             opaque = opaque or _is_opaque(source)
             for name in sorted(set(os.listdir(path)).difference(names)) if old and opaque else ():
-                yield from _deletions(f"{path}/{name}")
+                yield from deletions(f"{path}/{name}")
             todo.append((f"{path}/", f"{source}/", opaque, names))
 
 
@@ -145,7 +145,7 @@ def _compare_checkout(top: str, workspace: Workspace) -> Iterator[Change]:
             yield Change(path, "modify", new.st_mode, source)
 
 
-def _deletions(path: str) -> Iterator[Change]:
+def deletions(path: str) -> Iterator[Change]:
     for each in _inside_out(path):
         if status := paths.status(each):
             yield Change(each, "delete", status.st_mode)

@@ -57,6 +57,23 @@ def load(path: str, tag: str, used: contextlib.ExitStack, ids: ranges.Range | No
     return Image(f"{place}/rootfs", env, workdir)
 
 
+def identity(root: str) -> str:
+    """The digest of an unpacked image's configuration, which is the same on every machine."""
+    with open(f"{os.path.dirname(root)}/config.json", "rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
+def find(wanted: str, owners: bool) -> str | None:
+    """The root of an image that has been unpacked, by its `identity`."""
+    for name in filter(str.isalnum, store.names(store.IMAGES)):
+        place = f"{store.directory(store.IMAGES)}/{name}"
+        with contextlib.suppress(OSError):
+            has_owners, root = os.path.exists(f"{place}/owners"), f"{place}/rootfs"
+            if has_owners == owners and identity(root) == wanted:
+                return root
+    return None
+
+
 def _unpack(path: str, tag: str, place: str, ids: ranges.Range | None) -> None:
     partial = f"{place}.partial"
     if os.path.isdir(partial):
@@ -77,6 +94,7 @@ def _unpack(path: str, tag: str, place: str, ids: ranges.Range | None) -> None:
         if ids:  # In a user namespace, umoci makes no device.
             tools.run(["chown", "-hR", f"{ids.root_uid}:{ids.root_gid}", partial], purpose)
             ranges.run(unpack, purpose, cwd=partial)
+            os.mknod(f"{partial}/owners")
         else:  # Rootless even for root: every file is then the user's, and none is a device.
             tools.run([*unpack, "--rootless"], purpose, cwd=partial)
         blobs = f"{partial}/layout/blobs"

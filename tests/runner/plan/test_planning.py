@@ -47,9 +47,9 @@ def test_whatever_could_carry_a_guard_away_is_pinned():
     assert [pin.path for pin in pins] == ["/w/a", "/w/a/b", "/w/c", "/w/link"]
 
 
-def test_a_granted_place_gets_no_scratch_and_the_home_gets_its_seed():
-    steps = layout.private(rights(write=["/tmp"]), Filesystem(), "/h", {"~": "/seed"})
-    assert {s.path: s.source for s in steps} == {"/dev/shm": "", "/var/tmp": "", "/h": "/seed"}
+def test_a_granted_place_gets_no_scratch():
+    steps = layout.private(rights(write=["/tmp"]), Filesystem(), "/h")
+    assert {step.path for step in steps} == {"/dev/shm", "/var/tmp", "/h"}
 
 
 def test_only_harmless_settings_are_shown():

@@ -80,8 +80,8 @@ def test_a_patch_of_the_images_own_directory_is_refused_at_the_start(anyone):
 
 
 def test_before_linux_6_6_the_images_layer_is_on_disk_and_that_is_said(user):
-    older = "from sandbox_runner import cli; from sandbox_runner.workspace import base\n"
-    older += "base._kernel = lambda: (6, 1); raise SystemExit(cli.main())"
+    older = "from sandbox_runner import cli; from sandbox_runner.workspace import layers\n"
+    older += "layers._TMPFS_HAS_ATTRIBUTES = (999, 0); raise SystemExit(cli.main())"
     policy = filesystem(read=[], image=f"{make_image(user.base)}:v1")
     argv = user.command("sh", "-c", "rm -r data && mkdir data && ls data", policy=policy)
     done = user.host(sys.executable, "-I", "-c", older, *argv[1:])

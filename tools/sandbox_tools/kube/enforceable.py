@@ -23,6 +23,8 @@ def faults(policy: Policy) -> Iterator[Fault]:
             "a pod cannot cap its own processes",
             "remove it, and set podPidsLimit on the nodes",
         )
+    if policy.process.limits.disk:
+        yield ("process", "limits", "disk"), "a pod has no private disk", "remove it"
     if policy.process.debug:
         yield ("process", "debug"), "a pod cannot keep a tracer from its init", "remove it"
     if policy.process.root:

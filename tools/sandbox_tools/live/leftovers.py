@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import paths, rundir, store, uses
-from sandbox_runner.workspace import record
+from sandbox_runner.workspace import pull, record
 from sandbox_tools.live import runs
 
 _OF_A_RUN = r"\d{8}-\d{6}-(?P<run>[0-9a-f]{12})"
@@ -22,6 +22,7 @@ KINDS = {
     "evidence": ("evidence", _OF_A_RUN),
     "homes": (store.HOMES, r"(?s).*-[0-9a-f]{16}"),
     "images": (store.IMAGES, r"[0-9a-f]{64}(\.partial)?"),
+    "pulls": (pull.PULLED, r"[0-9a-f]{64}(\.partial)?"),
 }
 
 

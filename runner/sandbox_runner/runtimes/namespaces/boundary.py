@@ -57,9 +57,13 @@ class NamespaceBoundary:
         from sandbox_runner.host.filter import compile_filter  # noqa: PLC0415
 
         namespaces, process = self.namespaces, plan.policy.process
-        program = compile_filter(process)
+        renames = plan.tree.renames
+        # As the filter hands us what it does not allow, they come to the referee.
+        held = (*process.deny_syscalls, *(renames.calls if renames else ()))
+        program = compile_filter(process._replace(deny_syscalls=held))
         with ExitStack() as given:
             caps, tree, fds = self.start(plan, process.limits, given)
+            self.referee.renames = renames
             controls: Controls = {"rlimits": caps.rlimits, "seccomp": program.hex(), "notify": True}
             controls["capabilities"] = self.root.capabilities if self.root else []
             message = {"hostname": HOSTNAME, "tree": tree, "daemons": process.may_detach}

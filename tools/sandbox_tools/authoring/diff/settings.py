@@ -57,13 +57,15 @@ def _weaker(example: str, *order: str) -> _Compare:
 
 def _raised(name: str) -> _Compare:
     show: Callable[[Any], str] = "{:,}".format
-    if name in ("header_size", "url_length", "body", "memory", "scratch"):
+    if name in ("header_size", "url_length", "body", "memory", "scratch", "disk"):
         show = format_size
     elif name in ("idle", "reply", "ask", "time"):
         show = format_duration
 
     def compare(old: float, new: float) -> _Found:
-        if new > old:
+        if new and not old:
+            yield f"take {show(new)} of the host's {name}", "not set", show(new)
+        elif new > old:
             yield f"go past {show(old)}", show(old), show(new)
 
     return compare
