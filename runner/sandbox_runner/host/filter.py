@@ -17,6 +17,7 @@ def compile_filter(process: Process, *, notify: bool = True, more: Sequence[Rule
     program.set_attr(lib.Attr.ACT_BADARCH, refuse)
     program.set_attr(lib.Attr.CTL_OPTIMIZE, 2)  # A binary search, not a list.
     actions = {"allow": lib.ALLOW, "absent": lib.ERRNO(errno.ENOSYS)}
+    actions["unsupported"] = lib.ERRNO(errno.EPROTONOSUPPORT)
     for action, name, matches in (*more, *rules(process)):
         if (call := number(name)) is not None:
             arguments = (lib.Arg(index, lib.MASKED_EQ, *bits) for index, *bits in matches)

@@ -20,7 +20,8 @@ CHMODS = ("chmod", "fchmod", "fchmodat", "fchmodat2")
 
 
 class Rule(NamedTuple):
-    action: Literal["allow", "absent"]  # An absent call fails with ENOSYS, and is not reported.
+    # The last two fail with ENOSYS and EPROTONOSUPPORT, and are not reported.
+    action: Literal["allow", "absent", "unsupported"]
     call: str
     matches: Sequence[_Match] = ()
 

@@ -18,6 +18,8 @@ CAPABILITIES = {
     "NET_BIND_SERVICE": 10,
 }
 _SYS_CHROOT = 18
+# su and sudo do without the audit socket, unless the error is EPERM: all that gVisor would give.
+NO_AUDIT = Rule("unsupported", "socket", [(0, 0xFFFFFFFF, 16), (2, 0xFFFFFFFF, 9)])
 
 
 def capabilities(process: Process) -> list[int]:

@@ -2,11 +2,13 @@
 
 import functools
 import http.server
+import os
 import threading
 
 import pytest
 
 from support import debian
+from support.sandbox import account
 
 pytestmark = pytest.mark.long
 
@@ -55,3 +57,15 @@ def test_services_install_and_answer(user, as_root, mirror):
     ], done.stderr[-4000:]
     assert any(".deb" in str(event) for event in user.events())
     assert not user.violations()
+
+
+def test_packages_install_and_users_switch_under_gvisor(as_root, mirror):
+    script = """echo "deb [trusted=yes] $1 ./" > /etc/apt/sources.list
+        (apt-get -qq update && apt-get -qq install --no-install-recommends sudo) >&2
+        sudo -u www-data id -un; su -s /bin/sh daemon -c 'id -un'"""
+    policy = {**as_root(image=debian.IMAGE, write=[]), "runtime": "gvisor"}
+    policy["network"] = {"rules": [f"GET {mirror} -> allow"]}
+    with account() as user:
+        options = {"policy": policy, "env": {"PATH": os.environ["PATH"]}, "timeout": 600}
+        done = user.run("sh", "-c", script, "sh", mirror, **options)
+    assert done.stdout.split() == ["www-data", "daemon"], done.stderr[-4000:]

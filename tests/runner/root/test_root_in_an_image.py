@@ -17,6 +17,7 @@ CAN = [
     '[ "$(id -u) $USER $HOME" = "0 root /root" ]',
     '[ "$(stat -c %u:%g:%a /srv/app /bin/marked | xargs)" = "100:101:700 0:0:4755" ]',
     "grep app /srv/app/data",
+    "cmp /etc/ssl/certs/sandbox-gateway.pem /usr/local/share/ca-certificates/sandbox-gateway.crt",
     "touch /new && chown 7:8 /new && chmod 6755 /new && [ $(stat -c %u:%g:%a /new) = 7:8:6755 ]",
     "su app -c 'touch ~/own && chmod 4700 ~/own && [ -u ~/own ]'",
     "echo second:x:7:8::/:/bin/sh >> /etc/passwd && su second -c 'echo > /new'",

@@ -22,7 +22,7 @@ from sandbox_runner.host import history, limits, paths, tools
 from sandbox_runner.host.filter import compile_filter
 from sandbox_runner.host.streams import ready
 from sandbox_runner.inside.confine import Controls
-from sandbox_runner.plan.root import set_id_rules
+from sandbox_runner.plan.root import NO_AUDIT, set_id_rules
 from sandbox_runner.runtimes.namespaces.boundary import HOSTNAME, NamespaceBoundary
 from sandbox_runner.runtimes.namespaces.program import module_directories
 
@@ -93,6 +93,7 @@ class GuestBoundary(NamespaceBoundary):
                 "remove it from process.syscalls.allow, or use runtime: namespaces",
             )
         set_id = set_id_rules(plan.policy)
+        extra = [*set_id, NO_AUDIT] if process.root and not self.notifies else set_id
         self.policy = plan.policy
         with ExitStack() as given:
             self._host_limits, particulars, fds = self.prepare(plan, given)
@@ -120,7 +121,7 @@ class GuestBoundary(NamespaceBoundary):
             "ports": self._ports,
             "controls": Controls(
                 rlimits={"open_files": process.limits.open_files},
-                seccomp=compile_filter(process, notify=self.notifies, more=set_id).hex(),
+                seccomp=compile_filter(process, notify=self.notifies, more=extra).hex(),
                 notify=self.notifies,
                 capabilities=kept,
             ),
