@@ -396,10 +396,6 @@ def _check_exits(policy: sealed.Policy) -> None:
     network = policy.network
     pinned = {service(backend.host, backend.port) for backend in policy.inference.backends}
     first_allow: dict[tuple[str, int], int] = {}
-    if "rebuild" in policy.on_violation:
-        if network.tunnel_send or any(rule.send or rule.marks for rule in network.rules):
-            cause = "a rebuild would clear the counts of send= and marks="
-            raise PlacedError(("on-violation",), cause, "write quarantine")
     marks = {name for rule in network.rules for name in rule.marks}
     for index, rule in enumerate(network.rules):
         if rule.ask_after and (unset := sorted(set(rule.ask_after) - marks)):

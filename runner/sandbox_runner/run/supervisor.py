@@ -6,11 +6,13 @@ The methods read in the order that things happen. Once init is up, `monitor` has
 import os
 import socket
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
+from sandbox_certs.memfd import memfd_create
 from sandbox_gateway.link import client as links
 from sandbox_policy.sealed import Policy
 from sandbox_runner.errors import SandboxError
@@ -57,6 +59,9 @@ class Supervisor:
         self.policy, self._options, self._tell, self._outcome = policy, options, tell, outcome
         self._owned = ExitStack()
         self._deadline: float | None = None
+        self._tally = memfd_create("tally")  # What is sent and marked. It outlasts each rebuild.
+        self._free_tally = weakref.finalize(self, os.close, self._tally)
+        self._goes_on = False
 
     def build(self, launch: Launch | None = None) -> None:
         """Make a sandbox, and probe it for `results`. `launch` is the caller's head start."""
@@ -66,6 +71,7 @@ class Supervisor:
             self.policy = pinned(self.policy, self._tell.say)
             self._outcome.policy = self.policy.digest
         policy, options, own = self.policy, self._options, self._owned.enter_context
+        assert self._free_tally.alive, "only `may_rebuild` allows a second build"
         self._handed_over = False
         if self._deadline is not None:
             self._outcome.rebuilds += 1
@@ -92,7 +98,7 @@ class Supervisor:
         with _diagnosed():
             sockets = dict(zip(listeners, boundary.listen(listeners), strict=True))
         try:
-            link.attach(self.run.id, policy, sockets, self.log.fd)
+            link.attach(self.run.id, policy, sockets, self.log.fd, self._tally)
         finally:
             for each in sockets.values():
                 each.close()  # So that they end with the gateway, and clients fail at once.
@@ -177,6 +183,7 @@ class Supervisor:
         monitor, tree, outcome = self.monitor, self.tree, self._outcome
         with closing(self):
             monitor.stop()
+            self._goes_on = self.may_rebuild()
             workspace = self._workspace if self._handed_over else None
             if workspace and self.may_rebuild():
                 workspace.drop()  # As the policy asks. What it changed is in the evidence.
@@ -201,6 +208,8 @@ class Supervisor:
     def close(self) -> None:
         """Free everything but a copy that has been neither applied nor dropped."""
         self._owned.close()
+        if not self._goes_on:
+            self._free_tally()
 
     def _accept(self, listener: socket.socket) -> tuple[()]:
         from sandbox_runner.run import control  # noqa: PLC0415
