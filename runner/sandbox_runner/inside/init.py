@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from sandbox_runner.inside.messages import Checklist, Dial, Resize, Signal, Spawn
 
 
-def _do_job(message: Any) -> None:
+def _do_job(message: "Spawn") -> None:
     jobs: dict[str, Any] = {}
     exec(message["code"], jobs)
     jobs[message["job"]](message["path"])

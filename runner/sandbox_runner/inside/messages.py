@@ -20,7 +20,8 @@ class Spawn(TypedDict, total=False):
     env: dict[str, str]
     terminal: dict[str, Any]
     apart: bool  # Its terminal is not init's, but that of a session which it leads.
-    job: Literal["read", "write"]  # On `path`, in place of `argv`.
+    job: Literal["read", "write", "pack", "unpack"]  # On `path`, in place of `argv`.
+    code: str  # The text of `transfer`, which defines the jobs.
     path: str
 
 

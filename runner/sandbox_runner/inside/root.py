@@ -34,7 +34,9 @@ class Server(init.Server):
                     account = look_up(message["user"])
                     acting.enter_context(_acting_as(account))
                 except (OSError, OverflowError):
-                    self._exited(message["id"], errno=errno.ESRCH, stage="user")
+                    self._exited(
+                        message["id"], errno=errno.ESRCH, stage="user", user=message["user"]
+                    )
                     return
                 own = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name}
                 message["env"] = own | message["env"]

@@ -79,7 +79,9 @@ def start_failure(answer: Message) -> Reason:
 def cannot_start(program: str, answer: Message, tree: Tree) -> str:
     why = os.strerror(answer["errno"])
     if answer["stage"] == "user":
-        return f"cannot run {program}: there is no such user in the sandbox's /etc/passwd"
+        return (
+            f"cannot run {program} as {answer['user']}: no such user in the sandbox's /etc/passwd"
+        )
     if answer["stage"] == "cwd":
         return (
             f"cannot enter the working directory {tree.cwd}: {why}\n"

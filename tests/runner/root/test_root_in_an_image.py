@@ -110,16 +110,16 @@ with snapshot, Sandbox(policy, base=snapshot) as box:
 
 def test_commands_run_as_any_user_and_a_snapshot_keeps_the_owners(user, as_root):
     done = user.host(sys.executable, "-I", "-c", API, json.dumps(policy_of(as_root())))
-    unknown = "126 cannot run sh: there is no such user in the sandbox's /etc/passwd"
+    unknown = "126 cannot run sh as {}: no such user in the sandbox's /etc/passwd"
     assert done.stdout.splitlines() == [
         "0 uid=100(app) gid=101(app) groups=50(staff),101(app) /srv/app app CapPrm: " + "0" * 16,
         "0 /given",
-        unknown,
+        unknown.format("nobody"),
         "1 uid=0(root) gid=0(root)",
         "0 100 100",
         "0 100:101:700 100:101:4711 100:101:700 42",
         "0",
-        unknown,
+        unknown.format("app"),
     ], done.stderr
     assert not any(user.home.glob(".local/state/sandbox-gateway/layers-v1/*"))
 

@@ -77,11 +77,11 @@ class GatewaySandbox(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        await self._check_user(user)
+        user = await self._other(user)
         limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         with _translated():
             done = await self._sandbox.run(
-                cmd, stdin=input, cwd=cwd, env=env, timeout=timeout, max_output=limit
+                cmd, stdin=input, cwd=cwd, env=env, user=user, timeout=timeout, max_output=limit
             )
         if refused := [event for event in done.events if is_refusal(event)]:
             transcript().info({"refused": list[Any](refused)}, source="sandbox-gateway")
@@ -99,9 +99,9 @@ class GatewaySandbox(SandboxEnvironment):
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
-        await self._check_user(user)
+        user = await self._other(user)
         with _translated():
-            await self._sandbox.write_file(file, contents)
+            await self._sandbox.write_file(file, contents, user=user)
 
     @overload
     async def read_file(
@@ -116,21 +116,24 @@ class GatewaySandbox(SandboxEnvironment):
     async def read_file(
         self, file: str, text: bool = True, *, user: str | None = None
     ) -> str | bytes:
-        await self._check_user(user)
+        user = await self._other(user)
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         with _translated():
-            data = await self._sandbox.read_file(file, max_bytes=limit)
+            data = await self._sandbox.read_file(file, max_bytes=limit, user=user)
         return data.decode() if text else data
 
-    async def _check_user(self, user: str | None) -> None:
-        """A sandbox has one user, so naming any other must fail rather than be ignored."""
-        if user is not None:
-            with _translated():
-                own = await self._sandbox.run(["/bin/sh", "-c", "id -u; id -un"])
-            if user not in own.stdout.decode(errors="replace").split():
-                raise SandboxUserUnsupportedError(
-                    f"this sandbox has one user, and it is not {user!r}"
-                )
+    async def _other(self, user: str | None) -> str | None:
+        """Without root a sandbox has one user, so naming another must fail, not be ignored."""
+        if user is None or self._sandbox.policy.process.root:
+            return user
+        with _translated():
+            own = await self._sandbox.run(["/bin/sh", "-c", "id -u; id -un"])
+        if user not in own.stdout.decode(errors="replace").split():
+            raise SandboxUserUnsupportedError(
+                f"this sandbox has one user, and it is not {user!r}; "
+                "write `user: root` under process, with an image"
+            )
+        return None
 
 
 @contextlib.contextmanager
