@@ -268,12 +268,12 @@ def test_the_log_says_what_left_and_to_whom(rig, origin):
     wire, head = gateway.tls(origin.port), "POST {} HTTP/1.1\r\nHost: " + origin.authority
     wire.send(head.format("/small") + "\r\nX: 1\r\n\r\n")
     wire.reply()
-    small = gateway.event(url=origin.url("/small"))
+    small = gateway.event(url=origin.url("/small"), address="127.0.0.1")
     assert (small["sent"], small["received"]) == (len(head.format("/small")) + 10, 2)
-    assert (small["address"], "query" in small, small["ms"] >= 0) == ("127.0.0.1", False, True)
+    assert ("query" in small, small["ms"] >= 0) == (False, True)
     wire.send(head.format("/big?secret") + "\r\nContent-Length: 500000\r\n\r\n" + "x" * 500_000)
     wire.reply()
-    big = gateway.event(kind="reply")
+    big = gateway.event(kind="reply", url=origin.url("/big"))
     assert (big["sent"] - len(head.format("/big?secret")), big["received"]) == (500_004, 300_000)
     assert big["query"] and "secret" not in str(gateway.events)
     assert sum("sent" in event for event in gateway.events) == 2
