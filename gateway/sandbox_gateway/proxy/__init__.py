@@ -9,10 +9,10 @@ side (client_h1.py, client_h2.py) then starts one `Exchange` (pipeline.py) for e
 
     parse -> canonical form -> decide -> inspect -> check the address -> forward -> audit
 
-The first three are in the http and policy packages. Inspection (inspection.py has the seam) is
-the only stage that may wait, for a body, a budget or a person. dialer.py resolves, checks and
-dials. An upstream side (upstream_h1.py, upstream_h2.py) sends the request and hands the reply
-back through the exchange.
+The first three are in the http and policy packages, and the rest follow in forwarding.py.
+Inspection (inspection.py has the seam) is the only stage that may wait, for a body, a budget or a
+person. dialer.py resolves, checks and dials. An upstream side (upstream_h1.py, upstream_h2.py)
+sends the request and hands the reply back through the exchange.
 
 All of it runs in protocol callbacks. A request that finds a pooled connection and needs no
 inspection creates no task, future or timer, and costs one write each way.

@@ -105,7 +105,7 @@ class ClientH1(asyncio.Protocol):
                 body, data = self._split_body(data)
             ended = length is not None and not self._left
         self._quiet = 0.0
-        self.exchange = exchange = Exchange(pipeline, self, False)
+        self.exchange = exchange = pipeline.pool.exchange(pipeline, self, False)
         exchange.begin(self.target, method.decode(), url, fields, length, body, ended)
         if length is None and data:
             body, data = self._split_body(data)

@@ -32,7 +32,7 @@ _METHOD, _URL = re.compile(METHOD).fullmatch, re.compile(URL).fullmatch
 _LULL = 0.5
 
 
-class ClientStream(Stream):
+class ClientStream(Stream[Exchange]):
     connection: ClientH2
     _left: int | None = None  # Of the length that the request declared.
     _git = _flowing = False
@@ -77,9 +77,9 @@ class ClientStream(Stream):
         return method.decode(), url, fields, fields.length if known else None
 
     def _start(self, method: str, url: bytes, fields: Fields, length: int | None) -> None:
-        connection = self.connection
+        connection, pipeline = self.connection, self.connection.pipeline
         self._git = length is None and is_git(fields)
-        self.exchange = exchange = Exchange(connection.pipeline, self, True)
+        self.exchange = exchange = pipeline.pool.exchange(pipeline, self, True)
         exchange.begin(connection.target, method, url, fields, length, b"", length == 0)
 
     def receive(self, data: bytes, end: bool, trailers: Headers | None) -> None:

@@ -34,8 +34,11 @@ _SPARE_HEAD = 64 << 10
 _UNSENT = 1 << 20  # Only a peer that asks for answers and reads none gets this far.
 
 
-class Stream:
-    exchange: Exchange | None = None
+E = TypeVar("E", bound=Exchange)
+
+
+class Stream(Generic[E]):
+    exchange: E | None = None
     blocked = False
     gated = False  # Nothing may be sent yet.
 
@@ -143,7 +146,7 @@ class Stream:
         if self.received_end:
             self.close()
 
-    def tell_blocked(self, exchange: Exchange) -> None:
+    def tell_blocked(self, exchange: E) -> None:
         raise NotImplementedError
 
     def receive(self, data: bytes, end: bool, trailers: Headers | None) -> None:
@@ -154,7 +157,7 @@ class Stream:
         raise NotImplementedError
 
 
-S = TypeVar("S", bound=Stream)
+S = TypeVar("S", bound=Stream[Any])
 
 
 class Multiplexer(asyncio.Protocol, Generic[S]):

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, cast
 
 from sandbox_gateway.http.messages import Failure, Request
 from sandbox_gateway.proxy.dialer import Dialer
+from sandbox_gateway.proxy.forwarding import Forwarded, Upstream
 from sandbox_gateway.proxy.memory import Memory
-from sandbox_gateway.proxy.pipeline import Upstream, Upstreams
+from sandbox_gateway.proxy.pipeline import Exchange, Pipeline, Upstreams
 from sandbox_gateway.proxy.resets import Resets
-from sandbox_gateway.proxy.sides import IDLE, MOST_IDLE, Key
+from sandbox_gateway.proxy.sides import IDLE, MOST_IDLE, Client, Key
 from sandbox_gateway.proxy.tls import tls_options
 from sandbox_gateway.proxy.upstream_h1 import Idle, UpstreamH1
 from sandbox_policy.ceiling import Bounded
@@ -37,6 +38,9 @@ class Pool(Upstreams):
         self._shared: dict[Key, list[UpstreamH2]] = {}
         self._without_h2: set[Key] = set()
         self._offering: dict[Key, asyncio.Future[None]] = {}
+
+    def exchange(self, pipeline: Pipeline, client: Client, h2: bool) -> Exchange:
+        return Forwarded(pipeline, client, self, h2)
 
     def take(self, request: Request, h2: bool) -> Upstream | None:
         key = (request.scheme, request.host, request.port)

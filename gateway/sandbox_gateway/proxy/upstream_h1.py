@@ -14,7 +14,7 @@ from sandbox_gateway.http.chunked import Chunked
 from sandbox_gateway.http.framing import HAS_BODY, Heads, Reply, as_lines, chunk
 from sandbox_gateway.http.messages import Failure, Headers
 from sandbox_gateway.http.replies import LARGEST_HEAD, read_reply
-from sandbox_gateway.proxy.pipeline import Exchange
+from sandbox_gateway.proxy.forwarding import Forwarded
 from sandbox_gateway.proxy.sides import IDLE, MOST_IDLE, Key
 
 _TO_CLOSE: Final = -1  # In place of a length, for a body that ends with the connection.
@@ -28,7 +28,7 @@ class UpstreamH1(asyncio.Protocol):
     def __init__(self, pool: Idle, key: Key, transport: asyncio.Transport, via: bytes | None):
         """`via` has the fields for a parent proxy, if that is what `transport` leads to."""
         self.pool, self.key, self.transport, self._via = pool, key, transport, via
-        self.exchange: Exchange | None = None
+        self.exchange: Forwarded | None = None
         self.idle, self.address = 0.0, ""
         self._buffer = b""
         self._left = 0  # Of the reply's body.
@@ -38,7 +38,7 @@ class UpstreamH1(asyncio.Protocol):
         self._chunking = self._closes = self._paused = self._upgraded = self._loose = False
 
     def send_request(
-        self, exchange: Exchange, data: bytes, end: bool, trailers: Headers | None
+        self, exchange: Forwarded, data: bytes, end: bool, trailers: Headers | None
     ) -> None:
         self.exchange = exchange
         self._heard = False
@@ -152,7 +152,7 @@ class UpstreamH1(asyncio.Protocol):
             self.abort()
             exchange.upstream_failed(failure)
 
-    def _begin_reply(self, exchange: Exchange, reply: Reply, data: bytes) -> None:
+    def _begin_reply(self, exchange: Forwarded, reply: Reply, data: bytes) -> None:
         self._closes = self._closes or reply.closes
         if reply.status == 101 or (exchange.fields.websocket and reply.status < 300):
             _check_upgrade(exchange, reply)
@@ -267,7 +267,7 @@ class Idle:
         return bool(self._by_key)
 
 
-def _check_upgrade(exchange: Exchange, reply: Reply) -> None:
+def _check_upgrade(exchange: Forwarded, reply: Reply) -> None:
     """Bytes pass unread after a 101, so the server must prove that it now reads WebSocket."""
     if reply.status != 101:  # A rule for WS must not become a way to read pages.
         raise Failure(f"the upstream answered a WebSocket upgrade with {reply.status}")

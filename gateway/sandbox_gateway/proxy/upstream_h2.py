@@ -10,9 +10,9 @@ from h2.errors import ErrorCodes
 
 from sandbox_gateway.http.framing import HAS_BODY, MOST_FIELDS, NOT_REPLIED, Reply, well_formed
 from sandbox_gateway.http.messages import Failure, Headers
+from sandbox_gateway.proxy.forwarding import Forwarded
 from sandbox_gateway.proxy.h2_connection import Multiplexer, Stream, pairs
 from sandbox_gateway.proxy.memory import Memory
-from sandbox_gateway.proxy.pipeline import Exchange
 from sandbox_gateway.proxy.sides import IDLE, Key
 
 _STREAMS = 100  # What a server allows at the least, as a rule, before it has said (RFC 9113 6.5.2).
@@ -20,13 +20,13 @@ _LARGEST_HEAD = 96 << 10  # Of a reply. The library decodes it in one piece, and
 _LAST_ID = 1 << 30
 
 
-class UpstreamStream(Stream):
+class UpstreamStream(Stream[Forwarded]):
     connection: UpstreamH2
     address = ""
     _heard = _reused = False
 
     def send_request(
-        self, exchange: Exchange, data: bytes, end: bool, trailers: Headers | None
+        self, exchange: Forwarded, data: bytes, end: bool, trailers: Headers | None
     ) -> None:
         connection, request = self.connection, exchange.request
         if connection.closed or connection.ending:
@@ -81,7 +81,7 @@ class UpstreamStream(Stream):
             stale = self._reused and not self._heard and self.connection.closed
             exchange.upstream_failed(Failure(f"the upstream {why}"), stale, unseen)
 
-    def tell_blocked(self, exchange: Exchange) -> None:
+    def tell_blocked(self, exchange: Forwarded) -> None:
         exchange.upstream_blocked(self.blocked)
 
     def abort(self) -> None:
