@@ -327,7 +327,7 @@ def test_many_sandboxes_fit_under_a_low_soft_limit_on_descriptors(user):
 
 @pytest.mark.parametrize("number", range(4))
 def test_the_documented_examples_run(user, number):
-    page = (CHECKOUT / "docs/python-api.md").read_text()
+    page = "".join((CHECKOUT / f"docs/{name}.md").read_text() for name in ("python-api", "images"))
     examples = re.findall(r"```python\n(.*?)```", page, re.S)
     done = user.host(sys.executable, "-c", examples[number])
     assert (len(examples), done.returncode) == (4, 0), done.stderr

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from support import debian
 from support.sandbox import account, policy_of
 
 SAVE = """
@@ -70,3 +71,18 @@ def test_another_users_closed_files_count_against_the_disk(user, as_root):
     done = user.sh(script, policy=as_root(process={"limits": {"disk": "32MiB"}}))
     assert done.returncode == (125 if user.uid else 1) and "disk cap was reached" in done.stderr
     assert not any(user.home.glob(".local/state/sandbox-gateway/layers-v1/*"))
+
+
+# dpkg moves a directory aside when a package has a file in its place.
+REPLACING = """set -e
+mkdir -p /p/DEBIAN /p/usr/share; echo replaced > /p/usr/share/base-files
+printf '%s\\n' 'Package: p' 'Version: 1' 'Architecture: all' > /p/DEBIAN/control
+dpkg-deb -b /p /p.deb >&2; dpkg -i --force-overwrite-dir /p.deb >&2; cat /usr/share/base-files
+"""
+
+
+@pytest.mark.long
+def test_dpkg_moves_a_directory_of_the_image_aside(user, as_root):
+    policy = as_root({"limits": {"disk": "1GiB"}}, image=debian.IMAGE, write=[])
+    done = user.sh(REPLACING, policy=policy, timeout=600)
+    assert done.stdout == "replaced\n", done.stderr

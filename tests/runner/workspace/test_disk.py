@@ -1,5 +1,6 @@
 """`process.limits.disk`: private files on disk, apart from memory, under their own cap."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -86,3 +87,13 @@ def test_a_grant_under_tmp_is_the_hosts_and_a_killed_run_leaves_nothing(user):
 def test_a_microvm_refuses_the_cap_by_name(user):
     done = user.run("true", policy=limits(disk="1GiB") | {"runtime": "microvm"})
     assert done.returncode == 125 and "process.limits.disk" in done.stderr
+
+
+@pytest.mark.long
+def test_with_no_filesystem_to_be_had_the_disk_is_measured_and_that_is_said(user):
+    without = "from sandbox_runner import cli; from sandbox_runner.workspace import loop\n"
+    without += "loop._TRIES = 0; raise SystemExit(cli.main())"
+    script = f"{fill('/tmp/a', 40)} && sleep 30"
+    argv = user.command("sh", "-c", script, policy=limits(disk="32MiB"))
+    done = user.host(sys.executable, "-I", "-c", without, *argv[1:])
+    assert done.returncode == 125 and "measured" in done.stderr and CAP in done.stderr

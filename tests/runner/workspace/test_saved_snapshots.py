@@ -106,6 +106,14 @@ print(os.getxattr("new", "user.note").decode())'
     assert listing(user.work) == {"old": b"", "dir": None, "dir/old": b""}
 
 
+@pytest.mark.long
+def test_gvisor_takes_a_snapshot_and_starts_from_one(user):
+    scripts = ["mkdir d /tmp/d; echo w > d/f", "echo t > /tmp/d/f"]
+    look = """python3 -c 'import os; os.rename("d", "e"); os.rename("/tmp/d", "/tmp/e")'
+        cat e/f /tmp/e/f"""
+    assert carry(user, {"runtime": "gvisor"}, scripts, look)["said"] == ["w", "t"]
+
+
 HEADER = {"image": "", "image_id": "", "owners": False, "home": "/h"}
 HEADER |= {"workspace": [], "scratch": ["/tmp"]}
 
