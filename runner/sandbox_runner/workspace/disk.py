@@ -9,7 +9,7 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,7 +19,6 @@ from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import joined
 from sandbox_runner.inside import mounts
-from sandbox_runner.plan.limits import describe
 from sandbox_runner.plan.mounts import Mount
 from sandbox_runner.workspace import loop
 
@@ -44,7 +43,8 @@ class Disk:
         self._limits, self._folder = policy.process.limits, folder
         self.fd = -1  # Its top, which has a layer for each private place.
         self._is_measured = False
-        self._failure: SandboxError | None = None
+        self._has_passed = False
+        self._failure = "the run was ended, as its files have passed process.limits.disk"
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
         self._wake = os.eventfd(0)
@@ -80,10 +80,10 @@ class Disk:
         return {self._wake: self._end_the_run}
 
     def is_full(self) -> bool:
-        """Whether its filesystem is refusing writes."""
+        if self._is_measured:
+            return self._has_passed
         status = os.statvfs(self.fd)
-        is_full = status.f_bavail * status.f_frsize < _FOLIO or not status.f_favail
-        return is_full and not self._is_measured
+        return status.f_bavail * status.f_frsize < _FOLIO or not status.f_favail
 
     def close(self) -> None:
         self._closing.set()
@@ -97,21 +97,15 @@ class Disk:
         self.fd, self._is_measured = os.open(self._folder, _DIRECTORY), True
         return [f"`disk` is measured, as {why}: a burst can pass the cap, and then the run ends"]
 
-    def _end_the_run(self) -> Iterator[Event]:
-        assert self._failure
-        reason = self._failure.cause
-        yield {"domain": "process", "decision": "deny", "kind": "limit", "reason": reason}
-        raise self._failure
+    def _end_the_run(self) -> Iterable[Event]:
+        raise SandboxError(self._failure, "write less, or raise process.limits.disk")
 
     def _watch(self, user: int, mount: int) -> None:
         try:
             self._wait_until_full(lambda: joined.call(user, self._job(mount), [self.fd, mount]))
-            cause = f"{describe('disk', self._limits)}, so the run was ended"
         except Exception as error:  # What cannot be measured may not grow.
-            cause = f"process.limits.disk cannot be measured: {error}"
-        if not self._closing.is_set():
-            self._failure = SandboxError(cause, "write less, or raise process.limits.disk")
-            os.eventfd_write(self._wake, 1)
+            self._failure = f"process.limits.disk cannot be measured: {error}"
+        os.eventfd_write(self._wake, 1)
 
     def _job(self, mount: int) -> Callable[[], int]:
         return lambda: _used(self.fd, set(), 0) + _held(mount)
@@ -126,6 +120,7 @@ class Disk:
             if room < 0 or time.monotonic() > due:
                 began = time.monotonic()
                 if (room := self._limits.disk - measure()) < 0:
+                    self._has_passed = True
                     return
                 took = time.monotonic() - began
                 pause = max(pause, took)  # Half a core at most.
