@@ -30,7 +30,8 @@ def stop_tree(root: int) -> bool:
     for task in tasks:
         _signal(task, signal.SIGSTOP)
     # A parent that waits in vfork for a stopped child shows as D, and runs no more than it does.
-    return all(task.state in "TZD" for task in tasks)
+    # One that waits for its tracer shows as t, and that tracer is among these.
+    return all(task.state in "TtZD" for task in tasks)
 
 
 def continue_tree(root: int) -> None:

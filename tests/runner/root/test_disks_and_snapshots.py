@@ -86,3 +86,13 @@ def test_dpkg_moves_a_directory_of_the_image_aside(user, as_root):
     policy = as_root({"limits": {"disk": "1GiB"}}, image=debian.IMAGE, write=[])
     done = user.sh(REPLACING, policy=policy, timeout=600)
     assert done.stdout == "replaced\n", done.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("absent", ["/srv/app/d/answer", "/srv/**/answer"])
+def test_absent_hides_a_snapshots_file_in_another_users_closed_folder(user, as_root, absent):
+    saved, look = user.home / "saved", "cat /srv/app/d/answer 2>&-"
+    setup = "su app -c 'mkdir -m 700 ~/d; echo 42 > ~/d/answer'"
+    python(user, SAVE, as_root(write=[]), saved, setup)
+    assert json.loads(python(user, LOAD, as_root(write=[]), saved, look))[0] == ["42"]
+    assert json.loads(python(user, LOAD, as_root(write=[], absent=[absent]), saved, look))[0] == []
