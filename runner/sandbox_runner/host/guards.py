@@ -118,7 +118,7 @@ class Guards:
             found = paths.search(wild, ["/"], self.hidden.add, root)
             for path in literal + found:
                 ends = (_in_real_parent(path, root), paths.resolve(path, root).path)
-                self.hidden.update(end for end in ends if paths.status(root + end) and end != "/")
+                self.hidden.update(end for end in ends if _may_exist(root + end) and end != "/")
 
     def _own_files(self, policy: Policy, private: Iterable[str]) -> None:
         for key in policy.keys:
@@ -264,6 +264,15 @@ def _is_tracked(path: str, work_tree: str) -> bool:
     from sandbox_runner.host.git_index import tracked  # noqa: PLC0415
 
     return bool(tracked(work_tree, [path]))
+
+
+def _may_exist(path: str) -> bool:
+    """Root inside can enter a folder of another user's that is closed to us."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return paths.status(path) is not None
 
 
 def _in_real_parent(path: str, root: str = "") -> str:
