@@ -60,9 +60,6 @@ class Guards:
                 if not os.path.lexists(path)
             }
         self.table = sockets.Table(grants.covers)
-        if rootfs := policy.filesystem.rootfs and os.path.realpath(policy.filesystem.rootfs):
-            bound = sockets.Table(lambda path: within(path, rootfs)).new()
-            self.hidden.update(path[len(rootfs) :] for path in bound)
         self.sockets = {*self.table.new(), *sockets.live(self.survey.special)}
 
     def protect(self, path: str, entries: bool = True) -> None:
@@ -114,11 +111,10 @@ class Guards:
         wild = [pattern for pattern in patterns if pattern.parts]
         for path in literal + paths.search(wild, grants.rights, self._close):
             self.hide(path, secret=True)
-        for root in roots:
-            found = paths.search(wild, ["/"], self.hidden.add, root)
-            for path in literal + found:
-                ends = (_in_real_parent(path, root), paths.resolve(path, root).path)
-                self.hidden.update(end for end in ends if _may_exist(root + end) and end != "/")
+        if roots:
+            from sandbox_runner.host import beneath  # noqa: PLC0415
+
+            self.hidden |= beneath.hidden(policy.filesystem, roots)
 
     def _own_files(self, policy: Policy, private: Iterable[str]) -> None:
         for key in policy.keys:
@@ -266,15 +262,6 @@ def _is_tracked(path: str, work_tree: str) -> bool:
     return bool(tracked(work_tree, [path]))
 
 
-def _may_exist(path: str) -> bool:
-    """Root inside can enter a folder of another user's that is closed to us."""
-    try:
-        os.lstat(path)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return paths.status(path) is not None
-
-
-def _in_real_parent(path: str, root: str = "") -> str:
+def _in_real_parent(path: str) -> str:
     parent, name = os.path.split(path)
-    return os.path.join(paths.resolve(parent, root).path, name)
+    return os.path.join(paths.resolve(parent).path, name)
