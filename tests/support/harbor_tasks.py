@@ -92,7 +92,7 @@ TASKS = {
     "sum-a-column-offline": Task(
         "Sum the column $COLUMN of sales.csv into /logs/artifacts/total.",
         "awk -F, -v c=$COLUMN '{s += $c} END {print s}' sales.csv >/logs/artifacts/total",
-        """grep -x 42 /logs/artifacts/total
+        """grep -x 42 /logs/artifacts/total; test -z "$TOKEN"
         echo 'deb [trusted=yes] http://localhost/ ./' >/etc/apt/sources.list
         apt-get update 2>&1 | grep 'Failed to fetch'""",
         None,
@@ -101,7 +101,7 @@ TASKS = {
         docker_image = "localhost/base"
         workdir = "/data"
         network_mode = "no-network"
-        env = {COLUMN = "2"}""",
+        env = {COLUMN = "2", TOKEN = "${EXAMPLE_TOKEN}"}""",
     ),
     "use-a-key": Task(
         "Save $EXAMPLE_TOKEN in /app/token.",

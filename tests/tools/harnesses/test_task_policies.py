@@ -6,7 +6,7 @@ from sandbox_tools.harnesses.policies import like_a_container, task_policy, with
 FILE = """\
 filesystem: {read: [data]}
 network:
-  credentials: [{env: TOKEN, for: api.example.com/}]
+  credentials: [{env: INSIDE, key: {env: TOKEN}, for: api.example.com/}]
 process:
   limits: {memory: 1GiB}
 inference:
@@ -39,6 +39,6 @@ def test_a_mistake_is_still_shown_on_its_line(file, wrong):
 
 def test_a_key_is_withheld_under_any_name(file, monkeypatch):
     monkeypatch.setenv("TOKEN", "real")
-    env = {"TOKEN": "another", "ALIAS": "real", "PLAIN": "kept"}
+    env = {"TOKEN": "another", "INSIDE": "other", "ALIAS": "real", "PLAIN": "kept"}
     assert without_keys(env, task_policy(file)) == {"PLAIN": "kept"}
     assert without_keys(env, task_policy(None)) == env

@@ -106,7 +106,7 @@ class GatewayEnvironment(BaseEnvironment):
         await self.ensure_dirs(self._mount_targets(writable_only=True))
         await self._upload_environment_dir_after_start()
         if entrypoint := self._image.entrypoint:
-            env = without_keys(self._startup_env(), policy)
+            env = without_keys(self._startup_env(), self._unrestricted)
             await sandbox.spawn([*entrypoint, *_KEEP_ALIVE], env=env, user=self._user(None))
 
     async def stop(self, delete: bool) -> None:
@@ -125,7 +125,7 @@ class GatewayEnvironment(BaseEnvironment):
         done = await self._sandbox.run(
             ["bash", "-c", command],
             cwd=cwd or self.task_env_config.workdir,
-            env=without_keys(self._merge_env(env) or {}, self._sandbox.policy),
+            env=without_keys(self._merge_env(env) or {}, self._unrestricted),
             timeout=timeout_sec or None,
             user=self._user(self._resolve_user(user)),
             keep="end",
@@ -173,6 +173,8 @@ class GatewayEnvironment(BaseEnvironment):
             memory=memory and f"{memory}MiB",
             disk=disk and f"{disk}MiB",
         )
+        # Its keys stay outside even for a task that has no network to use them on.
+        self._unrestricted = task_policy(self.options.policy, container)
         return task_policy(self.options.policy, container, self._restrict_network)
 
     def _restrict_network(self, data: Data) -> None:

@@ -20,9 +20,8 @@ from inspect_ai.util import (
     sandboxenv,
 )
 
-from sandbox_runner.api.aio import AsyncSandbox
+from sandbox_runner import AsyncSandbox, SandboxEnded
 from sandbox_runner.api.result import NotPermitted
-from sandbox_runner.errors import SandboxEnded
 from sandbox_runner.plan.heal import is_refusal
 
 

@@ -53,5 +53,6 @@ def section(data: Data, key: str) -> Data:
 def without_keys(env: dict[str, str], policy: Policy) -> dict[str, str]:
     """Harnesses pass an agent its real key. Without that variable, it finds the placeholder."""
     names = {key.env for key in policy.keys if key.env}
+    names |= {credential.env for credential in policy.network.credentials}
     values = {os.environ.get(name) for name in names} - {""}
     return {name: value for name, value in env.items() if name not in names and value not in values}
