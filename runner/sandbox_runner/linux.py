@@ -3,10 +3,13 @@
 A Python that was built for an old C library, such as conda's, also lacks pidfds.
 """
 
-import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from sandbox_gateway.link import kernel
+
+call, syscall, libc = kernel.call, kernel.syscall, kernel.libc
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
@@ -19,23 +22,6 @@ CLONE_NEWNET = 0x40000000
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
 PR_SET_NAME = 15
-
-libc = ctypes.CDLL(None, use_errno=True)
-libc.syscall.restype = ctypes.c_long
-
-
-def call(name: str, *args: object) -> int:
-    """Call the C library's function `name`. Text goes as a C string, and None as NULL."""
-    result: int = getattr(libc, name)(*map(_argument, args))
-    if result == -1:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
-    return result
-
-
-def syscall(number: int, *args: object) -> int:
-    """For calls that an older C library does not wrap. From 424 up, all CPUs share numbers."""
-    return call("syscall", number, *args)
 
 
 def unshare(flags: int) -> None:
@@ -84,11 +70,3 @@ def write(path: str, value: object) -> None:
             os.write(fd, str(value).encode())
         except OSError as error:
             raise OSError(error.errno, error.strerror, path) from None
-
-
-def _argument(value: object) -> object:
-    if isinstance(value, int):
-        return ctypes.c_long(value)  # A bare int would leave half of the register undefined.
-    if isinstance(value, str):
-        return os.fsencode(value)
-    return value

@@ -4,8 +4,9 @@ import asyncio
 import os
 import stat
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from sandbox_gateway.inspect import porter
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.sealed import KeySource, Policy
 
@@ -17,8 +18,13 @@ _REMEMBERED = 4
 
 class Key:
     def __init__(
-        self, source: KeySource, environ: Mapping[str, str], writable: Sequence[str] = ()
+        self,
+        source: KeySource,
+        environ: Mapping[str, str],
+        writable: Sequence[str] = (),
+        index: int = 0,
     ) -> None:
+        self._index = index  # Among its policy's keys, which is how the porter knows it.
         self.values: tuple[bytes, ...] = ()  # Newest first; an older one may still be valid.
         self._source, self._environ, self._writable = source, environ, writable
         self._path = environ.get("PATH", os.defpath)
@@ -38,12 +44,18 @@ class Key:
         self._expires = min(self._expires, self._read_at + _RETRY_SECONDS)
 
     def keep_from(self, writable: Sequence[str]) -> None:
-        """Raise if one more sandbox could change the command. Its folders stay out of PATH."""
+        """Raise if one more sandbox could change the command."""
         if self._source.command:
             from sandbox_gateway.inspect.key_command import check, without  # noqa: PLC0415
 
             path = without(self._path, self._writable)
             check(self._source.command, {**self._environ, "PATH": path}, writable)
+
+    def narrow(self, writable: Sequence[str]) -> None:
+        """Keep these folders out of the command's PATH from now on."""
+        if self._source.command:
+            from sandbox_gateway.inspect.key_command import without  # noqa: PLC0415
+
             self._path = without(self._path, writable)
 
     async def _refresh(self) -> PolicyError | None:
@@ -67,12 +79,19 @@ class Key:
                     f"export {source.env} where the gateway starts, or change the policy's `key`",
                 )
             return os.fsencode(self._environ[source.env])
+        if porter.current:
+            return await asyncio.to_thread(porter.current.read_key, self._index)
+        return await asyncio.to_thread(self.fetch)
+
+    def fetch(self) -> bytes:
+        """Read its file or run its command, which a confined worker cannot."""
+        source = self._source
         if source.file is not None:
             return _read_file(source.file)
         from sandbox_gateway.inspect.key_command import run  # noqa: PLC0415
 
         environ = {**self._environ, "PATH": self._path}
-        return await asyncio.to_thread(run, source.command, environ, self._writable)
+        return run(source.command, environ, self._writable)
 
     def _checked(self, value: bytes) -> bytes:
         source, value = self._source, value.strip()
@@ -96,7 +115,13 @@ class Keys:
 
     def __init__(self, policy: Policy, environ: Mapping[str, str] = os.environ) -> None:
         writable = policy.filesystem.write
-        self._keys = {source: Key(source, environ, writable) for source in policy.keys}
+        self._keys = {
+            source: Key(source, environ, writable, index)
+            for index, source in enumerate(dict.fromkeys(policy.keys))
+        }
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._keys.values())
 
     def __getitem__(self, source: KeySource) -> Key:
         return self._keys[source]
@@ -120,7 +145,10 @@ class Keys:
                     f"{source.env} holds a real key of the shared gateway's",
                     "remove it from `process.env`",
                 )
-            key.keep_from(sandbox.filesystem.write)
+            key.keep_from(files.write)
+            key.narrow(files.write)
+        if porter.current:
+            porter.current.keep_from(files.write)
 
     async def load(self) -> None:
         """Read them all, so that a missing one stops the run at its start."""

@@ -6,15 +6,19 @@ the collector holds the GIL for as long as it takes, and cannot be stopped when 
 
 import asyncio
 import contextlib
+import os
 import pickle
+import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from sandbox_gateway.http.messages import Refusal
+from sandbox_gateway.inspect import porter
+from sandbox_gateway.proxy.box import confine
 
 _ON_LOOP, _IN_THREAD = 32 << 10, 1 << 20  # Bytes of JSON.
 
@@ -34,32 +38,53 @@ async def by_size(size: int, work: Callable[..., _Result], *values: Any) -> _Res
         return work(*values)
     if size <= _IN_THREAD:
         return await in_thread(work, *values)
-    started: Future[subprocess.Popen[bytes]] = Future()
+    ours, theirs = socket.socketpair()
     try:
-        result: _Result = await in_thread(_in_process, started, (work, values))
+        result: _Result = await in_thread(_in_process, ours, theirs, (work, values))
     finally:
-        started.add_done_callback(lambda child: child.result().kill())
+        with contextlib.suppress(OSError):  # If the client has left, this wakes the thread.
+            ours.shutdown(socket.SHUT_RDWR)
     return result
 
 
-def _in_process(started: Future[subprocess.Popen[bytes]], job: object) -> Any:
+def _in_process(ours: socket.socket, theirs: socket.socket, job: object) -> Any:
     """Runs on the sandbox's thread, so that a sandbox has one such process at a time."""
-    argv, pipe = [sys.executable, "-I", "-m", __name__], subprocess.PIPE
-    with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-        # In a session of its own, Ctrl-C at the terminal is the command's alone.
-        with subprocess.Popen(argv, stdin=pipe, stdout=pipe, start_new_session=True) as child:
-            started.set_result(child)
-            assert child.stdin and child.stdout
-            pickle.dump(job, child.stdin)
-            child.stdin.close()
-            result, refusal = pickle.load(child.stdout)
+    start = porter.current.start_checker if porter.current else Checker
+    with ours, contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
+        with theirs:
+            checker = start(theirs)
+        with contextlib.closing(checker), ours.makefile("rwb") as stream:
+            pickle.dump(job, stream)
+            stream.flush()
+            result, refusal = pickle.load(stream)
         if refusal:
             raise Refusal(**refusal)
         return result
     raise Refusal("the process that reads large bodies failed", 503, violation=False)
 
 
+class Checker:
+    """The process. It takes one job from `stream`, and answers there."""
+
+    def __init__(self, stream: socket.socket) -> None:
+        argv, fd = [sys.executable, "-I", "-m", __name__], stream.fileno()
+        # In a session of its own, Ctrl-C at the terminal is the command's alone.
+        self._child = subprocess.Popen(
+            argv, stdin=fd, stdout=fd, env=_env(), start_new_session=True
+        )
+
+    def close(self) -> None:
+        self._child.kill()
+        self._child.wait()
+
+
+def _env() -> dict[str, str]:
+    """What Python needs to start, and so no key."""
+    return {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
+
+
 def _main() -> None:
+    confine(dials=False)
     work, values = pickle.load(sys.stdin.buffer)
     answer: tuple[object, object]
     try:

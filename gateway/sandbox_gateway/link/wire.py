@@ -111,7 +111,7 @@ class Inbox:
             raise _nonsense(f", or sent a message of over {self._limit >> 10:,} KiB")
         return _LENGTH.size + size - len(self._buffer)
 
-    def take(self) -> Message | None:
+    def take(self, peek: bool = False) -> Message | None:
         if (missing := self.missing()) > 0:
             return None
         end = len(self._buffer) + missing
@@ -119,7 +119,7 @@ class Inbox:
             message = json.loads(self._buffer[_LENGTH.size : end])
         except (ValueError, RecursionError):
             message = None
-        del self._buffer[:end]
+        del self._buffer[: 0 if peek else end]
         if not isinstance(message, dict):
             raise _nonsense()
         return message

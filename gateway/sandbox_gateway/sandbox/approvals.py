@@ -39,14 +39,19 @@ class _Waiting(NamedTuple):
     answer: asyncio.Future[tuple[bool, int]]
 
 
-class Approvals:
-    """One for each gateway process, opened by the first request that needs it."""
+def listen() -> socket.socket:
+    """A worker calls this before it is confined."""
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"\0{PREFIX}{os.geteuid()}/{os.urandom(8).hex()}")
+    listener.listen()
+    return listener
 
-    def __init__(self) -> None:
+
+class Approvals:
+    """One for each gateway process."""
+
+    def __init__(self, listener: socket.socket) -> None:
         self._waiting: dict[str, _Waiting] = {}
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(f"\0{PREFIX}{os.geteuid()}/{os.urandom(8).hex()}")
-        listener.listen()
         Acceptor(listener, self._serve)
 
     async def ask(self, asker: Asker, request: Request, decision: Decision, body: bytes) -> None:

@@ -210,6 +210,7 @@ class Attachment:
     async def _ask(self, request: Request, decision: Decision, body: bytes) -> None:
         from sandbox_gateway.sandbox.approvals import Asker  # noqa: PLC0415
 
+        assert self._gateway.approvals
         asker = Asker(self.id, self.bounded.limits.ask, self.tell, self.record)
         await self._gateway.approvals.ask(asker, request, decision, body)
 

@@ -33,11 +33,13 @@ class Gateway:
         self.tallies: Callable[[str], Tally] | None = None  # By sandbox, beside `store`.
         self.log: BatchedLog | None = None
         self.count: Callable[[Event], None] | None = None
+        self.approvals: Approvals | None = None
+        self.end_porter: Callable[[], None] = lambda: None  # Of an embedded gateway.
         self.private_paths: list[str] = []
 
     async def admit(self, sealed: str) -> tuple[Policy, Decider]:
         """Compile a run's policy. Raises PolicyError if it cannot be served."""
-        policy, decider = _compile(sealed)
+        policy, decider = compile_policy(sealed)
         if self.policy is None:
             await self.load_keys(policy)
         elif self.keys:
@@ -57,15 +59,9 @@ class Gateway:
 
         return Dialer(os.environ)
 
-    @functools.cached_property
-    def approvals(self) -> Approvals:
-        from sandbox_gateway.sandbox.approvals import Approvals  # noqa: PLC0415
-
-        return Approvals()
-
 
 @functools.lru_cache(maxsize=8)
-def _compile(sealed: str) -> tuple[Policy, Decider]:
+def compile_policy(sealed: str) -> tuple[Policy, Decider]:
     """An evaluation attaches thousands of runs with the same few policies."""
     policy = from_json(sealed)
     return policy, Decider(policy)

@@ -13,7 +13,7 @@ from sandbox_certs.trust import trust_env, trust_files
 from sandbox_gateway.link.channel import Channel, UnixChannel
 from sandbox_gateway.link.client import EDGE_ADDRESS, PROXY_PORT, SANDBOX_ADDRESS
 from sandbox_gateway.link.events import Event
-from sandbox_gateway.link.wire import LinkError
+from sandbox_gateway.link.wire import Inbox, LinkError
 from sandbox_gateway.sandbox.attachment import Attachment
 from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_policy.sealed import Policy
@@ -32,9 +32,10 @@ LOG_FIX = "free space for the log, or give --audit-log another file"
 _Actions = dict[str, Callable[[], None]]  # By the type of message that asks for each.
 
 
-async def serve_run(gateway: Gateway, sock: socket.socket) -> None:
+async def serve_run(gateway: Gateway, sock: socket.socket, inbox: Inbox | None = None) -> None:
     """Serve the run at the other end of a Unix socket until it detaches or dies."""
     channel = UnixChannel(sock)
+    channel.inbox = inbox or channel.inbox  # What has been read already.
     with channel, contextlib.ExitStack() as owned:
         channel.send(
             "hello", private=gateway.private_paths, relinks=bool(gateway.policy), tally=True
@@ -111,6 +112,7 @@ async def converse(
     while (kind := (await channel.expect(*actions, "detach"))["type"]) != "detach":
         actions[kind]()
         channel.send(kind)
+    gateway.end_porter()
     try:
         channel.send("detach", hash=attachment.close())
     except OSError as error:

@@ -1,5 +1,6 @@
 """The gateway of a single run, as `link.start_embedded` starts it."""
 
+import contextlib
 import gc
 import os
 import resource
@@ -12,9 +13,12 @@ def main() -> None:
     import uvloop  # noqa: PLC0415
 
     from sandbox_certs.authority import Authority  # noqa: PLC0415
+    from sandbox_gateway.link import wire  # noqa: PLC0415
     from sandbox_gateway.link.client import EMBEDDED_FD  # noqa: PLC0415
-    from sandbox_gateway.sandbox.gateway import Gateway  # noqa: PLC0415
+    from sandbox_gateway.proxy.box import confine  # noqa: PLC0415
+    from sandbox_gateway.sandbox.gateway import Gateway, compile_policy  # noqa: PLC0415
     from sandbox_gateway.serve.control import files_for, serve_run  # noqa: PLC0415
+    from sandbox_policy.errors import PolicyError  # noqa: PLC0415
 
     gc.freeze()
     gc.enable()
@@ -27,7 +31,25 @@ def main() -> None:
 
     gateway = Gateway(Authority.ephemeral())
     files_for(gateway.authority, "/etc", False)  # While the run loads its policy.
-    uvloop.new_event_loop().run_until_complete(serve_run(gateway, sock))
+    inbox, on_loop = wire.Inbox(), None
+    with contextlib.suppress(ConnectionError, KeyError, PolicyError, wire.LinkError):  # Said below.
+        while (attach := inbox.take(peek=True)) is None:
+            if not inbox.receive(sock):
+                os._exit(0)
+        policy, decider = compile_policy(attach["policy"])
+        if decider.inspects or policy.keys:
+            from sandbox_gateway.serve.outfit import outfit  # noqa: PLC0415
+
+            on_loop = outfit(gateway, policy)
+    try:
+        confine()
+    except wire.LinkError as error:
+        sock.sendall(wire.encode("error", cause=error.cause, fix=error.fix))
+        os._exit(1)
+    loop = uvloop.new_event_loop()
+    if on_loop:
+        on_loop(loop)
+    loop.run_until_complete(serve_run(gateway, sock, inbox))
     os._exit(0)
 
 

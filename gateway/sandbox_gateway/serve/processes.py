@@ -16,6 +16,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import uvloop
 
+from sandbox_gateway.link.wire import LinkError
+
 STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT})
 _WATCHED = STOP_SIGNALS | {signal.SIGCHLD, signal.SIGHUP}
 _HURRY = signal.SIGUSR1
@@ -28,6 +30,8 @@ class Job(NamedTuple):
     main: Callable[[asyncio.Event, asyncio.Event], Coroutine[Any, Any, None]]
     ended: Callable[[str | None], None]  # Takes the cause, or None for a clean stop.
     unused: Collection[socket.socket]  # Others' listeners, which it must not keep open.
+    # Runs before there is a loop, and may return what to do with that.
+    confine: Callable[[], Callable[[asyncio.AbstractEventLoop], object] | None]
 
 
 class Processes:
@@ -102,9 +106,12 @@ class Processes:
             os.close(self._held)
             for sock in job.unused:
                 sock.close()
-            uvloop.new_event_loop().run_until_complete(main())
+            on_loop, loop = job.confine(), uvloop.new_event_loop()
+            if on_loop:
+                on_loop(loop)
+            loop.run_until_complete(main())
             code = 0
-        except OSError as error:
+        except (OSError, LinkError) as error:
             say(f"{job.name}: {error}")
         except BaseException:
             traceback.print_exc()

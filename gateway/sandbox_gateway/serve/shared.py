@@ -10,23 +10,30 @@ import contextlib
 import functools
 import gc
 import ipaddress
+import mimetypes
 import os
 import re
 import resource
 import socket
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from sandbox_certs.authority import CERT_FILE, KEY_FILE, Authority
 from sandbox_certs.memfd import memfd_create
+from sandbox_gateway.link import bpf, kernel
 from sandbox_gateway.link.audit.writer import AuditWriter, open_log, release_room
+from sandbox_gateway.link.wire import LinkError
+from sandbox_gateway.proxy.box import confine
 from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.log import note
 from sandbox_gateway.sandbox.shared_budget import WorkersLedger
 from sandbox_gateway.serve.control import LOG_FIX
 from sandbox_gateway.serve.counters import Row
 from sandbox_gateway.serve.listeners import show, tcp_listeners, unix_listener
+from sandbox_gateway.serve.outfit import outfit
 from sandbox_gateway.serve.processes import Job, Processes, say
 from sandbox_gateway.serve.worker import OWN_ID, Post, work
 from sandbox_policy.decider import Decider
@@ -37,11 +44,16 @@ from sandbox_policy.sealed import OnViolation, Policy
 _ADMIN = "admin listener"
 _NEVER_SHOWN = re.compile("/proc/|/dev/(?!shm/)")
 _PARENT = 69  # Bytes. With the rest of its path, a Unix socket's name has 107 at most.
+_VALKEY_FILES = "ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile"
 _GRACE = 5.0  # After the drain, for closing logs.
 
 
 def serve(args: argparse.Namespace) -> int:
     _check_flags(args)
+    try:
+        bpf.libseccomp()  # No worker starts without it.
+    except LinkError as error:
+        raise PolicyError(error.cause, error.fix) from None
     policy = load_policy(args.policy)
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     sys.setswitchinterval(0.0005)  # A thread that reads one sandbox's body must yield to the rest.
@@ -78,7 +90,8 @@ def serve(args: argparse.Namespace) -> int:
             name = f"worker {number}"
             ended = functools.partial(log.ended, name, post.row)
             unused = [*_sockets(posts) - _sockets([post]), *([admin] if admin else [])]
-            processes.start(Job(name, functools.partial(work, gateway, post), ended, unused))
+            box = functools.partial(_confine_worker, gateway, policy, args.valkey)
+            processes.start(Job(name, functools.partial(work, gateway, post), ended, unused, box))
         if admin:
             processes.start(_admin_job(admin, posts, log))
         _announce(args, policy, posts[0], admin, ca_file)
@@ -150,7 +163,21 @@ def _admin_job(listener: socket.socket, posts: list[Post], log: "_ParentLog") ->
 
         await serve_admin(listener, [post.row for post in posts], stop)
 
-    return Job(_ADMIN, main, functools.partial(log.ended, _ADMIN, Row()), _sockets(posts))
+    def box() -> None:
+        mimetypes.init()  # aiohttp would read these files as it is imported.
+        confine(dials=False)
+
+    return Job(_ADMIN, main, functools.partial(log.ended, _ADMIN, Row()), _sockets(posts), box)
+
+
+def _confine_worker(
+    gateway: Gateway, policy: Policy, valkey: str | None
+) -> Callable[[asyncio.AbstractEventLoop], object]:
+    on_loop, store = outfit(gateway, policy), urlsplit(valkey or "")
+    files = [value for name, value in parse_qsl(store.query) if name in _VALKEY_FILES]
+    sockets = [os.path.dirname(unquote(store.path))] if store.scheme == "unix" else []
+    confine(["/proc", *files], sockets)  # /proc tells a run from a sandbox that poses as one.
+    return on_loop
 
 
 def _announce(
@@ -170,6 +197,10 @@ def _announce(
         say(f"admin on {show(admin)}")
     for tunnel in policy.network.tunnels:
         say(f"tunnel to {tunnel.host}:{tunnel.port}: its traffic is not inspected")
+    if not (landlock := kernel.landlock_abi()):
+        say("weaker on this host: with no Landlock, the workers can read your files")
+    if landlock < kernel.GUARDS_SOCKETS and (args.valkey or "").startswith("unix:"):
+        say("weaker on this host: to reach Valkey, the workers can reach all your Unix sockets")
     if not args.socket:
         say("no --socket: a live sandbox will not find this gateway again after a restart")
     if not args.audit_log:

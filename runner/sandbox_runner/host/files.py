@@ -133,8 +133,8 @@ class Files:
         self._landlock = landlock.abi()
         if self._landlock < landlock.OLDEST:
             self.weaker.append(
-                "files are confined by mounts alone: Landlock, the second layer, needs Linux 5.19 "
-                "with `landlock` among its security modules"
+                "files are confined by mounts alone, and the gateway may be able to read yours: "
+                "Landlock needs Linux 5.19 with `landlock` among its security modules"
             )
 
     def show_caps(self, lent: set[str]) -> None:

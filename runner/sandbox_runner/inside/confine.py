@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
-from sandbox_runner.inside import landlock, oom, privileges, rlimits, seccomp
+from sandbox_gateway.link.kernel import install_filter
+from sandbox_runner.inside import landlock, oom, privileges, rlimits
 from sandbox_runner.inside.steps import step
 
 
@@ -29,5 +30,5 @@ def confine(controls: Controls, tree: Mapping[str, Any] | None = None) -> list[i
         with step("apply Landlock"):
             landlock.restrict(tree)
     with step("install the seccomp filter"):
-        listener = seccomp.install(bytes.fromhex(controls["seccomp"]), notify=controls["notify"])
+        listener = install_filter(bytes.fromhex(controls["seccomp"]), notify=controls["notify"])
     return [listener] if controls["notify"] else []

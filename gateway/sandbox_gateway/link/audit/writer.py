@@ -29,7 +29,10 @@ def open_log(path: str | os.PathLike[str]) -> int:
         return os.dup(standard)  # A socket, or another user's pipe, cannot be opened again.
     # An earlier run may have left a link here, to make us write where it cannot.
     follow = 0 if os.fspath(path).startswith("/dev/") else os.O_NOFOLLOW
-    fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | follow, 0o600)
+    # A confined gateway cannot open the file again to see how it ends.
+    reads = not os.path.exists(path) or (os.path.isfile(path) and os.access(path, os.R_OK))
+    mode = os.O_RDWR if reads else os.O_WRONLY
+    fd = os.open(path, mode | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | follow, 0o600)
     os.set_blocking(fd, True)
     for _ in range(10):  # This keeps `release_room` away. One that is at work takes a moment.
         try:
@@ -160,7 +163,8 @@ class AuditWriter:
 
 
 def _ends_torn(fd: int, size: int) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/self/fd/{fd}", "rb", buffering=0) as file:
+    again = os.dup(fd) if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_RDWR else f"/proc/self/fd/{fd}"
+    with contextlib.suppress(OSError), open(again, "rb", buffering=0) as file:
         if os.pread(file.fileno(), 1, size - 1) != b"\n":
             # The size grows page by page during another's write. This waits for that to end.
             file.seek(0, os.SEEK_DATA)

@@ -58,10 +58,10 @@ def _pivot_root() -> None:
 
 
 def _seccomp() -> None:
-    from sandbox_runner.inside.seccomp import install  # noqa: PLC0415
+    from sandbox_gateway.link.kernel import install_filter  # noqa: PLC0415
 
     linux.prctl(38, 1)  # PR_SET_NO_NEW_PRIVS
-    install(bytes.fromhex("06000000 0000ff7f"))  # One instruction: allow.
+    install_filter(bytes.fromhex("06000000 0000ff7f"))  # One instruction: allow.
 
 
 def _overlay() -> None:
