@@ -34,6 +34,10 @@ def imported(arguments: Sequence[str]) -> list[Path]:
         (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
         for name, package in PACKAGES.items():
             shutil.copytree(package, site / name, ignore=shutil.ignore_patterns("__pycache__"))
+        # A confined gateway could write no bytecode, and the one before it would write all.
+        for module, function in (("proxy/box", "confine"), ("serve/bytecode", "ensure")):
+            with open(site / f"sandbox_gateway/{module}.py", "a") as file:
+                file.write(f"\n{function} = lambda *_: None\n")
         main = "from sandbox_runner.cli import main; main()"
         subprocess.run([prefix / "bin/python", "-I", "-c", main, *arguments], cwd=work, check=True)
         files = [Path(source_from_cache(each)).relative_to(site) for each in site.rglob("*.pyc")]

@@ -13,6 +13,7 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, Htt
 
 from sandbox_gateway.http.messages import Headers, Refusal
 
+LARGEST_HELLO: Final = 32 * 1024  # Of TLS.
 END: Final = b"\r\n\r\n"
 MOST_FIELDS: Final = 2000  # In one head: HTTP/2 takes tens of microseconds over each.
 HAS_BODY: Final = ("POST", "PUT", "PATCH")  # Servers want a length for these, even one of 0.

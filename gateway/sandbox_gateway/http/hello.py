@@ -4,7 +4,7 @@ The TLS library has no way to report it on the transport in use. OpenSSL still p
 bytes for the handshake, and the name that goes upstream is the decided one, never this.
 """
 
-LARGEST = 32 * 1024
+from sandbox_gateway.http.framing import LARGEST_HELLO as LARGEST
 
 
 class Unfinished(Exception):

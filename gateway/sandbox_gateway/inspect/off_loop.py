@@ -84,7 +84,7 @@ def _env() -> dict[str, str]:
 
 
 def _main() -> None:
-    confine(dials=False)
+    confine()
     work, values = pickle.load(sys.stdin.buffer)
     answer: tuple[object, object]
     try:

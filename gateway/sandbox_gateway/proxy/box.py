@@ -5,7 +5,6 @@ import ctypes
 import errno
 import os
 import socket
-import ssl
 import struct
 import sys
 import termios
@@ -32,27 +31,18 @@ _WRITES = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 _IOCTLS = termios.FIONREAD, termios.FIONBIO, termios.FIOCLEX, termios.TIOCOUTQ, termios.TCGETS
 
 _LIBRARIES = "/lib /lib64 /usr/lib /usr/lib64 /usr/local/lib /nix/store /etc/ld.so.cache".split()
-_NAMES_AND_ROOTS = """/etc/resolv.conf /etc/hosts /etc/nsswitch.conf /etc/host.conf /etc/gai.conf
-    /etc/ssl/certs /etc/pki/ca-trust /etc/ca-certificates /var/lib/ca-certificates
-    /usr/share/ca-certificates /usr/local/share/ca-certificates /run/resolvconf""".split()
-_RESOLVERS = "/run/systemd/resolve", "/run/nscd", "/run/avahi-daemon"
 
 
-def confine(files: Iterable[str] = (), sockets: Iterable[str] = (), dials: bool = True) -> None:
+def confine(
+    files: Iterable[str] = (), sockets: Iterable[str] = (), families: Iterable[int] = ()
+) -> None:
     """Call it before any thread or event loop exists: a thread or a ring would stay outside.
 
-    It may read `files` too, and connect to Unix sockets in the folders `sockets`.
+    It may read `files`, make sockets of `families`, and connect to those in the folders `sockets`.
     """
-    version, sockets = kernel.landlock_abi(), list(sockets)
-    families = [socket.AF_INET, socket.AF_INET6] if dials else []
-    if sockets or (dials and version >= kernel.GUARDS_SOCKETS):
-        families.append(socket.AF_UNIX)  # Else the user's service manager would start programs.
-    read = kernel.READ_FILE | kernel.READ_DIR
-    rights = dict.fromkeys([*_code(), *files, *(_for_dialling() if dials else ())], read)
-    rights |= dict.fromkeys(_RESOLVERS if dials else (), read | kernel.RESOLVE_UNIX)
-    rights |= dict.fromkeys(
-        sockets if version >= kernel.GUARDS_SOCKETS else (), kernel.RESOLVE_UNIX
-    )
+    rights = dict.fromkeys([*_code(), *files], kernel.READ_FILE | kernel.READ_DIR)
+    if (version := kernel.landlock_abi()) >= kernel.GUARDS_SOCKETS:
+        rights |= {path: rights.get(path, 0) | kernel.RESOLVE_UNIX for path in sockets}
     try:
         if len(os.listdir("/proc/self/task")) > 1:
             raise OSError(0, "something in this Python has started a thread")
@@ -67,7 +57,7 @@ def confine(files: Iterable[str] = (), sockets: Iterable[str] = (), dials: bool 
         raise LinkError(cause, "run `sandbox-run --doctor`") from None
 
 
-def _calls(families: list[socket.AddressFamily]) -> Iterator[bpf.Rule]:
+def _calls(families: Iterable[int]) -> Iterator[bpf.Rule]:
     checked = [
         ("open", (1, _WRITES, 0)),
         ("openat", (2, _WRITES, 0)),
@@ -92,18 +82,6 @@ def _code() -> list[str]:
     beside = os.path.dirname(folders[2])  # After `pip install --target`, the libraries are here.
     packages += [beside] if os.path.isdir(f"{beside}/uvloop") else []
     return [*_LIBRARIES, f"{sys.base_exec_prefix}/{sys.platlibdir}", *packages, *folders]
-
-
-def _for_dialling() -> list[str]:
-    roots = ssl.get_default_verify_paths()
-    named = os.environ.get("SSL_CERT_DIR", "").split(":")
-    for folder in tuple(named):  # Its entries may be links to somewhere else.
-        with contextlib.suppress(OSError):
-            named += [f"{folder}/{name}" for name in os.listdir(folder)]
-    named += [os.environ.get(name, "") for name in ("SSL_CERT_FILE", "SANDBOX_GATEWAY_HOSTS")]
-    # A rule holds a file and not its name, and resolv.conf gets replaced. But /etc is root's own.
-    named += ["/etc"] if os.geteuid() else []
-    return [*_NAMES_AND_ROOTS, roots.openssl_cafile, roots.openssl_capath, *named]
 
 
 def _opened(rights: dict[str, int]) -> Iterator[tuple[int, int]]:

@@ -12,9 +12,8 @@ import ssl
 from contextlib import suppress
 from typing import Protocol, cast
 
-from sandbox_gateway.http import hello
 from sandbox_gateway.http.answers import ESTABLISHED, answer
-from sandbox_gateway.http.framing import END, is_git, malformed, read_fields
+from sandbox_gateway.http.framing import END, LARGEST_HELLO, is_git, malformed, read_fields
 from sandbox_gateway.http.messages import Refusal, Target
 from sandbox_gateway.http.screen import LOOPBACK_HOSTS
 from sandbox_gateway.proxy.client_h1 import ClientH1, not_http
@@ -107,7 +106,7 @@ class Intake:
 
     def _peek(self) -> None:
         try:
-            data = self.sock.recv(hello.LARGEST, socket.MSG_PEEK)
+            data = self.sock.recv(LARGEST_HELLO, socket.MSG_PEEK)
             connect = None if self.target.host else _CONNECT(data)
             if connect is not None:
                 self.sock.recv(connect.end())
@@ -140,6 +139,8 @@ class Intake:
         self._delay = min(1.0, self._delay * 2)
 
     def _read_hello(self, data: bytes) -> None:
+        from sandbox_gateway.http import hello  # noqa: PLC0415
+
         target = self.target
         try:
             spelling = hello.server_name(data)

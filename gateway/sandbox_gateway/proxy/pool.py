@@ -82,6 +82,9 @@ class Pool(Upstreams):
         """`unread`: a parent proxy must not try to read it as HTTP/1."""
         import aiofastnet  # noqa: PLC0415
 
+        from sandbox_gateway.proxy.peer_certs import keep_in_memory  # noqa: PLC0415
+
+        keep_in_memory()
         scheme, host, port = key
         sock, via = await self._dialer.dial(self._policy, self._lookups, scheme, host, port, unread)
         try:

@@ -12,9 +12,9 @@ from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.session import Session
 from sandbox_gateway.sandbox.allowance import Allowance
 from sandbox_gateway.sandbox.datagrams import Datagrams
+from sandbox_gateway.sandbox.dns_port import DnsPort
 from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.log import RECORD, BatchedLog, note
-from sandbox_gateway.sandbox.resolver import Resolver
 from sandbox_gateway.sandbox.stray import StrayWatcher
 from sandbox_policy.ceiling import Bounded
 from sandbox_policy.decider import Decider, Decision
@@ -116,7 +116,8 @@ class Attachment:
         ports = [sock.getsockname()[1] for kind, sock in listeners if kind in ("proxy", "direct")]
         for kind, sock in listeners:
             if kind == "dns":
-                self._watchers.append(Resolver(sock, self.session, self.wait, self._address_for))
+                self._watchers.append(port := DnsPort(sock, self.session, self.wait))
+                port.address_for = self._address_for
             elif kind == "stray":
                 self._watchers.append(StrayWatcher(sock, self.session, self.wait, ports))
             else:

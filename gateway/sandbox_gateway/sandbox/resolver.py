@@ -1,13 +1,12 @@
 """The stub resolver. It answers from the policy alone, and has no way to forward a query."""
 
-import contextlib
 import functools
-import socket
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import Any
 
-from sandbox_gateway.proxy.session import Session
+from dnslib import CLASS, QTYPE, RCODE, RR, A, DNSHeader, DNSQuestion, DNSRecord
+from dnslib.label import DNSBuffer
+
 from sandbox_gateway.sandbox.datagrams import Datagrams
 from sandbox_policy.canonical import canonical_host
 from sandbox_policy.errors import UrlError
@@ -18,18 +17,9 @@ _TTL = 3600
 _LOCAL_SUFFIXES = (".arpa", ".local", ".localhost", ".localdomain")
 
 
-class Resolver(Datagrams):
-    kind = "dns"
-
-    def __init__(
-        self,
-        sock: socket.socket,
-        session: Session,
-        wait: Callable[[], float],
-        address_for: Callable[[str], str | None],
-    ) -> None:
-        super().__init__(sock, session, wait)
-        self._address_for = address_for
+class Resolver:
+    def __init__(self, port: Datagrams, address_for: Callable[[str], str | None]) -> None:
+        self.session, self.refuse, self._address_for = port.session, port.refuse, address_for
 
     @functools.cached_property
     def _dropped(self) -> set[str]:
@@ -39,16 +29,7 @@ class Resolver(Datagrams):
             if rule.action == "drop"
         }
 
-    def received(self, data: bytes, sender: Any) -> None:
-        if reply := self.answer(data):
-            with contextlib.suppress(OSError):
-                self.sock.sendto(reply, sender)
-
     def answer(self, query: bytes) -> bytes | None:
-        # Clients that use the proxy never ask, so most runs never pay for this import.
-        from dnslib import CLASS, QTYPE, RCODE, RR, A, DNSHeader, DNSQuestion, DNSRecord  # noqa: PLC0415
-        from dnslib.label import DNSBuffer  # noqa: PLC0415
-
         if len(query) < 12 or query[2] & 0x80:  # Not a query.
             return None
         buffer = DNSBuffer(query)

@@ -31,18 +31,19 @@ def main() -> None:
 
     gateway = Gateway(Authority.ephemeral())
     files_for(gateway.authority, "/etc", False)  # While the run loads its policy.
-    inbox, on_loop = wire.Inbox(), None
-    with contextlib.suppress(ConnectionError, KeyError, PolicyError, wire.LinkError):  # Said below.
+    inbox, on_loop, policy = wire.Inbox(), None, None
+    with contextlib.suppress(OSError, KeyError, PolicyError, wire.LinkError):  # `serve_run` tells.
         while (attach := inbox.take(peek=True)) is None:
             if not inbox.receive(sock):
                 os._exit(0)
         policy, decider = compile_policy(attach["policy"])
-        if decider.inspects or policy.keys:
+    try:
+        if policy and (decider.ports or decider.inspects or policy.keys):
             from sandbox_gateway.serve.outfit import outfit  # noqa: PLC0415
 
-            on_loop = outfit(gateway, policy)
-    try:
-        confine()
+            on_loop = outfit(gateway, policy, decider.inspects or bool(policy.keys))
+        else:
+            confine()
     except wire.LinkError as error:
         sock.sendall(wire.encode("error", cause=error.cause, fix=error.fix))
         os._exit(1)

@@ -19,6 +19,7 @@ from sandbox_gateway.link.channel import Channel
 from sandbox_gateway.link.client import LINK_PROTOCOL, PROXY_PROTOCOL, REMOTE_NAME, SERVED
 from sandbox_gateway.link.messages import RemoteAttach
 from sandbox_gateway.link.wire import LinkError
+from sandbox_gateway.proxy.peer_certs import keep_in_memory
 from sandbox_gateway.proxy.resets import Resets
 from sandbox_gateway.sandbox.attachment import Attachment
 from sandbox_gateway.sandbox.gateway import Gateway
@@ -47,6 +48,7 @@ def remote_context(authority: Authority, client_ca: str) -> ssl.SSLContext:
 
 class Remotes:
     def __init__(self, gateway: Gateway, context: ssl.SSLContext) -> None:
+        keep_in_memory()
         self._gateway, self._context = gateway, context
         self._linked: dict[str, tuple[Attachment, Channel]] = {}
         self._cut: set[str] = set()

@@ -165,7 +165,7 @@ def _admin_job(listener: socket.socket, posts: list[Post], log: "_ParentLog") ->
 
     def box() -> None:
         mimetypes.init()  # aiohttp would read these files as it is imported.
-        confine(dials=False)
+        confine()
 
     return Job(_ADMIN, main, functools.partial(log.ended, _ADMIN, Row()), _sockets(posts), box)
 
@@ -173,11 +173,11 @@ def _admin_job(listener: socket.socket, posts: list[Post], log: "_ParentLog") ->
 def _confine_worker(
     gateway: Gateway, policy: Policy, valkey: str | None
 ) -> Callable[[asyncio.AbstractEventLoop], object]:
-    on_loop, store = outfit(gateway, policy), urlsplit(valkey or "")
+    store = urlsplit(valkey or "")
     files = [value for name, value in parse_qsl(store.query) if name in _VALKEY_FILES]
     sockets = [os.path.dirname(unquote(store.path))] if store.scheme == "unix" else []
-    confine(["/proc", *files], sockets)  # /proc tells a run from a sandbox that poses as one.
-    return on_loop
+    # /proc tells a run from a sandbox that poses as one.
+    return outfit(gateway, policy, True, ["/proc", *files], sockets)
 
 
 def _announce(

@@ -65,11 +65,11 @@ def main(mode, folder, pid, kind, *flags):
     if mode == "free":
         box.confine = lambda *_, **__: None
     if kind == "embedded":
-        from sandbox_gateway.serve import embedded  # noqa: PLC0415
+        from sandbox_gateway.serve import embedded
 
         os.dup2(0, 3)
         embedded.main()
-    from sandbox_tools import cli  # noqa: PLC0415
+    from sandbox_tools import cli
 
     sys.argv[1:] = ["serve", *flags]
     cli.main()
