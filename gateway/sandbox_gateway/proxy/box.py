@@ -25,7 +25,7 @@ _CALLS = """access brk clock_getres clock_gettime clock_nanosleep close dup dup2
     rt_sigaction rt_sigprocmask rt_sigreturn sched_getaffinity sched_yield select set_robust_list
     sigaltstack splice stat statx sysinfo uname wait4 write writev accept accept4 bind connect
     getpeername getsockname getsockopt recvfrom recvmsg sendmmsg sendmsg sendto setsockopt
-    shutdown""".split()
+    listen shutdown""".split()
 _INT, _CLONE_THREAD, _NO_NEW_PRIVS, _READ_SEARCH = 0xFFFFFFFF, 0x10000, 38, 1 << 2
 _WRITES = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 _IOCTLS = termios.FIONREAD, termios.FIONBIO, termios.FIOCLEX, termios.TIOCOUTQ, termios.TCGETS
@@ -40,7 +40,7 @@ def confine(
 
     It may read `files`, make sockets of `families`, and connect to those in the folders `sockets`.
     """
-    rights = dict.fromkeys([*_code(), *files], kernel.READ_FILE | kernel.READ_DIR)
+    rights = dict.fromkeys([*_code(), os.devnull, *files], kernel.READ_FILE | kernel.READ_DIR)
     if (version := kernel.landlock_abi()) >= kernel.GUARDS_SOCKETS:
         rights |= {path: rights.get(path, 0) | kernel.RESOLVE_UNIX for path in sockets}
     try:
