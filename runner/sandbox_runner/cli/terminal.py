@@ -1,6 +1,7 @@
 """The user's terminal, joined to a pty in the sandbox.
 
 The command never has the real terminal, so it can neither type into it nor leave it changed.
+What it prints passes through `sequences`.
 """
 
 import fcntl
@@ -17,6 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from sandbox_runner.cli.sequences import Sequences
 from sandbox_runner.host.streams import LINE, ready, ready_before, write_all
 
 _CHUNK = 1 << 14
@@ -43,6 +45,7 @@ class Terminal:
         self._threads: list[threading.Thread] = []
         self._modes_lock = threading.Lock()
         self._drawing, self._reading = threading.Lock(), threading.Lock()
+        self.sequences = Sequences()
         self._tail = b""  # A sequence may come in two pieces.
         self.raw = self.interrupt_was_typed = self.alternate = self._pastes = False
 
@@ -173,7 +176,7 @@ class Terminal:
                 return
             # After a hang-up keep reading, or the command would block in a write.
             with self._drawing, suppress(OSError):
-                self._follow(data)
+                self._follow(data := self.sequences.passed(data))
                 write_all(self._screen, data)
 
     def _follow(self, data: bytes) -> None:
