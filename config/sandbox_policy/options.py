@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.units import format_duration, format_size, parse_duration, parse_size
 
-_LONGEST = 24 * 3600
+_LONGEST = _DAY = 24 * 3600
 _MOST_SENT = 1 << 50  # Valkey's scripts count in floating point.
 _MARK = re.compile(r"[a-z][a-z0-9_-]{0,31}").fullmatch
 
@@ -57,11 +57,24 @@ def parse_send(text: str) -> int:
     return size
 
 
+def _age(text: str) -> int:
+    seconds = parse_duration(text)
+    if not 60 <= seconds <= 3650 * _DAY or seconds % 60 or text[-1].isdigit():
+        raise PolicyError(f"`age={text}` is not a time from 1m to 3650d", "write it like age=7d")
+    return int(seconds)
+
+
+def format_age(seconds: int) -> str:
+    return format_duration(seconds) if seconds % _DAY else f"{seconds // _DAY}d"
+
+
 # In the order in which a rule is printed, and so sealed.
 OPTIONS = {
     "tools": Option("tools", _names, reads_body=True),
     "refs": Option("refs", _names, reads_body=True),
     "graphql": Option("graphql", _names, reads_body=True),
+    "age": Option("age", _age, format_age),
+    "lock": Option("lock", _names),
     "marks": Option("marks", _marks),
     "send": Option("send", parse_send, format_size),
     "ask-after": Option("ask_after", _marks),
@@ -96,7 +109,7 @@ def parse_options(words: Sequence[str], action: str, methods: Iterable[str]) -> 
             raise PolicyError("a rule takes one option for its body", "join its values with commas")
         if option.field in found:
             raise PolicyError(f"the rule has `{name}=` twice", "keep one")
-        if option.reads_body and "WS" in methods:
+        if (option.reads_body or name in ("age", "lock")) and "WS" in methods:
             raise PolicyError(
                 f"`{name}=` is not checked on WebSocket messages", "take WS out of this rule"
             )

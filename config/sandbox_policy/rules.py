@@ -46,6 +46,8 @@ class Rule(NamedTuple):
     send: int = 0  # The most bytes that may leave under it in a run.
     marks: tuple[str, ...] = ()
     ask_after: tuple[str, ...] = ()
+    age: int = 0  # The seconds for which a release must have been out.
+    lock: tuple[str, ...] = ()  # Names in `Network.locked`.
 
     @property
     def inspected(self) -> bool:

@@ -181,9 +181,13 @@ def _network(section: model.Network, workdir: str) -> sealed.Network:
         if tunnels.setdefault(at, most) != most:
             cause = f"the tunnel to {at.host}:{at.port} is listed twice, with different `send=`"
             raise PlacedError(("network", "tunnels", index), cause, "keep one")
+    rules = _each(("network", "rules"), parse_rule, section.rules)
+    locks = {name: index for index, rule in enumerate(rules) for name in rule.lock}
+    locked = [_at(("network", "rules", n), _lock, name, workdir) for name, n in locks.items()]
     return sealed.Network(
         proxy="embedded" if section.proxy.lower() == "embedded" else section.proxy,
-        rules=_each(("network", "rules"), parse_rule, section.rules),
+        rules=rules,
+        locked=_set(row for rows in locked for row in rows),
         private=_set(_each(("network", "private"), _range, section.private)),
         tunnels=_set(tunnels),
         tunnel_send=_set((*at, most) for at, most in tunnels.items() if most),
@@ -192,6 +196,12 @@ def _network(section: model.Network, workdir: str) -> sealed.Network:
         credentials=_each(("network", "credentials"), _credential, section.credentials, workdir),
         limits=sealed.NetworkLimits(**_written(section.limits)),
     )
+
+
+def _lock(name: str, workdir: str) -> list[tuple[str, str, str]]:
+    from sandbox_policy.load.locks import read_lock  # noqa: PLC0415
+
+    return read_lock(name, _path(name, workdir))
 
 
 def _range(text: str) -> str:

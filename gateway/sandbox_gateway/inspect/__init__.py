@@ -3,6 +3,7 @@
 `stage.Inspector` claims a request, and `inspected` takes it through these steps, in this order:
 
     options     `tools=` (mcp), `refs=` (git) and `graphql=` (graphql) read the body
+    packages    `lock=` and `age=` check a download, and hide young releases from an index
     inference   trims a backend's call (envelope), and pins its model and features (pinning)
     ask         a person approves; no key has been added yet
     budget      reserves the most that the call can cost; `usage` reads what it did cost

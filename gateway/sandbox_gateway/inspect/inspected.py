@@ -19,9 +19,11 @@ from sandbox_policy.errors import PolicyError
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from sandbox_gateway.http.framing import Reply
     from sandbox_gateway.inspect.answers import Answers
     from sandbox_gateway.inspect.keys import Key
     from sandbox_gateway.inspect.marks import Marking
+    from sandbox_gateway.inspect.packages.gate import Gate
     from sandbox_policy.decider import Decision
     from sandbox_policy.rules import Rule
     from sandbox_policy.sealed import Credential
@@ -41,6 +43,7 @@ class Inspected(Inspection):
     _limit: int
     _thread: Executor
     marking: Marking | None = None
+    gate: Gate | None = None
 
     def __post_init__(self) -> None:
         self._used: list[Key] = []
@@ -48,6 +51,10 @@ class Inspected(Inspection):
         self._sent = self._head_only = False
         self._decoder: Decoder | None = None
         self._scrubber: Scrubber | None = None
+
+    def join(self, exchange: object) -> None:
+        if self.gate:
+            self.gate.join(exchange)
 
     async def admit(self, request: Request, body: Body) -> None:
         off_loop.thread.set(self._thread)
@@ -61,6 +68,8 @@ class Inspected(Inspection):
     async def _admit(self, request: Request, body: Body) -> None:
         for rule in filter(None, (decision.rule for decision in self._decisions)):
             await self._check_option(rule, request, body)
+        if self.gate:
+            await self.gate.check(request)
         headers, query = list(request.headers), request.query
         chosen = self._choose_credentials(request) if self._in_scope else []
         if self._call:
@@ -84,6 +93,8 @@ class Inspected(Inspection):
             unwanted = (b"accept-encoding", b"grpc-accept-encoding")
             request.headers[:] = [field for field in request.headers if field[0] not in unwanted]
             request.headers.append((b"accept-encoding", b"identity"))
+        if self.gate:
+            self.gate.ask_for_whole(request.headers)
         self.checks_messages = bool(self._echoes)
         self._head_only = request.method == "HEAD"
 
@@ -128,6 +139,9 @@ class Inspected(Inspection):
     def sending(self) -> None:
         self._sent = True
 
+    def takes(self, reply: Reply | None, data: bytes, end: bool) -> bool:
+        return self.gate is not None and self.gate.takes(reply, data, end)
+
     def reply_head(self, status: int, headers: Headers) -> None:
         if status == 401:
             for key in self._used:
@@ -142,23 +156,30 @@ class Inspected(Inspection):
             self._decoder = take_decoder(headers, self._limit, self._unreadable)
         # Each is a few milliseconds' work at worst, and gzip inflates up to 1,032 times.
         self.step = 128 if self._decoder else 16 << 10 if self._call or secrets else 0
+        if self.gate:
+            step = self.gate.reply_head(status, headers)
+            self.step = self.step or step
         self.changes_length = self._decoder is not None
         self.changes_length |= self._call is not None and self._call.hides_usage
 
     def reply_data(self, data: bytes) -> bytes:
+        return self._filter(self.gate.reply_data(data) if self.gate else data)
+
+    def _filter(self, data: bytes) -> bytes:
         data = self._decoder.feed(data) if self._decoder else data
         if self._call:
             data = self._call.reply_data(data)
         return self._scrubber.feed(data) if self._scrubber else data
 
     def reply_end(self, trailers: Headers) -> bytes:
+        kept = self._filter(self.gate.reply_end()) if self.gate else b""
         if self._decoder:
             self._decoder.end()
         rest = self._call.reply_end() if self._call else b""
         if not self._scrubber:
-            return rest
+            return kept + rest
         self._scrubber.patterns.mask_headers(trailers)
-        return self._scrubber.feed(rest) + self._scrubber.end()
+        return kept + self._scrubber.feed(rest) + self._scrubber.end()
 
     def server_message(self, message: bytes) -> bytes:
         return self._scrubber.patterns.mask(message) if self._scrubber else message
@@ -173,6 +194,8 @@ class Inspected(Inspection):
             event["altered"] = altered
             if self._in_scope:
                 event["hint"] = "pass-own: true"
+        if self.gate:
+            self.gate.close(event)
         return event
 
     def _unreadable(self, fault: str) -> Refusal:

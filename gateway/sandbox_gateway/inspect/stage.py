@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
     from sandbox_gateway.inspect.inference import Account, Call
     from sandbox_gateway.inspect.keys import Key, Keys
+    from sandbox_gateway.inspect.packages.gate import Packages
     from sandbox_policy.decider import Decision
 
 _text = lru_cache(maxsize=4096)(str)  # Of a rule.
@@ -53,6 +54,7 @@ class Inspector:
         self._answers = Answers(ask) if ask else None
         self._keys = keys if keyed else None
         self._account: Account | None = None
+        self._packages: Packages | None = None
         self._thread = ThreadPoolExecutor(1)  # It starts when first needed, and ends with us.
         self._scopes = [
             [(credential, Trie(credential.scopes)) for credential in each.network.credentials]
@@ -83,6 +85,11 @@ class Inspector:
         inspection = Inspected(decisions, answers, call, key, credentials, echoes, limit, thread)
         if any(rule.marks or rule.ask_after for rule in rules):
             inspection.marking = Marking(self._tally, answers, request, decisions)
+        if any(rule.age or rule.lock for rule in rules):
+            from sandbox_gateway.inspect.packages.gate import Gate, Packages  # noqa: PLC0415
+
+            self._packages = self._packages or Packages(self._policy, thread)
+            inspection.gate = Gate(self._packages, decisions)
         return inspection
 
     def outflow(

@@ -157,6 +157,7 @@ class Forwarded(Exchange):
 
     async def _admit(self, inspection: Inspection, backlog: Backlog) -> None:
         self._admitting = True
+        inspection.join(self)
         await inspection.admit(self.request, backlog)
         self._admitting = False
         headers = self.request.headers
@@ -272,6 +273,8 @@ class Forwarded(Exchange):
 
     def reply_head(self, reply: Reply, data: bytes, end: bool, trailers: Headers | None) -> None:
         """With `end`, the upstream side has already let go of this exchange."""
+        if self.inspection is not None and self.inspection.takes(reply, data, end):
+            return
         self._received += len(data)
         if end:
             self.upstream = None
@@ -303,6 +306,8 @@ class Forwarded(Exchange):
             self.reply_data(rest, ends, trailers)
 
     def reply_data(self, data: bytes, end: bool, trailers: Headers | None = None) -> None:
+        if self.inspection is not None and self.inspection.takes(None, data, end):
+            return
         self._received += len(data)
         if self._inward is not None:
             if end and not self._upgraded:  # It may serve another request before we catch up.

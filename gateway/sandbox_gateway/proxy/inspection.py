@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
+    from sandbox_gateway.http.framing import Reply
     from sandbox_gateway.http.messages import Headers, Request
     from sandbox_gateway.link.events import Event
     from sandbox_gateway.proxy.outflow import Outflow
@@ -35,6 +36,9 @@ class Inspection:
     step = 0  # Read after `reply_head`. If set, no piece for `reply_data` is longer.
     checks_messages = False  # Read after `admit`. If true, a WebSocket is read, uncompressed.
 
+    def join(self, exchange: object) -> None:
+        """Just before `admit`, unless the request is only being explained."""
+
     async def admit(self, request: Request, body: Body) -> None:
         """Runs before anything is resolved or dialled; is cancelled if the client leaves.
 
@@ -43,6 +47,10 @@ class Inspection:
 
     def sending(self) -> None:
         """The request is about to leave on an open connection. A retry calls this again."""
+
+    def takes(self, reply: Reply | None, data: bytes, end: bool) -> bool:
+        """Whether it keeps this head or piece back, to hand the exchange a reply later."""
+        return False
 
     def reply_head(self, status: int, headers: Headers) -> None:
         """The final reply, or a 101. May edit `headers`, which are in the form of a request's.

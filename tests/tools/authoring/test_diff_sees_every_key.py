@@ -177,7 +177,7 @@ def test_a_new_key_cannot_be_added_without_teaching_diff():
 
     by_search = {f"filesystem.{key}" for key in ("read", "write", "absent")}
     by_search |= {"network.rules", "network.private", "network.credentials", "inference.backends"}
-    by_search.add("network.tunnel_send")
+    by_search |= {"network.tunnel_send", "network.locked"}
     assert set(fields(types.Policy)) == {
         *settings.COMPARED,
         *by_search,
@@ -189,7 +189,7 @@ def test_a_new_key_cannot_be_added_without_teaching_diff():
     assert types.KeySource._fields == ("env", "file", "command", "ttl")
     assert types.Backend._fields[6:] == ("key", "models", "allow", "routes", "headers")
     assert types.Rule._fields[7:11] == ("action", "tools", "refs", "graphql")
-    assert types.Rule._fields[11:] == ("lasts", "send", "marks", "ask_after")
+    assert types.Rule._fields[11:] == ("lasts", "send", "marks", "ask_after", "age", "lock")
 
 
 def test_the_exit_status_is_for_ci(tmp_path):

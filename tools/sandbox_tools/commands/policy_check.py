@@ -14,7 +14,7 @@ from sandbox_policy.errors import PolicyError, printable
 from sandbox_policy.load.document import Document
 from sandbox_policy.load.loader import parse_policy
 from sandbox_policy.load.source import read_text
-from sandbox_tools.authoring import bounds
+from sandbox_tools.authoring import bounds, packages
 from sandbox_tools.authoring.lint import decimal_sizes, findings
 
 
@@ -33,11 +33,11 @@ def run(args: argparse.Namespace) -> int:
             print(error, file=sys.stderr)
             status = 2
             continue
-        found = findings(policy)
+        found = [*findings(policy), *packages.findings(policy)]
         source = Document(text, name)
         for place, cause, fix in found:
             print(source.error_at(place, f"warning: {cause}", fix), file=sys.stderr)
-        for note in (*decimal_sizes(source.data), *bounds.notes(policy)):
+        for note in (*decimal_sizes(source.data), *bounds.notes(policy), *packages.notes(policy)):
             print(printable(f"{name}: note: {note}"), file=sys.stderr)
         warned = f", {len(found)} warning{'s' * (len(found) != 1)}" if found else ""
         print(printable(f"{name}: valid{warned}; seal {policy.digest}"))

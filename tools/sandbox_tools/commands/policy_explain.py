@@ -25,13 +25,14 @@ from sandbox_gateway.http.screen import (
     too_long,
     unreadable,
 )
+from sandbox_gateway.inspect.packages.gate import Offline
 from sandbox_gateway.inspect.stage import Inspector
 from sandbox_policy.canonical import Url, as_sent, parse_url
 from sandbox_policy.ceiling import Bounded
 from sandbox_policy.decider import Decider, Decision
 from sandbox_policy.errors import UrlError, printable
 from sandbox_policy.load.loader import load_policy
-from sandbox_policy.options import OPTIONS
+from sandbox_policy.options import OPTIONS, format_age
 from sandbox_policy.rules import Rule
 from sandbox_policy.units import format_duration, format_size
 
@@ -95,7 +96,7 @@ def _screen(policy: Bounded, method: str, url: Url, text: str, headers: list[str
         authority = fields.host or request.url.split("/")[2].encode()
         outflow.begin_request(_Nowhere(), request, fields, authority)
     if inspection:
-        with suppress(_NeedsBody):
+        with suppress(_NeedsBody, Offline):
             empty = request.method in BODILESS and request.length == 0
             asyncio.run(inspection.admit(request, _NoBody(empty)))
     return decisions[0]
@@ -163,6 +164,11 @@ def _passed(decision: Decision) -> list[str]:
 def _outbound(rule: Rule) -> Iterator[str]:
     if rule.send:
         yield _bound(rule.send)
+    if rule.lock:
+        yield f"it is listed in {' or '.join(rule.lock)}"
+    if rule.age:
+        age = format_age(rule.age)
+        yield f"when it is sent, a release under {age} old is refused, and hidden from an index"
     if rule.marks:
         yield f"it marks the sandbox with {' and '.join(rule.marks)}, for the rest of the run"
     if rule.ask_after:

@@ -19,6 +19,7 @@ from sandbox_policy.scan import Scan
 from sandbox_policy.sealed import Backend, Credential, KeySource, Policy
 from sandbox_policy.trie import Trie
 from sandbox_policy.units import format_duration, format_size
+from sandbox_tools.authoring.diff.packages import Packages
 from sandbox_tools.authoring.diff.widening import Widening
 from sandbox_tools.authoring.globs import uncovered
 from sandbox_tools.authoring.index import Index, deciders, narrowed, positions
@@ -31,7 +32,7 @@ def widenings(old: Policy, new: Policy) -> list[Widening]:
     parts = comparison.requests(), comparison.credentials(), comparison.addresses()
     for widening in itertools.chain(*parts, _tunnels(old, new)):
         found.setdefault((widening.key, widening.before, widening.after), widening)
-    return list(found.values())
+    return [*found.values(), *comparison.packages.added]
 
 
 class _Comparison:
@@ -42,6 +43,7 @@ class _Comparison:
         self.sampler = Sampler([*_all_rules(old), *_all_rules(new)])
         self.asked_by: dict[tuple[Rule, str], Rule] = {}  # A new rule and a host: an old rule.
         self.shares: dict[Rule, set[Rule]] = {}  # An old bound: the new ones that take its place.
+        self.packages = Packages(old, new)
         self.bounded = {(host, port) for host, port, _ in old.network.tunnel_send}
         self.grants = [rule for rule in new.network.rules if rule.action != "deny"]
         self.grants += [rule for b in new.inference.backends for rule in backend_rules(b)]
@@ -105,6 +107,7 @@ class _Comparison:
                     scans = (scan(sample) for scan in self.scans)
                     before, after = (scan.first_match(*sample[:4], *reading) for scan in scans)
                     wider = before.action in REFUSING or any(_unguarded(before, after))
+                    wider = wider or any(self.packages.looser(before.rule, after.rule))
                     if wider and after.action not in REFUSING:
                         example = f"perhaps a URL that some servers read as {sample}"
                         yield Widening("network.rules", example, _why(before), _why(after))
@@ -126,6 +129,7 @@ class _Comparison:
                 yield Widening(key, str(sample), *why)
             else:
                 details = *self._answers(sample, before, after), *self._split(before, after)
+                details += self.packages.looser(before.rule, after.rule)
                 for detail in (*_unguarded(before, after), *details):
                     yield Widening(key, f"{sample}, {detail}", *why)
                 for detail, was, now in _backend_changes(before, after):
