@@ -18,7 +18,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 # Fields newer than the first release. Each is left out of the JSON while it has its default, so
 # that a policy which does not use it keeps its digest.
 _NEWER = {"root", "pass_own", "headers", "mounts", "mapped", "tunnel_send", "any_daemon", "debug"}
-_NEWER |= {"locked", "disk"}
+_NEWER |= {"locked", "disk", "clipboard"}
 
 Api = Literal["anthropic", "openai", "gemini"]
 Runtime = Literal["namespaces", "gvisor", "microvm"]
@@ -123,6 +123,7 @@ class Process(NamedTuple):
     any_daemon: bool = False  # Every program may detach.
     debug: bool = False  # A process may trace the command's others.
     root: bool = False  # The command is uid 0, over a range of ids.
+    clipboard: bool = False  # The command may set the terminal's clipboard.
 
     @property
     def may_detach(self) -> tuple[str, ...] | None:

@@ -224,6 +224,7 @@ class Process(Section):
         "sandbox", description="`root` owns the image, and nothing on the host."
     )
     debug: bool = Field(False, description="The command may trace its own processes.")
+    clipboard: bool = Field(False, description="The command may set, not read, your clipboard.")
     syscalls: Syscalls | None = None
     limits: Limits | None = None
 

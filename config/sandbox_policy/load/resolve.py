@@ -303,6 +303,7 @@ def _process(section: model.Process) -> sealed.Process:
         limits=_limits(_written(section.limits)),
         any_daemon=isinstance(section.daemons, model.EveryDaemon),
         debug=section.debug,
+        clipboard=section.clipboard,
         root=section.user == "root",
     )
 

@@ -54,6 +54,7 @@ class Foreground:
             from sandbox_runner.cli.terminal import Terminal  # noqa: PLC0415
 
             self._terminal = Terminal(terminals, self._overhear)
+            self._terminal.sequences.clipboard = self._supervisor.policy.process.clipboard
             self._questions = Questions(
                 self._terminal, self._supervisor.monitor, self._console.note
             )
@@ -125,6 +126,8 @@ class Foreground:
     def _drain(self) -> None:
         if self._terminal:
             self._terminal.finish()
+            if notice := self._terminal.sequences.notice:
+                self._console.note(notice)
         if self._questions:
             self._questions.close()
         self.output_failure = self._stdio.finish()

@@ -5,6 +5,7 @@ output differently from us, and taking one sequence out cannot join the pieces o
 """
 
 import codecs
+import functools
 import re
 
 _LONGEST = 16 << 20  # Of a sequence that is held until its end: a picture, or a copy.
@@ -40,15 +41,20 @@ _OPEN_STRING = re.compile(rb"\x1b" + _STRING)
 _UNFINISHED = re.compile(rb"\x1b(?:%b\x1b?|%b)" % (_STRING, _START))
 _C1 = re.compile("[\x80-\x9f\udc80-\udc9f]")  # As characters, and as bytes that belong to none.
 _COPIES = re.compile(rb"\x1b\]52;\w*;[A-Za-z0-9+/]")
+_NOTICE = "the command tried to set your clipboard; `process.clipboard: true` would allow that"
+
+
+@functools.cache
+def _unwanted(clipboard: bool) -> re.Pattern[bytes]:
+    commands = b"|".join((*_COMMANDS, _COPY) if clipboard else _COMMANDS)
+    harmless = b"|".join((*_OTHERS, rb"\](?:%b)(?:\x07|%b)" % (commands, _ST)))
+    return re.compile(rb"\x1b(?!%b)(?:%b)" % (harmless, _ANY))
 
 
 class Sequences:
     def __init__(self, clipboard: bool = False) -> None:
-        self.refused_copy = False
-        self._clipboard = clipboard
-        commands = b"|".join((*_COMMANDS, _COPY) if clipboard else _COMMANDS)
-        harmless = b"|".join((*_OTHERS, rb"\](?:%b)(?:\x07|%b)" % (commands, _ST)))
-        self._others = re.compile(rb"\x1b(?!%b)(?:%b)" % (harmless, _ANY))
+        self.clipboard = clipboard
+        self.notice = ""  # For the user, once the command has ended.
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self._held = bytearray()
 
@@ -67,9 +73,9 @@ class Sequences:
         end = self._whole(held)
         data = bytes(held[:end])
         del held[:end]
-        shown = self._others.sub(b"", data)
-        if len(shown) < len(data) and not self._clipboard and _COPIES.search(data):
-            self.refused_copy = True
+        shown = _unwanted(self.clipboard).sub(b"", data)
+        if len(shown) < len(data) and not self.clipboard and _COPIES.search(data):
+            self.notice = _NOTICE
         return shown
 
     @staticmethod

@@ -65,7 +65,7 @@ def _serve(client: socket.socket, run: Run) -> None:
             else:
                 with _start(run, order, fds) as command:
                     given.close()  # Or the client would never see the end of the output.
-                    _attend(client, command)
+                    _attend(client, command, run.plan.policy.process.clipboard)
                 answer = _exit(run, command)
         except SandboxError as error:
             answer = {"op": "error", "cause": error.cause, "fix": error.fix}
@@ -103,7 +103,7 @@ def _start(run: Run, order: wire.Message, fds: list[int]) -> Request:
     return run.spawn(stdio, argv=argv, terminal=order["terminal"], apart=True)
 
 
-def _attend(client: socket.socket, command: Request) -> None:
+def _attend(client: socket.socket, command: Request, clipboard: bool) -> None:
     """Return when the command has ended. If its client leaves first, it is hung up on."""
     sources = dict.fromkeys((client.fileno(), command.fileno()), select.POLLIN)
     while True:
@@ -113,7 +113,7 @@ def _attend(client: socket.socket, command: Request) -> None:
                 return
             if news == "started" and command.fd is not None:
                 with closed(command.fd) as master, suppress(OSError):
-                    wire.send(client, {"op": "started"}, [master])
+                    wire.send(client, {"op": "started", "clipboard": clipboard}, [master])
         if client.fileno() not in found:
             continue
         try:

@@ -6,6 +6,8 @@ import re
 import pytest
 
 from sandbox_runner.cli.sequences import Sequences
+from support.sandbox import SANDBOX_GATEWAY
+from support.window import Window
 
 COPY = b"\x1b]52;c;aGk=\x07"
 HOSTILE = {
@@ -84,3 +86,18 @@ def test_no_mix_of_pieces_joins_into_a_hostile_sequence():
         assert shown == Sequences().passed(b"".join(pieces))
         rest = harmless.sub("", shown.decode(errors="surrogateescape"))
         assert not re.search("[\x1b\x80-\x9f\udc80-\udc9f]", rest), pieces
+
+
+@pytest.mark.parametrize("clipboard", [False, True])
+def test_a_run_and_an_exec_copy_only_with_the_key(user, clipboard):
+    script = r"printf 'A\033]52;c;aGk=\a\033]52;c;?\a\033[21t\033[1mZ' >&2"
+    wanted = "A" + COPY.decode() * clipboard + "\x1b[1mZ"
+    policy = {"process": {"clipboard": clipboard}}
+    with Window(user, *user.command("sh", "-c", f"{script}; read x", policy=policy)) as run:
+        run.expect(re.escape(wanted))
+        sandbox = user.events()[-1]["sandbox"]
+        with Window(user, SANDBOX_GATEWAY, "exec", sandbox, "--", "sh", "-c", script) as joined:
+            joined.expect(re.escape(wanted))
+        run.type("\r")
+        run.expect("closed with hash")
+        assert ("tried to set your clipboard" in run.shown) != clipboard

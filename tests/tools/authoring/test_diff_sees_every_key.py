@@ -65,6 +65,7 @@ ONE_WAY = [
     ({}, rules(publish=["0:3000"]), "a free port, from 3000"),
     ({}, {"process": {"daemons": "allow"}}, "leave any program running"),
     ({}, {"process": {"debug": True}}, "trace its own processes"),
+    ({}, {"process": {"clipboard": True}}, "set your clipboard"),
     (
         {"filesystem": {"image": "/i"}},
         {"filesystem": {"image": "/i"}, "process": {"user": "root"}},

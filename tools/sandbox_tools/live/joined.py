@@ -63,6 +63,7 @@ class Joined:
                 answer, fds = wire.receive(self._run)
                 if answer["op"] != "started" or not self.terminal:
                     return answer
+                self.terminal.sequences.clipboard = answer.get("clipboard", False)
                 self.terminal.attach(fds[0])
 
     def _pass_on(self, number: int) -> None:

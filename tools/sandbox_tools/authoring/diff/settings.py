@@ -126,6 +126,7 @@ COMPARED: dict[str, _Compare] = {
     "process.daemons": _added("leave {} running", str.lower),
     "process.any_daemon": _turned_on("leave any program running"),
     "process.debug": _turned_on("trace its own processes"),
+    "process.clipboard": _turned_on("set your clipboard"),
     "process.root": _turned_on("be root in the image"),
     "process.env": _added("read the host's ${}"),
     "process.values": _added("start with {}", "=".join),
