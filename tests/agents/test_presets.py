@@ -10,7 +10,7 @@ import yaml
 
 from support.backends import JSON, KEY, TEXT, StandIn, in_place_of_providers
 from support.sandbox import CHECKOUT, SANDBOX_GATEWAY, SANDBOX_RUN, SYSTEM_PATH
-from support.screen import Screen
+from support.window import Window
 
 PATCH = "*** Begin Patch\n*** Update File: note.txt\n@@\n-old\n+new\n*** End Patch"
 CLAUDE = ("ANTHROPIC_API_KEY", ".claude/CLAUDE.md", "claude")
@@ -101,8 +101,8 @@ def test_codex_edits_a_file_and_finds_its_history(user, backend, start):
 def test_two_words_start_it_on_a_terminal_with_no_question(user, backend, env, start, agent, ready):
     backend.tool_call = EDITS[agent]
     start(*agent)
-    with Screen(user, SANDBOX_RUN, agent[2], env=env) as screen:
-        screen.wait(ready, 40)
-        screen.say("Edit the note")
-        screen.wait(TEXT, 40)
+    with Window(user, SANDBOX_RUN, agent[2], size=(50, 160), env=env) as window:
+        window.expect_drawn(ready)
+        window.say("Edit the note")
+        window.expect_drawn(TEXT)
     assert (user.work / "note.txt").read_text() == "new\n"

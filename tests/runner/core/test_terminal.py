@@ -1,55 +1,25 @@
-import fcntl
 import os
-import re
-import select
 import shlex
 import signal
-import struct
 import termios
-import time
 
 import pytest
 
 from support.sandbox import SANDBOX_RUN, wait_for
+from support.window import Window
 
 RUN = shlex.quote(SANDBOX_RUN)
-
-
-class Screen:
-    """A program on a pty of which it is the session leader, as in a terminal window."""
-
-    def __init__(self, user, *argv):
-        self.master, self.slave = os.openpty()
-        self.resize(24, 80)
-        self.modes = termios.tcgetattr(self.slave)
-        streams = dict.fromkeys(("stdin", "stdout", "stderr"), self.slave)
-        self.process = user.popen(["setsid", "--ctty", *argv], env={"PS1": "outer> "}, **streams)
-        self.unread = ""
-
-    def resize(self, rows, columns):
-        fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
-
-    def type(self, text):
-        os.write(self.master, text.encode())
-
-    def expect(self, pattern):
-        deadline = time.monotonic() + 60
-        while not (found := re.search(pattern, self.unread)):
-            left = deadline - time.monotonic()
-            assert select.select([self.master], [], [], max(left, 0))[0], (pattern, self.unread)
-            self.unread += os.read(self.master, 65536).decode(errors="replace")
-        self.unread = self.unread[found.end() :]
-        return found
-
-    def close(self):
-        os.close(self.master)
-        os.close(self.slave)
 
 
 @pytest.fixture
 def screen():
     made = []
-    yield lambda *argv: made.append(Screen(*argv)) or made[-1]
+
+    def open_one(*argv):
+        made.append(Window(*argv, size=(24, 80), env={"PS1": "outer> "}))
+        return made[-1]
+
+    yield open_one
     for each in made:
         each.close()
 
@@ -176,7 +146,7 @@ def test_all_output_is_shown_before_the_exit(user, screen):
 
 
 def test_closing_the_window_ends_the_run(user):
-    window = Screen(user, SANDBOX_RUN, "sh", "-c", "echo up; exec sleep 600")
+    window = Window(user, SANDBOX_RUN, "sh", "-c", "echo up; exec sleep 600")
     window.expect("up")
     window.close()
     assert window.process.wait(60) == 129
