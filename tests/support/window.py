@@ -88,7 +88,8 @@ class Window:
     def _wait(self, condition, wanted):
         with self._grew:
             found = self._grew.wait_for(condition, _PATIENCE)
-        assert found, (
-            f"no {wanted!r} in: {' '.join(_CONTROLS.sub(' ', self.shown).split())[-2500:]}"
-        )
+        assert found, f"no {wanted!r} in: {self._last_words()}"
         return found
+
+    def _last_words(self):
+        return " ".join(_CONTROLS.sub(" ", self.shown).split())[-2500:]

@@ -76,10 +76,12 @@ def test_a_full_screen_program_is_asked_over_and_redraws_and_gets_no_message(ori
 
 
 def test_a_message_waits_only_while_the_terminal_is_raw(origin):
-    script = "stty raw; get /no; sleep 0.5; printf cooked; stty -raw; read line"
+    script = "stty raw; get /no; sleep 0.5; printf cooked; read -n1; stty -raw; read line"
     with account() as user, start(user, origin, script) as window:
+        window.expect("cooked")
+        assert "sandbox-run: refused" not in window.shown
+        window.type("x")
         window.expect("sandbox-run: refused: GET")
-        assert "cooked" in window.shown.partition("sandbox-run: refused")[0]
         window.type("\r")
         assert window.process.wait(60) == 0
 

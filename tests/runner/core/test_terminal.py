@@ -104,7 +104,7 @@ def test_a_command_cannot_interrupt_the_script_that_runs_it(anyone, screen):
 
 def test_ctrl_c_at_the_question_keeps_the_work_and_stops_a_loop(anyone, screen):
     window = screen(anyone, "bash", "-c", f"for i in 1 2; do {RUN} --review touch new; done")
-    window.expect(r"\[a/d\]")
+    window.expect(r"\[a/d/f\]")
     window.type("\x03")
     window.expect("kept under")
     assert window.process.wait(60) == -signal.SIGINT
