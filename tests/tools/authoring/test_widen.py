@@ -83,6 +83,19 @@ def test_the_built_in_policy_is_widened_outside_the_project(user, origin):
     assert [path.name for path in user.work.iterdir()] == ["claude"]
 
 
+def test_a_rule_that_came_since_is_shown_and_this_runs_is_still_added(user, origin):
+    policy = user.write_policy({})
+    refused_run(user, origin, policy=policy)
+    other = {"network": {"rules": ["GET other.example.com/a -> allow"]}}
+    policy.write_text(json.dumps(json.loads(policy.read_text()) | other))
+    with Window(user, SANDBOX_GATEWAY, "widen") as window:
+        window.expect(r'(?s)has changed since that run:.*\+ +"GET other.example.com/a')
+        window.say_yes()
+        window.expect("got 200")
+        assert window.process.wait(60) == 0
+    assert "other.example.com" in policy.read_text()
+
+
 def test_a_changed_file_is_shown_and_never_written(user, origin):
     policy = user.write_policy({})
     refused_run(user, origin, policy=policy)

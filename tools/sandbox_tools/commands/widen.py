@@ -1,8 +1,9 @@
 """Show what this folder's last run was refused as a policy diff, and on a yes, start it again.
 
 The rules go into the run's policy file. The new sandbox has the same arguments, workspace and
-home, and Claude Code or Codex resumes its conversation. If the file has changed since that run,
-nothing is added, and the diff is of the file as it is. Exit 1 if nothing is widened.
+home, and Claude Code or Codex resumes its conversation. If more of the file than its rules has
+changed since that run, nothing is added, and the diff is of the file as it is.
+Exit 1 if nothing is widened.
 
 examples:
   sandbox-gateway widen
@@ -63,15 +64,17 @@ def run(args: argparse.Namespace) -> int:
         raise PolicyError(cause, "apply or move that patch first")
     path = last.source or os.path.join(store.directory("widened-v1"), f"{last.sandbox}.yaml")
     before = _text_of(last.source, old)
-    new = _sealed(before, path)
-    changed = last.source and new.digest != old.digest
-    found = Suggestion([], Counter()) if changed else _suggest(last, old, args.host)
+    current = _sealed(before, path) if last.source else old
+    # With several agents under one policy, each widening changes the rules for the others.
+    may_add = _without_rules(current) == _without_rules(old)
+    found = _suggest(last, current, args.host) if may_add else Suggestion([], Counter())
     text = document.add_rules(before, found.rules) if found.rules else before
     new = _sealed(text, path)
 
     print(PLAIN, end="")
-    if changed:
-        _say(f"{path} has changed since that run, so no rule is added to it:", *_edits(old, new))
+    if current.digest != old.digest:
+        so = "" if may_add else ", so no rule is added to it"
+        _say(f"{path} has changed since that run{so}:", *_edits(old, current))
     for line, times in found.left.most_common(_SHOWN):
         _say(f"no rule for {times}x {line[:200]}")
     if not (wider := widenings(old, new)):
@@ -102,6 +105,12 @@ def _sealed(text: str, path: str) -> Policy:
     """As `sandbox-run` will seal it in this folder, which may be a subfolder or a worktree."""
     found = believed(os.getcwd())
     return parse_policy(text, name=path, worktree=found and Worktree(*found))
+
+
+def _without_rules(policy: Policy) -> object:
+    sealed = json.loads(to_json(policy))
+    sealed["network"]["rules"] = []
+    return sealed
 
 
 def _text_of(source: str | None, policy: Policy) -> str:
