@@ -68,18 +68,22 @@ def blank(**domains: Document) -> Document:
 
 
 def merge(into: Document, other: Document) -> None:
-    """Join lists without repeats and maps key by key. Any other value stays as it was first set."""
+    """Join lists without repeats and maps key by key. Any other value stays as it was first set.
+
+    A word, as in `daemons: allow`, stands for all that a map in its place could list.
+    """
     for key, value in other.items():
         if isinstance(value, dict):
-            merge(into.setdefault(key, {}), value)
+            if isinstance(into.setdefault(key, {}), dict):
+                merge(into[key], value)
         elif isinstance(value, list):
             items = into.setdefault(key, [])
             distinct: dict[str, Any] = {}
             for item in items + value:
                 distinct.setdefault(repr(item), item)
             items[:] = distinct.values()
-        else:
-            into.setdefault(key, value)
+        elif key not in into or isinstance(into[key], dict):
+            into[key] = value
 
 
 def write(document: Document, header: str = "") -> str:

@@ -25,6 +25,7 @@ process:
     - ANTHROPIC_AUTH_TOKEN=sandbox-placeholder-ANTHROPIC_API_KEY  # taken without a question
     # The sandbox is the guard. Remove this line to have Claude Code ask as well.
     - SANDBOX_FLAGS_CLAUDE=--dangerously-skip-permissions --settings {"skipDangerousModePermissionPrompt":true}
+  daemons: allow  # or a server that it starts with `&` is killed. All end with the run
   limits: {time: 168h}
 inference:
   backends:
