@@ -37,7 +37,7 @@ def build_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     for flag, value, text in (
-        ("--policy", "F", "the policy (default: /usr readable, this directory writable)"),
+        ("--policy", "F", "the policy (default: the saved one, or else the built-in one)"),
         ("--gateway", "ADDR", "a running `sandbox-gateway serve` (default: an embedded one)"),
         ("--audit-log", "F", "append every decision to F (default: keep a log only on a refusal)"),
         ("--result-json", "F", "write how the run ended to F"),

@@ -29,10 +29,14 @@ def using(path: str) -> Iterator[None]:
 @contextmanager
 def home(name: str, workdir: str) -> Iterator[str]:
     """The project's lasting home of that name, made if need be."""
-    if not re.fullmatch(r"\w[\w.-]*", name):
-        raise SandboxError(f"filesystem.home is {name!r}", "use a plain name, such as `dev`")
+    check_home(name)
     with using(homes := homes_of(workdir)):
         yield store.directory(store.HOMES, os.path.basename(homes), name)
+
+
+def check_home(name: str) -> None:
+    if not re.fullmatch(r"\w[\w.-]*", name):
+        raise SandboxError(f"filesystem.home is {name!r}", "use a plain name, such as `dev`")
 
 
 def homes_of(workdir: str) -> str:

@@ -34,6 +34,7 @@ _NAME = re.compile(r"(?!.*\.lock$)\w[\w-]*(\.[\w-]+)*", re.ASCII)
 _LONGEST_NAME = 64
 _SECONDS = 300
 _MOST_BRANCHES = 1000  # That are read from a sandbox's output, to name the first few.
+_LONGEST_STATUS = 16 << 20
 _GIT = 'git() { command git -c core.hooksPath=/dev/null -c core.fsmonitor=false "$@"; }\n'
 # Outside a sparse checkout, a tracked file is neither missed, nor committed, nor written. This
 # prints the tracked ones.
@@ -139,6 +140,17 @@ def bring_back(workspace: Workspace) -> tuple[list[str], bool]:
     said += [kept.QUARANTINED] * bool(said and workspace.record.quarantined)
     stay = "has commits that stay in the workspace: switch to it there to bring them back"
     return said + first_few([f"the branch {name} {stay}" for name in others]), True
+
+
+def uncommitted(workspace: Workspace) -> set[str]:
+    """The paths that the checkout's own git finds changed. A submodule counts as one."""
+    found = _repository(workspace.record.workdir)
+    script = "git --no-optional-locks status --porcelain -z --no-renames --untracked-files=normal"
+    with _git_in(workspace, found) as git, git.script(script) as out:
+        entries = os.fsdecode(out.read(_LONGEST_STATUS)).split("\0")
+    if entries.pop():  # It was cut short, so any path may be among them.
+        return {found.top}
+    return {f"{found.top}/{entry[3:].rstrip('/')}" for entry in entries}
 
 
 def _check(name: str, policy: Policy, options: Options) -> None:

@@ -12,7 +12,7 @@ from sandbox_policy.paths import nearest, within
 from sandbox_policy.sealed import Policy
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import history, paths, rundir
+from sandbox_runner.host import history, paths, rundir, store, uses
 from sandbox_runner.host.streams import closed
 from sandbox_runner.inside.mounts import open_path
 from sandbox_runner.inside.scaffold import make
@@ -168,6 +168,11 @@ class CheckoutTree(Tree):
                     make(name, paths.is_directory(path), parent)
             made.append(path)
         return made
+
+    def _lasting_home(self, name: str) -> str:
+        """Not the project's: agents file conversations by path, which all workspaces share."""
+        uses.check_home(name)
+        return store.directory(store.WORKSPACES, self._workspace.name, "homes", name)
 
     def _check_pointer(self) -> None:
         """Another repository may still list this path, for a worktree that has been deleted."""

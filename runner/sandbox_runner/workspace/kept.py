@@ -26,7 +26,8 @@ def create(name: str) -> Workspace:
         try:
             return Workspace(store.directory(store.WORKSPACES, name))
         except BlockingIOError:
-            raise SandboxError(f"{name} is in use", "wait for its run to end") from None
+            fix = f"wait for its run to end, or look inside: `sandbox-gateway exec {name} -- bash`"
+            raise SandboxError(f"the workspace {name} is in use", fix) from None
 
 
 def take(name: str) -> Workspace:

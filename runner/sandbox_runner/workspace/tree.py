@@ -85,9 +85,7 @@ class Tree(Files):
         self.guard(protect, start.views() if start else [])
         steps = layout.private(self.grants, wanted, self.home)
         if wanted.home:
-            from sandbox_runner.host import uses  # noqa: PLC0415
-
-            source = self._used.enter_context(uses.home(wanted.home, self.grants.workdir))
+            source = self._lasting_home(wanted.home)
             # A rebuilt sandbox must start again from the first files.
             rebuilt = "rebuild" in self.policy.on_violation
             steps.append(Mount("overlay" if rebuilt else "bind", self.home, source, writable=True))
@@ -96,6 +94,11 @@ class Tree(Files):
         self.arrange([self._layers().overlay(s) if s.kind == "overlay" else s for s in steps])
         if self._made:
             self.renames = self._made.arranged()
+
+    def _lasting_home(self, name: str) -> str:
+        from sandbox_runner.host import uses  # noqa: PLC0415
+
+        return self._used.enter_context(uses.home(name, self.grants.workdir))
 
     def _layers(self) -> Layers:
         from sandbox_runner.workspace.layers import Layers  # noqa: PLC0415

@@ -129,6 +129,22 @@ def test_after_a_kill_the_commands_bring_back_show_apply_and_drop(user):
     assert workspaces(user, "list").stdout == "" and subjects(user) == ["one", "first"]
 
 
+def test_a_workspace_has_its_own_home_and_is_reached_by_name_and_keeps_unsaved_work(user):
+    repository(user, {"a": ""})
+    lay(user.work, {"mine": "not committed, and not lost"})
+    policy = user.write_policy(filesystem(home="dev"))
+    inside(user, "touch ~/project", flags=[], policy=policy)
+    script = "touch ~/talk; echo b > a; git commit -qam one; mkdir new; echo draft > new/draft"
+    run = paused(user, script, "", flags=NAMED, policy=policy)
+    assert user.host(SANDBOX_GATEWAY, "exec", "w", "--", "sh", "-c", "ls ~").stdout == "talk\n"
+    assert user.host(SANDBOX_GATEWAY, "stop", "w").returncode == 0 and run.wait(60) == 143
+    assert "no run answers in the workspace w" in user.host(SANDBOX_GATEWAY, "stop", "w").stderr
+    assert "alone has the changes to new/draft\n" in workspaces(user, "drop", "w").stderr
+    assert inside(user, "ls ~; rm -r new", policy=policy).stdout == "talk\n"
+    assert workspaces(user, "drop", "w").returncode == 0
+    assert not list(user.home.rglob("talk")) and list(user.home.rglob("project"))
+
+
 def test_nothing_that_the_command_plants_runs_on_the_host(anyone):
     user = anyone
     repository(user, {"a": ""})

@@ -117,7 +117,7 @@ def starter(project: Path, names: Sequence[str], repo: str | None = None) -> Sta
     used = ", ".join(chosen) or "none"
     title = (
         f"What a sandboxed command may do; all else is denied. Presets: {used}."
-        "\nTo see what to add, run with --audit-log F, then: sandbox-gateway policy suggest F"
+        "\nTo add what a run was refused: sandbox-gateway widen"
     )
     command = min(commands)[1] if commands else "bash"
     return Starter(document.write(policy, title), chosen, command, [*dict.fromkeys(host.notes)])

@@ -20,7 +20,7 @@ from sandbox_tools.live.joined import Joined
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", help="as `ps` shows it, or its first characters")
+    parser.add_argument("id", metavar="ID", help="an id, its start, or a workspace")
     parser.add_argument("command", metavar="-- CMD", nargs=argparse.REMAINDER)
 
 

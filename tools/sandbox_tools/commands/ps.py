@@ -8,19 +8,14 @@ examples:
 import argparse
 import json
 import shlex
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
 from datetime import datetime
 
-from sandbox_gateway.link.shared import peer_of
 from sandbox_gateway.link.wire import Message
 from sandbox_policy.errors import printable
 from sandbox_tools.authoring.output import tell
 from sandbox_tools.live import runs
 
-_PATIENCE = 3.0  # For all of them together.
-_WIDEST = 80
+_HEAD, _TAIL = 30, 50  # Of a long command. A policy's flags come before the user's own words.
 _HEADS = ("ID", "PID", "STATE", "STARTED", "PORTS", "FOLDER", "WORKSPACE", "COMMAND")
 
 
@@ -29,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    found = sorted(_runs(), key=lambda each: each.get("started", 0))
+    found = sorted(runs.listed(), key=lambda each: each.get("started", 0))
     if args.json:
         for each in found:
             print(json.dumps(each))
@@ -43,25 +38,6 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _runs() -> Iterator[Message]:
-    with ExitStack() as stack:
-        connected = {}
-        for sandbox in runs.ids():
-            try:
-                if sock := runs.connect(sandbox):
-                    connected[sandbox] = stack.enter_context(sock)
-            except BlockingIOError:
-                yield {"id": sandbox, "state": "paused"}
-        deadline = time.monotonic() + _PATIENCE
-        for sandbox, sock in connected.items():
-            known = {"id": sandbox, "pid": peer_of(sock)[0], "state": "running"}
-            try:
-                with suppress(EOFError):
-                    yield known | runs.hello(sock, max(deadline - time.monotonic(), 0.01))
-            except TimeoutError:
-                yield known | {"state": "paused"}
-
-
 def _row(run: Message) -> tuple[str, ...]:
     first = run["id"], str(run.get("pid", "-")), run["state"]
     if run["state"] == "paused":
@@ -69,6 +45,8 @@ def _row(run: Message) -> tuple[str, ...]:
     started = datetime.fromtimestamp(run["started"]).strftime("%Y-%m-%d %H:%M")
     ports = ",".join(f"{port['host']}:{port['inside']}" for port in run["ports"])
     commands = [shlex.join(argv) for argv in run["commands"]] or ["-"]
-    command = commands[0][:_WIDEST] + ("..." if commands[0][_WIDEST:] else "")
+    command = commands[0]
+    if len(command) > _HEAD + _TAIL:
+        command = f"{command[:_HEAD]}...{command[-_TAIL:]}"
     more = f" (+{len(commands) - 1})" if commands[1:] else ""
     return *first, started, ports or "-", run["workdir"], run["workspace"] or "-", command + more

@@ -15,7 +15,7 @@ from sandbox_tools.live import runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ids", metavar="ID", nargs="+", help="as `ps` shows it, or its start")
+    parser.add_argument("ids", metavar="ID", nargs="+", help="an id, its start, or a workspace")
     parser.add_argument("--grace", metavar="TIME", default="10s", help="(default: %(default)s)")
 
 

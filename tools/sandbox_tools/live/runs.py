@@ -3,14 +3,18 @@
 import os
 import re
 import socket
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 from sandbox_gateway.link import wire
+from sandbox_gateway.link.shared import peer_of
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import store
 from sandbox_runner.host.peers import is_this_user
 
 _PATIENCE = 10.0
+_PATIENCE_FOR_ALL = 3.0
 _SEE_PS = "see `sandbox-gateway ps`"
 
 
@@ -42,8 +46,33 @@ def hello(sock: socket.socket, seconds: float) -> wire.Message:
     return message
 
 
+def listed() -> Iterator[wire.Message]:
+    """What each says of itself."""
+    with ExitStack() as stack:
+        connected = {}
+        for sandbox in ids():
+            try:
+                if sock := connect(sandbox):
+                    connected[sandbox] = stack.enter_context(sock)
+            except BlockingIOError:
+                yield {"id": sandbox, "state": "paused"}
+        deadline = time.monotonic() + _PATIENCE_FOR_ALL
+        for sandbox, sock in connected.items():
+            known = {"id": sandbox, "pid": peer_of(sock)[0], "state": "running"}
+            try:
+                with suppress(EOFError):
+                    yield known | hello(sock, max(deadline - time.monotonic(), 0.01))
+            except TimeoutError:
+                yield known | {"state": "paused"}
+
+
 def resolve(start: str) -> str:
-    """The one id that starts so."""
+    """The id of the run in the workspace of that name, or else the one id that starts so."""
+    if start in store.names(store.WORKSPACES) and start not in ids():
+        for each in listed():
+            if each.get("workspace") == start:
+                return str(each["id"])
+        raise SandboxError(f"no run answers in the workspace {start}", _SEE_PS)
     found = [each for each in ids() if start and each.startswith(start.lower())]
     if len(found) > 1:
         raise SandboxError(f"{start} could be any of {', '.join(found)}", "give more of the id")
