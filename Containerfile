@@ -10,7 +10,7 @@ COPY gateway /src/gateway
 COPY runner /src/runner
 COPY tools /src/tools
 RUN python3 -m venv /opt/sandbox-gateway \
-    && HATCH_BUILD_HOOK_ENABLE_CUSTOM=true /opt/sandbox-gateway/bin/pip install "/src[valkey]"
+    && HATCH_BUILD_HOOK_ENABLE_CUSTOM=true /opt/sandbox-gateway/bin/pip install "/src[leaks,valkey]"
 
 FROM debian:bookworm-slim
 RUN apt-get update && apt-get install -y --no-install-recommends \

@@ -9,7 +9,7 @@ usage="usage: install.sh [--prefix DIR] [--no-demo] [--no-compile] [--dev [--ext
   --dev         install in editable form, uncompiled, with what the tests and benchmarks import
   --extras LIST with --dev, only these extras"
 source=$(dirname "$(readlink -f "$0")")
-prefix="" demo=true compile=true dev=false extras=dev,bench,inspect,openai-agents,valkey
+prefix="" demo=true compile=true dev=false extras=dev,bench,inspect,leaks,openai-agents,valkey
 while (($#)); do
   case $1 in
   --prefix) prefix=$(realpath -m "${2:?$usage}") && shift ;;
@@ -42,7 +42,7 @@ if $dev; then
   "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --system-certs --link-mode copy \
     --compile-bytecode --editable "${source}[$extras]"
 else
-  HATCH_BUILD_HOOK_ENABLE_CUSTOM=$compile "$venv/bin/pip" install --quiet --use-pep517 "$source"
+  HATCH_BUILD_HOOK_ENABLE_CUSTOM=$compile "$venv/bin/pip" install --quiet --use-pep517 "${source}[leaks]"
 fi
 
 if [ "$(cat /proc/sys/kernel/apparmor_restrict_unprivileged_userns 2>/dev/null)" = 1 ]; then

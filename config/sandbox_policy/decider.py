@@ -44,9 +44,8 @@ class Decider:
         self._denied = {destination(host) for host, _ in denied if is_address(host)}
         self._denied_local_ports = {port for host, port in denied if host == "localhost"}
         self.ports = {port for ports in policy_ports(policy) for port in ports}
-        self.inspects = bool(backends or network.credentials or network.tunnel_send) or any(
-            rule.inspected for rule in network.rules
-        )
+        keys = backends, network.credentials, network.tunnel_send, network.leaks
+        self.inspects = any(keys) or any(rule.inspected for rule in network.rules)
 
     def judge(
         self,

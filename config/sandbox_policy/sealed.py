@@ -18,7 +18,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 # Fields newer than the first release. Each is left out of the JSON while it has its default, so
 # that a policy which does not use it keeps its digest.
 _NEWER = {"root", "pass_own", "headers", "mounts", "mapped", "tunnel_send", "any_daemon", "debug"}
-_NEWER |= {"locked", "disk", "clipboard"}
+_NEWER |= {"leaks", "locked", "disk", "clipboard"}
 
 Api = Literal["anthropic", "openai", "gemini"]
 Runtime = Literal["namespaces", "gvisor", "microvm"]
@@ -82,6 +82,12 @@ class NetworkLimits(NamedTuple):
     log: int = 256 * MIB  # Added to an audit log in an hour.
 
 
+class Leaks(NamedTuple):
+    find: tuple[str, ...] = ("hidden",)  # And "patterns".
+    action: str = "deny"  # Or "ask", or "log".
+    canaries: tuple[KeySource, ...] = ()
+
+
 class Network(NamedTuple):
     proxy: str = "embedded"
     rules: tuple[Rule, ...] = ()
@@ -92,6 +98,7 @@ class Network(NamedTuple):
     limits: NetworkLimits = NetworkLimits()
     mapped: tuple[tuple[int, int], ...] = ()  # Published under another number.
     tunnel_send: tuple[tuple[str, int, int], ...] = ()  # A tunnel's host, port and `send=`.
+    leaks: Leaks | None = None
     locked: tuple[tuple[str, str, str], ...] = ()  # A lock file, a download in it, its hashes.
 
     @property

@@ -167,6 +167,24 @@ class NetworkLimits(Section):
     log: Size | None = Field(None, description="What may be added to the audit log in an hour.")
 
 
+class Canary(Section):
+    """A value that must not leave, kept on the host."""
+
+    env: Text | None = None
+    file: Text | None = Field(None, description="One value on each line.")
+
+
+class Leaks(Section):
+    """Looks for secrets in what leaves. It catches accidents, and is no bound."""
+
+    find: Annotated[
+        list[Annotated[Literal["hidden", "patterns"], BeforeValidator(_lower)]],
+        BeforeValidator(_listed, json_schema_input_type=list[str] | str),
+    ] = Field(["hidden"], description="`hidden` files' secrets, and the `patterns` of known keys.")
+    action: Annotated[Literal["deny", "ask", "log"], BeforeValidator(_lower)] = "deny"
+    canaries: list[Canary] = []
+
+
 class Network(Section):
     """What the gateway lets out."""
 
@@ -177,6 +195,7 @@ class Network(Section):
     publish: list[Ports] = Field([], description="`PORT` or `HOST:INSIDE`, on the host's loopback.")
     credentials: list[Credential] = []
     limits: NetworkLimits | None = None
+    leaks: Leaks | None = None
 
 
 class Limits(Section):

@@ -195,7 +195,20 @@ def _network(section: model.Network, workdir: str) -> sealed.Network:
         mapped=_set((host, inside) for host, inside in section.publish if host != inside),
         credentials=_each(("network", "credentials"), _credential, section.credentials, workdir),
         limits=sealed.NetworkLimits(**_written(section.limits)),
+        leaks=_at(("network", "leaks"), _leaks, section.leaks, workdir) if section.leaks else None,
     )
+
+
+def _leaks(section: model.Leaks, workdir: str) -> sealed.Leaks:
+    def canary(entry: model.Canary) -> sealed.KeySource:
+        if bool(entry.env) == bool(entry.file):
+            raise PolicyError("a canary needs one source", "write `{env: NAME}` or `{file: PATH}`")
+        return _key(model.Key(env=entry.env, file=entry.file, ttl=None), workdir)
+
+    if not (section.find or section.canaries):
+        raise PolicyError("this looks for nothing", "write `find: [hidden]`, or remove `leaks`")
+    canaries = sorted(set(_each(("canaries",), canary, section.canaries)), key=str)
+    return sealed.Leaks(_set(section.find), section.action, tuple(canaries))
 
 
 def _lock(name: str, workdir: str) -> list[tuple[str, str, str]]:

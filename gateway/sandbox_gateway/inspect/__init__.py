@@ -10,5 +10,6 @@
     keys        the command's credentials are dropped and the real ones added (credentials)
     scrub       the reply is decoded (coding) and any echo of a key is masked
 
+What then leaves passes `leaks` and `bound`, as checks of its outflow.
 Under a ceiling, each check runs for both policies, and keys come from the ceiling alone.
 """

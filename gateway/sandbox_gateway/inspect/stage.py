@@ -15,6 +15,7 @@ from sandbox_gateway.proxy.inspection import Inspection
 from sandbox_gateway.proxy.outflow import Check, Outflow
 from sandbox_policy.canonical import is_address, join_authority
 from sandbox_policy.ceiling import Bounded
+from sandbox_policy.errors import PolicyError
 from sandbox_policy.rules import covers_host, rule_for
 from sandbox_policy.sealed import Credential
 from sandbox_policy.trie import Trie
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
     from sandbox_gateway.inspect.inference import Account, Call
     from sandbox_gateway.inspect.keys import Key, Keys
+    from sandbox_gateway.inspect.leaks.lookout import Lookout
     from sandbox_gateway.inspect.packages.gate import Packages
     from sandbox_policy.decider import Decision
 
@@ -47,11 +49,16 @@ class Inspector:
         ask: Ask | None = None,
         store: Store | None = None,
         tally: Tally | None = None,
+        lookout: Lookout | None = None,
     ) -> None:
+        if lookout is None and any(each.network.leaks for each in policy.policies):
+            raise PolicyError("this gateway cannot enforce network.leaks", "remove it")
         self._policy = policy
         self._sandbox_id, self._store = sandbox_id, store
         self._tally = tally or MemoryTally()
         self._answers = Answers(ask) if ask else None
+        self._lookout = lookout
+        self._look = lookout.for_sandbox(ask) if lookout else None
         self._keys = keys if keyed else None
         self._account: Account | None = None
         self._packages: Packages | None = None
@@ -60,12 +67,20 @@ class Inspector:
             [(credential, Trie(credential.scopes)) for credential in each.network.credentials]
             for each in policy.policies
         ]
+        self._only_leaks = lookout is not None and not any(
+            each.inference.backends
+            or each.network.credentials
+            or any(rule.inspected for rule in each.network.rules)
+            for each in policy.policies
+        )
         owner = policy.policies[-1]
         hosts = {(b.host, b.key) for b in owner.inference.backends if b.key}
         hosts |= {(s.host, c.key) for c in owner.network.credentials for s in c.scopes}
         self._key_hosts = [(host, keys[source]) for host, source in hosts] if keys else []
 
     def claim(self, request: Request, decisions: list[Decision]) -> Inspection | None:
+        if self._only_leaks:
+            return None
         is_call = any(each.backend for each in decisions)
         credentials = [] if is_call else self._credentials(request)
         # A host may echo a key outside the scope that it was sent in.
@@ -98,11 +113,13 @@ class Inspector:
         """Bounds come last, so that they are charged only what the other checks let pass."""
         rules = [(bool(n), d.rule) for n, d in enumerate(decisions) if d.rule and d.rule.send]
         marking = getattr(inspection, "marking", None) if request.method == "WS" else None
-        if not (rules or marking):
+        look = None if self._lookout and self._lookout.is_clean(request) else self._look
+        if not (rules or marking or look):
             return None
 
         def checks() -> list[Check]:
-            found: list[Check] = [marking] if marking else []
+            found: list[Check] = [look(request, decisions[0])] if look else []
+            found += [marking] if marking else []
             return found + [Bound(self._tally, _text(r), up, r.send, request) for up, r in rules]
 
         return Outflow(checks)

@@ -31,7 +31,7 @@ from sandbox_gateway.link.wire import Message, Stopped, Unreachable
 
 if TYPE_CHECKING:
     from sandbox_gateway.link.events import Event
-    from sandbox_gateway.link.messages import Attach, RemoteAttach, Setup
+    from sandbox_gateway.link.messages import Attach, RemoteAttach, Setup, Sought
     from sandbox_policy.sealed import Policy
 
 EDGE_ADDRESS = "198.18.0.1"
@@ -114,6 +114,10 @@ class Link:
         """The gateway's own files (CA key, policy, log, socket), to keep out of the sandbox."""
         return [] if self.pid else list(self._reply("hello", keep=True)["private"])
 
+    def seeks_hidden(self) -> bool:
+        """Whether the gateway's ceiling looks for the secrets of the files that a run hides."""
+        return not self.pid and bool(self._reply("hello", keep=True).get("seeks_hidden"))
+
     def attach(
         self,
         sandbox: str,
@@ -121,6 +125,7 @@ class Link:
         listeners: Mapping[Listener, socket.socket | int],
         audit_fd: int | None = None,
         tally_fd: int | None = None,
+        sought: Sought | None = None,
     ) -> None:
         """Hand everything over without waiting. Close your copies of the listeners afterwards."""
         from sandbox_policy.sealed import to_json  # noqa: PLC0415
@@ -132,6 +137,7 @@ class Link:
             "listeners": [listener.kind for listener in listeners],
             "audit": audit_fd is not None,
             "tally": tally_fd is not None,
+            "sought": sought or {},
         }
         fds += [fd for fd in (audit_fd, tally_fd) if fd is not None]
         self._attach(message, fds)

@@ -55,6 +55,7 @@ class Event(TypedDict, total=False):
     query: bool
     refs: list[str]
     marked: list[str]
+    leaks: list[str]
     model: str
     tokens: int
     input_tokens: int

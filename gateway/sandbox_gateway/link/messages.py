@@ -7,6 +7,10 @@ An `error` with `stopped` invites a new link. A remote link echoes each `spent` 
 
 from typing import Any, NotRequired, TypedDict
 
+# What `network.leaks` looks for. `hidden` and `canaries` list a name and a value in hex, and
+# `patterns` a name and an expression.
+Sought = dict[str, list[list[str]]]
+
 
 class Attach(TypedDict):
     """With a descriptor for each of `listeners`, then those of `audit`, `tally`, `standing`."""
@@ -17,6 +21,7 @@ class Attach(TypedDict):
     audit: bool
     tally: NotRequired[bool]  # A memory file that lasts the whole run, if `hello` has `tally`.
     standing: NotRequired[bool]  # A memory file for the gateway's use, if `hello` has `relinks`.
+    sought: NotRequired[Sought]  # For the policy's `leaks`, or if `hello` has `seeks_hidden`.
 
 
 class RemoteAttach(TypedDict):

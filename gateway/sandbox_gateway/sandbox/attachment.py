@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from sandbox_gateway.http.messages import Request, over
+from sandbox_gateway.http.messages import over
 from sandbox_gateway.link.audit.writer import label
 from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.session import Session
@@ -17,11 +17,12 @@ from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.log import RECORD, BatchedLog, note
 from sandbox_gateway.sandbox.stray import StrayWatcher
 from sandbox_policy.ceiling import Bounded
-from sandbox_policy.decider import Decider, Decision
+from sandbox_policy.decider import Decider
 from sandbox_policy.sealed import OnViolation, Policy
 
 if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
+    from sandbox_gateway.inspect.leaks.lookout import Lookout
     from sandbox_gateway.inspect.tally import Tally
     from sandbox_gateway.proxy.inspection import Claims
     from sandbox_gateway.sandbox.standing import Standing
@@ -45,18 +46,17 @@ class Attachment:
         tally: Tally | int | None = None,
         standing: Standing | None = None,
         allowance: memoryview[float] | None = None,
+        lookout: Lookout | None = None,
     ) -> None:
         """Without `tell` there is no run behind it: no probe phase, and no key is ever added."""
         self.id, self.policy = sandbox, policy
         self.bounded = bounded = Bounded(decider, gateway.decider)
         self.tell = tell
-        self._gateway = gateway
         self._label = label(sandbox, policy.digest)
         self._own = None if audit_fd is None else BatchedLog(audit_fd, sandbox, policy.digest)
         self._logs = [log for log in (gateway.log, self._own) if log]
         self._count = gateway.count
-        self._standing = standing
-        self._named: set[str] = set()
+        self._standing, self._lookout = standing, lookout or gateway.lookout
         self._under_way = 0
         self._longest = RECORD + bounded.limits.url_length
         if standing:
@@ -71,12 +71,18 @@ class Attachment:
             bounded.on_violation = OnViolation()
         self._watchers: list[Datagrams] = []
         self.was_cut = False  # Once closed: by a violation or by its run, and not by closing.
+        inspector: Claims | None = None
+        if bounded.needs_inspector():
+            from sandbox_gateway.sandbox.inspector import inspector_for  # noqa: PLC0415
+
+            parts = store, tally, self._lookout
+            inspector = inspector_for(gateway, bounded, sandbox, tell, self.record, *parts)
         self.session = Session(
             bounded,
             authority=standing.authority if standing else gateway.authority,
             dialer=gateway.dialer if decider.ports else None,
             record=self.record,
-            inspector=self._inspector(store or gateway.store, tally),
+            inspector=inspector,
             probing=tell is not None,
             audit_error=self.fault,
         )
@@ -95,14 +101,7 @@ class Attachment:
         """Go on where an earlier link ended. The clients that wait are the command's."""
         assert self._standing and self.tell
         self.hand_over()
-        for entry in self._standing.entries:
-            if "name" in entry:  # In this order, each gets the address that clients remember.
-                self._named.add(entry["name"])
-                self.session.names.address_for(entry["name"])
-            if "cut" in entry:
-                self.session.cut()
-                if entry["cut"]:  # The run may never have heard of it.
-                    self.tell("refusal", entry["cut"])
+        self._standing.restore(self.session, self.tell)
         self.listen(listeners)
         if seconds := self.wait():
             self.session.rest(seconds)
@@ -124,6 +123,8 @@ class Attachment:
                 self.session.listeners.add(sock, kind)
 
     def record(self, event: Event) -> None:
+        if self._lookout is not None:
+            self._lookout.withhold(event)
         if self._standing and "response" in event:
             self._standing.add(cut=event)
         # A refusal that ends a request under way may be the only record that it left.
@@ -177,9 +178,8 @@ class Attachment:
 
     def _address_for(self, name: str) -> str | None:
         address = self.session.names.address_for(name)
-        if address and self._standing and name not in self._named:
-            self._named.add(name)
-            self._standing.add(name=name)
+        if address and self._standing:
+            self._standing.add_name(name)
         return address
 
     def _rest(self, seconds: float, news: bool) -> None:
@@ -190,30 +190,6 @@ class Attachment:
             spent = over(self.bounded.limits, "log", "what this sandbox logs in an hour", 429)
             reason = f"{spent.reason}, so its requests are slowed"
             self.session.verdicts.refuse("limit", reason, {}, violation=False)
-
-    def _inspector(self, store: Store | None, tally: Tally | int | None) -> Claims | None:
-        """`tally` may be the descriptor of its file."""
-        if not self.bounded.needs_inspector():
-            return None
-        from sandbox_gateway.inspect.stage import Inspector  # noqa: PLC0415
-        from sandbox_gateway.sandbox.shared_tally import FileTally  # noqa: PLC0415
-
-        return Inspector(
-            self.bounded,
-            sandbox_id=self.id,
-            keys=self._gateway.keys,
-            keyed=self.tell is not None,
-            ask=self._ask,
-            store=store,
-            tally=FileTally(tally) if isinstance(tally, int) else tally,
-        )
-
-    async def _ask(self, request: Request, decision: Decision, body: bytes) -> None:
-        from sandbox_gateway.sandbox.approvals import Asker  # noqa: PLC0415
-
-        assert self._gateway.approvals
-        asker = Asker(self.id, self.bounded.limits.ask, self.tell, self.record)
-        await self._gateway.approvals.ask(asker, request, decision, body)
 
     def _catch_up(self) -> None:
         """The kernel answers a stray packet by itself, so its sender can be ahead of us."""

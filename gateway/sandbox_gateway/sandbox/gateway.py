@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import os
 from collections.abc import Callable
@@ -16,7 +17,9 @@ from sandbox_policy.sealed import Policy, from_json
 if TYPE_CHECKING:
     from sandbox_gateway.inspect.budget import Store
     from sandbox_gateway.inspect.keys import Keys
+    from sandbox_gateway.inspect.leaks.lookout import Lookout
     from sandbox_gateway.inspect.tally import Tally
+    from sandbox_gateway.link.messages import Sought
     from sandbox_gateway.proxy.dialer import Dialer
     from sandbox_gateway.sandbox.approvals import Approvals
 
@@ -36,6 +39,8 @@ class Gateway:
         self.approvals: Approvals | None = None
         self.end_porter: Callable[[], None] = lambda: None  # Of an embedded gateway.
         self.private_paths: list[str] = []
+        self.sought: Sought = {}
+        self.lookout: Lookout | None = None  # For the sandboxes that have its own policy.
 
     async def admit(self, sealed: str) -> tuple[Policy, Decider]:
         """Compile a run's policy. Raises PolicyError if it cannot be served."""
@@ -45,6 +50,13 @@ class Gateway:
         elif self.keys:
             self.keys.keep_from(policy)
         return policy, decider
+
+    async def lookout_for(self, policy: Policy, sought: Sought) -> Lookout | None:
+        if not (policy.network.leaks or self.lookout):
+            return None
+        from sandbox_gateway.inspect.leaks.lookout import Lookout  # noqa: PLC0415
+
+        return await asyncio.to_thread(Lookout, policy, sought, self.policy, self.sought)
 
     async def load_keys(self, policy: Policy) -> None:
         if policy.keys:

@@ -12,10 +12,13 @@ import functools
 import json
 import mmap
 import os
+from collections.abc import Callable
 from typing import Any
 
 from sandbox_certs.authority import Authority
+from sandbox_gateway.link.events import Event
 from sandbox_gateway.link.wire import LinkError
+from sandbox_gateway.proxy.session import Session
 from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.shared_budget import WorkersLedger
 
@@ -31,6 +34,7 @@ class Standing:
         whole = os.pread(fd, size, _LINES).rpartition(b"\n")[0]
         self.entries: list[dict[str, Any]] = [json.loads(line) for line in whole.splitlines()]
         self.relinked = bool(self.entries)
+        self._named: set[str] = set()
         self.authority = _honour(self.entries[0], gateway) if self.relinked else gateway.authority
         self._fd, self._end = fd, _LINES + len(whole) + self.relinked
         if not self.relinked:
@@ -41,6 +45,21 @@ class Standing:
 
     def add(self, **entry: object) -> None:
         self._end += os.pwrite(self._fd, json.dumps(entry, default=str).encode() + b"\n", self._end)
+
+    def add_name(self, name: str) -> None:
+        if name not in self._named:
+            self._named.add(name)
+            self.add(name=name)
+
+    def restore(self, session: Session, tell: Callable[[str, Event], None]) -> None:
+        for entry in self.entries:
+            if "name" in entry:  # In this order, each gets the address that clients remember.
+                self._named.add(entry["name"])
+                session.names.address_for(entry["name"])
+            if "cut" in entry:
+                session.cut()
+                if entry["cut"]:  # The run may never have heard of it.
+                    tell("refusal", entry["cut"])
 
     def close(self) -> None:
         self.allowance.release()

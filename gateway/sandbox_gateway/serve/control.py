@@ -37,9 +37,8 @@ async def serve_run(gateway: Gateway, sock: socket.socket, inbox: Inbox | None =
     channel = UnixChannel(sock)
     channel.inbox = inbox or channel.inbox  # What has been read already.
     with channel, contextlib.ExitStack() as owned:
-        channel.send(
-            "hello", private=gateway.private_paths, relinks=bool(gateway.policy), tally=True
-        )
+        can = {"relinks": bool(gateway.policy), "seeks_hidden": "hidden" in gateway.sought}
+        channel.send("hello", private=gateway.private_paths, tally=True, **can)
         message = cast("Attach", await channel.expect("attach"))
         fds = channel.inbox.fds  # What is left there closes with the channel.
         kinds = message["listeners"]
@@ -70,6 +69,7 @@ async def serve_run(gateway: Gateway, sock: socket.socket, inbox: Inbox | None =
             audit_fd=audit_fd,
             tally=fds[len(kinds) + message["audit"]] if message.get("tally") else None,
             standing=standing,
+            lookout=await gateway.lookout_for(policy, message.get("sought", {})),
         )
         owned.callback(abandon, attachment)
 

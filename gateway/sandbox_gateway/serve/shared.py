@@ -25,6 +25,7 @@ from sandbox_certs.authority import CERT_FILE, KEY_FILE, Authority
 from sandbox_certs.memfd import memfd_create
 from sandbox_gateway.link import bpf, kernel
 from sandbox_gateway.link.audit.writer import AuditWriter, open_log, release_room
+from sandbox_gateway.link.messages import Sought
 from sandbox_gateway.link.wire import LinkError
 from sandbox_gateway.proxy.box import confine
 from sandbox_gateway.sandbox.gateway import Gateway
@@ -48,7 +49,8 @@ _VALKEY_FILES = "ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile"
 _GRACE = 5.0  # After the drain, for closing logs.
 
 
-def serve(args: argparse.Namespace) -> int:
+def serve(args: argparse.Namespace, gather: Callable[[Policy], Sought]) -> int:
+    """`gather` reads what a policy's `network.leaks` looks for."""
     _check_flags(args)
     try:
         bpf.libseccomp()  # No worker starts without it.
@@ -60,6 +62,12 @@ def serve(args: argparse.Namespace) -> int:
     gateway = Gateway(Authority.create(args.ca_dir) if args.ca_dir else Authority.ephemeral())
     gateway.policy, gateway.decider = policy, Decider(policy)
     asyncio.run(gateway.load_keys(policy))
+    if leaks := policy.network.leaks:
+        if args.remote and "hidden" in leaks.find:
+            cause = "network.leaks cannot read the hidden files of a remote sandbox"
+            raise PolicyError(cause, "write `find: [patterns]`, or name canaries", args.policy)
+        gateway.sought = gather(policy)
+        gateway.lookout = asyncio.run(gateway.lookout_for(policy, gateway.sought))
     if args.valkey:
         from sandbox_gateway.sandbox.valkey import ValkeyStore  # noqa: PLC0415
 

@@ -92,13 +92,18 @@ class Supervisor:
 
             self._publisher = own(closing(publish.Publisher(policy.network.published)))
 
+        sought = None
+        if (hidden := link.seeks_hidden()) or policy.network.leaks:
+            from sandbox_runner.host.leaks.gather import gather  # noqa: PLC0415
+
+            sought = gather(policy, self._tell.say, hidden)
         listeners = links.listeners_for(policy)
         if policy.process.root:
             boundary.allow_root()
         with _diagnosed():
             sockets = dict(zip(listeners, boundary.listen(listeners), strict=True))
         try:
-            link.attach(self.run.id, policy, sockets, self.log.fd, self._tally)
+            link.attach(self.run.id, policy, sockets, self.log.fd, self._tally, sought)
         finally:
             for each in sockets.values():
                 each.close()  # So that they end with the gateway, and clients fail at once.

@@ -13,7 +13,11 @@ examples:
 import argparse
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from sandbox_gateway.link.messages import Sought
+    from sandbox_policy.sealed import Policy
 
 _Number = TypeVar("_Number", int, float)
 
@@ -48,7 +52,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from sandbox_gateway.serve.shared import serve  # --help and completion need none of it.  # noqa: PLC0415
 
-    return serve(args)
+    return serve(args, _gather)
+
+
+def _gather(policy: "Policy") -> "Sought":
+    from sandbox_gateway.serve.processes import say  # noqa: PLC0415
+    from sandbox_runner.host.leaks.gather import gather  # noqa: PLC0415
+
+    return gather(policy, say)
 
 
 def _address(text: str) -> tuple[str, int]:

@@ -70,6 +70,11 @@ def _network(policy: Policy) -> Iterator[Fault]:
     if any(rule.action == "ask" or rule.ask_after for rule in network.rules):
         cause = "no person can answer `-> ask` or `ask-after=` there"
         yield ("network", "rules"), cause, "use allow or deny"
+    if (leaks := network.leaks) and ("hidden" in leaks.find or leaks.canaries):
+        cause = "the gateway's pod has no hidden files or canaries to read"
+        yield ("network", "leaks"), cause, "write `find: [patterns]`, and no canaries"
+    if leaks and leaks.action == "ask":
+        yield ("network", "leaks"), "no person can answer there", "write deny or log"
     keys = [(("network", "credentials"), item.key) for item in network.credentials]
     keys += [
         (("inference", "backends"), item.key) for item in policy.inference.backends if item.key

@@ -79,6 +79,8 @@ def line(event: Event) -> str:
         details.append(f"{tokens:,} tokens")
     if event["decision"] != "allow" or not event.get("url"):
         details.append(f"refused: {event['reason']}" if is_refusal(event) else event["reason"])
+    if isinstance(leaks := event.get("leaks"), list):
+        details += [f"found {name}" for name in leaks]
     if isinstance(altered := event.get("altered"), list):
         details += map(str, altered)
     return printable(

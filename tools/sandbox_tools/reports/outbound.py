@@ -36,6 +36,9 @@ class Flow:
 
 def finding(event: Event) -> str:
     """What the top of the page says of an event, or "". Each kind of finding is a case here."""
+    if isinstance(leaks := event.get("leaks"), list):
+        fate = "stopped" if event["decision"] == "deny" else "LET OUT"
+        return f"{fate}: {', '.join(map(str, leaks))}"
     if is_refusal(event):
         # A bound's reason goes on with figures, which would give each refusal a row of its own.
         return f"refused: {event['reason'].partition(' in this run:')[0]}"

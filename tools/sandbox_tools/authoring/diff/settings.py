@@ -9,6 +9,7 @@ from sandbox_policy.sealed import (
     Backend,
     Budget,
     Credential,
+    Leaks,
     Limits,
     Mount,
     NetworkLimits,
@@ -107,6 +108,19 @@ def _backend_headers(old: Sequence[Backend], new: Sequence[Backend]) -> _Found:
     return _added("send the header {}")(headers(old), headers(new))
 
 
+def _leaks(old: Leaks | None, new: Leaks | None) -> _Found:
+    def sought(leaks: Leaks | None) -> list[str]:
+        if leaks is None:
+            return []
+        kinds = {"hidden": "a hidden file's secret", "patterns": "a key of a known shape"}
+        canaries = [f"the canary {each.file or f'${each.env}'}" for each in leaks.canaries]
+        return [kinds[kind] for kind in leaks.find] + canaries
+
+    yield from _removed("send {} unseen", "looked for", "not looked for")(sought(old), sought(new))
+    if old and new:
+        yield from _weaker("send what is found", "log", "ask", "deny")(old.action, new.action)
+
+
 # By the path of each field in a sealed policy.
 COMPARED: dict[str, _Compare] = {
     "runtime": _weaker("reach more of the host's kernel", "namespaces", "gvisor", "microvm"),
@@ -120,6 +134,7 @@ COMPARED: dict[str, _Compare] = {
     "network.tunnels": _added("send anything to {}, unread", lambda at: join_authority(*at)),
     "network.publish": _added("serve the host on port {}"),
     "network.mapped": _added("serve the host on {}", _mapped),
+    "network.leaks": _leaks,
     "network.credentials": _own_credentials,  # `network` compares the rest of these two.
     "inference.backends": _backend_headers,
     **{f"network.limits.{name}": _raised(name) for name in NetworkLimits._fields},
