@@ -26,6 +26,8 @@ HOLDING = [
     f"github.com:\n    oauth_token: {S}\n    user: somebody",
     json.dumps({"auths": {"ghcr.io": {"auth": S}}, "id": 5}),
     json.dumps({"a": [{"client_secret": S}]}, indent=1),
+    json.dumps({"id": 5, "token": S}, separators=(",", ":")),
+    f"service: {{port: 80, token: {S}}}",
     f"machine example.com login me password {S}",
     f"//registry.example.com/:_authToken={S}",
     f"DATABASE_URL=postgres://app:{S}@db.example.com/app",

@@ -18,7 +18,7 @@ LARGEST_FILE = 4 * MIB
 _QUOTED = r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*+'"""
 _PAIR = re.compile(
     rf"""(?<![\w.-])([\w.-]++)(?:["']?[ \t]*+(?:=|:(?!//))[ \t]*+|(?<=password)[ \t]++)"""
-    rf"""({_QUOTED}|[^\s"'{{\[]\S*+)"""
+    rf"""({_QUOTED}|[^\s"'{{\[][^\s"]*+)"""
 )
 _URL_PASSWORD = re.compile(r"://([^\s/:@]*+):([^\s/@]*+)@")
 _PEM = re.compile(r"PRIVATE KEY(?: BLOCK)?-----((?:[^-]|-(?!-))*)-----END")
@@ -85,7 +85,7 @@ def _unquoted(value: str) -> str:
         with suppress(ValueError):
             plain: str = json.loads(value)
             return plain.encode(errors="replace").decode().strip()
-    return value[1:-1].strip() if value[0] in "\"'" else value.rstrip(",;")
+    return value[1:-1].strip() if value[0] in "\"'" else value.rstrip(",;}]")
 
 
 def _is_password(value: str) -> bool:
