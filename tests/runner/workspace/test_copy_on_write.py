@@ -33,7 +33,7 @@ def finish(child, answer):
     child.stdin.write("\n")
     child.stdin.flush()
     said = ""
-    while not said.endswith("[a/d] ") and (more := child.stderr.read(1)):
+    while not said.endswith("[a/d/f] ") and (more := child.stderr.read(1)):
         said += more
     return said + child.communicate(answer)[1]
 

@@ -295,13 +295,13 @@ def end_a_run(user, way, chance):
 
     moment = f"wrote {chance.randint(1, 30)}."
     if way != "time limit":  # Which picks its own moment.
-        read_until("[a/d]" if way == "prompt" else moment)
+        read_until("[a/d/f]" if way == "prompt" else moment)
     time.sleep(chance.random() ** 3 / 2)  # Some endings land in the patch or in the apply.
     if way in ("signal", "kill"):
         run.send_signal(signal.Signals["SIG" + chance.choice(SIGNALS[: 1 if way == "kill" else 9])])
     elif way == "conflict":
         lay(user.work, {"f1": "mine"})
-    if way not in ("hang-up", "prompt") and read_until("[a/d]") and way == "conflict":
+    if way not in ("hang-up", "prompt") and read_until("[a/d/f]") and way == "conflict":
         os.write(master, b"a\n")
         read_until("never")
     os.close(master)
