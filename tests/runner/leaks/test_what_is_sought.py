@@ -59,7 +59,7 @@ def values(data):
 def test_a_secret_is_read_however_its_file_was_saved(text):
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         assert values(text.replace("\n", "\r\n").encode(encoding)) == {S}
-    assert values(text.encode()) == {S}
+    assert values(text.encode()) == values(text.replace("\n", "\r").encode()) == {S}
 
 
 def test_settings_are_no_secrets():

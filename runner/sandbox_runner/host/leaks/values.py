@@ -41,7 +41,7 @@ def text_of(data: bytes) -> str | None:
         text = data.decode("utf-16", "replace")
     else:
         text = data.decode("utf-8-sig", "surrogateescape")
-    return None if "\0" in text else text.replace("\r\n", "\n")
+    return None if "\0" in text else re.sub(r"\r\n?", "\n", text)
 
 
 def secrets_in(text: str) -> Iterator[tuple[int, str]]:
