@@ -1,6 +1,6 @@
 """A real gateway whose worker, as a run attaches, tries what one that was taken over would.
 
-    python taken_over.py confined|free FOLDER PID embedded|serve [FLAGS]
+    python taken_over.py confined|free|LANDLOCK_VERSION FOLDER PID embedded|serve [FLAGS]
 
 It aims only at what the test made: the files and the socket in FOLDER, and the process PID.
 """
@@ -11,6 +11,7 @@ import os
 import sys
 
 from sandbox_gateway.inspect import off_loop, porter
+from sandbox_gateway.link import kernel
 from sandbox_gateway.proxy import box
 from sandbox_gateway.sandbox.gateway import Gateway
 
@@ -64,6 +65,8 @@ def main(mode, folder, pid, kind, *flags):
     Gateway.admit = taken_over
     if mode == "free":
         box.confine = lambda *_, **__: None
+    if mode.isdigit():
+        kernel.landlock_abi = lambda: int(mode)
     if kind == "embedded":
         from sandbox_gateway.serve import embedded
 
