@@ -67,7 +67,7 @@ def main(port: str, policy_dir: str, secret_dir: str, gateway: str, *blocked: st
             "notify": False,
         }
         files = {path: data.hex() for path, data in setup.files.items()}
-        rights = {"daemons": process.daemons, "writable": policy.filesystem.write}
+        rights = {"daemons": process.may_detach, "writable": policy.filesystem.write}
         init.tell({"op": "setup", "files": files, "controls": controls, **rights})
         log = AuditWriter(sys.stdout.fileno(), socket.gethostname(), policy.digest)
         with closing(log), suppress(EOFError):  # Pid 1 ends by hanging up.

@@ -136,6 +136,12 @@ def test_init_in_a_pod_kills_daemons_and_passes_sigterm_on(node):
     assert [e["program"] for e in sidecar_events(node) if e["kind"] == "daemon"] == ["sleep"]
 
 
+@pytest.mark.long
+def test_a_pod_spares_daemons_if_the_policy_allows_them(node):
+    node = node("setsid -f sh -c 'sleep 3; echo spared' | cat", process={"daemons": "allow"})
+    assert node.run() == 0 and "spared\n" in node.log("agent")
+
+
 def test_a_cluster_that_ignores_network_policy_fails_closed(node):
     node = node("echo started")
     assert node.run(enforces_network_policy=False) == 125
