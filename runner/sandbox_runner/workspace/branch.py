@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
+from sandbox_policy.paths import nearest
 from sandbox_runner.host import paths
 from sandbox_runner.host.streams import closed
 from sandbox_runner.workspace.apply import NEW_FILE, copy_data, first_few
@@ -92,10 +93,12 @@ def _warnings(workspace: Workspace, repository: Repository, branch: str, new: st
     base = head and repository.ask("merge-base", head, new, fine=1)
     base = base or repository.ask("hash-object", "-t", "tree", "--stdin")
     diff = repository.git("diff-tree", "-r", "-z", "--ignore-submodules=none", base, new)
-    fields = os.fsdecode(diff).split("\0")
+    fields, hidden = os.fsdecode(diff).split("\0"), set(workspace.record.hidden)
     for modes, name in zip(fields[::2], fields[1::2], strict=False):
         if workspace.is_risky(f"{repository.top}/{name}"):
             yield f"{branch} changes {name}, which the host or CI may run or trust: read it first"
+        elif nearest(f"{repository.top}/{name}", hidden):
+            yield f"{branch} changes the hidden {name}: if git ignores yours, a merge overwrites it"
         elif modes.split()[1] == "160000":
             yield f"{branch} moves the submodule {name}, whose own commits stay in the workspace"
 
