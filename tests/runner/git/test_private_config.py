@@ -73,6 +73,14 @@ def test_the_changes_to_one_remote_pass_together_or_not_at_all():
     assert harmless({"remote.a.url": []}, FIRST, FIRST | whole) == {}
 
 
+def test_a_remote_that_an_earlier_run_added_becomes_no_upstream():
+    had = FIRST | {"remote.a.url": [URL]}
+    added = had | {"remote.a.skipdefaultupdate": ["true"]}
+    for change in ({"branch.main.pushremote": ["a"]}, {"branch.main.remote": ["a"]}):
+        assert harmless(change, added, added) == {}
+        assert harmless(change, had, had) == change
+
+
 def test_a_planted_setting_works_inside_never_on_the_host_and_is_kept(user):
     repository(user, {"code": ""})
     with open(config := user.work / ".git/config", "a") as file:

@@ -89,5 +89,7 @@ def _allows(key: str, values: list[str], first: Table) -> bool:
         )
         return key not in first and not named and not (key == "remote.origin.url" and remotes)
     if name in ("remote", "pushremote"):
-        return set(values) <= {".", *remotes} or values == first.get(key)
+        # One that an earlier run added must not become where the user pushes and pulls.
+        own = {it for it in remotes if not first.get(f"remote.{it}.{SKIPPED}")}
+        return set(values) <= {".", *own} or values == first.get(key)
     return True
