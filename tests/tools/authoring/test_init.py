@@ -8,6 +8,7 @@ import pytest
 
 from sandbox_policy.load.loader import load_policy, parse_policy
 from sandbox_policy.paths import Pattern
+from sandbox_runner.host import history
 from sandbox_tools.authoring.diff import widenings
 from sandbox_tools.authoring.document import read
 from sandbox_tools.authoring.init import detect, presets, starter
@@ -135,6 +136,31 @@ def test_the_git_preset_fetches_and_cannot_push(project, remote):
 def test_a_remote_that_is_not_a_plain_address_makes_no_rule(project, remote):
     origin(remote)
     assert rules(starter(project, ["git"])) == []
+
+
+def test_an_origin_that_a_run_added_makes_no_rule(project, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(project.parent / "state"))
+    origin("https://github.com/o/r")
+    history.record([str(project)])
+    made = starter(project, ["git"])
+    assert rules(made) and "see that https://github.com/o/r is your origin" in made.notes[0]
+    subprocess.run(["git", "config", "remote.origin.skipDefaultUpdate", "true"], check=True)
+    made = starter(project, ["git"])
+    assert rules(made) == [] and "left out origin" in made.notes[0]
+    assert "--repo" in cli("init", "-p", "github").stderr
+
+
+def test_no_program_runs_from_another_folder_that_a_run_could_write(project, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(project.parent / "state"))
+    (programs := project.parent / "other/bin").mkdir(parents=True)
+    (programs / "git").write_text(f"#!/bin/sh\ntouch {project}/ran")
+    (programs / "git").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{programs}:{SYSTEM_PATH}")
+    starter(project, ["git"])
+    (project / "ran").unlink()
+    history.record([str(programs.parent)])
+    assert f"passed over {programs}" in starter(project, ["git"]).notes[0]
+    assert not (project / "ran").exists()
 
 
 def test_the_github_preset_covers_one_repository_and_says_where_it_cannot(project):

@@ -1,7 +1,7 @@
 """What `init` learns from the user's own tools: package indexes, the git remote, programs.
 
-An earlier run may have written anything in the project. So no program is taken from it, and pip
-and npm are asked from outside it, where its `.npmrc` and virtual environments have no say.
+An earlier run may have written anything in the project, or in another. So no program is taken from
+one, and pip and npm are asked from outside, where `.npmrc` and virtual environments have no say.
 """
 
 import ast
@@ -16,8 +16,9 @@ from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
 from sandbox_policy.builtin import SYSTEM_PATHS
-from sandbox_runner.host import managers
+from sandbox_runner.host import history, managers
 from sandbox_runner.host.paths import read
+from sandbox_runner.host.repository.harmless import SKIPPED
 from sandbox_tools.authoring.document import Document, Noted, merge
 
 # Our one use of pip's internals: offline, no command or setting names its default file host.
@@ -34,11 +35,8 @@ class Host:
     def __init__(self, project: Path) -> None:
         self.project = project.resolve()
         self.notes: list[str] = []
-        self._path = os.pathsep.join(
-            entry
-            for entry in os.environ.get("PATH", os.defpath).split(os.pathsep)
-            if os.path.isabs(entry) and not self._in_project(entry)
-        )
+        entries = os.environ.get("PATH", os.defpath).split(os.pathsep)
+        self._path = os.pathsep.join(filter(self._is_users, entries))
 
     def pip(self) -> Document:
         for python in ("python3", sys.executable):
@@ -91,14 +89,25 @@ class Host:
 
     def remote(self) -> SplitResult | None:
         """The project's `origin`, as an HTTP URL."""
-        text = self.ask("git", "-C", str(self.project), "config", "--get", "remote.origin.url")
+        get = ("git", "-C", str(self.project), "config", "--get")
+        text = self.ask(*get, "remote.origin.url")
+        if text and self.ask(*get, f"remote.origin.{SKIPPED}"):
+            self.notes.append(
+                "left out origin, which a sandbox may have added: check `git remote -v`, then "
+                f"`git config --unset remote.origin.{SKIPPED}`"
+            )
+            return None
         ssh = re.fullmatch(r"ssh://(?:[^@/]+@)?([^:/]+)(?::\d+)?/(.+)", text) or re.fullmatch(
             r"(?:[^@/]+@)?([^:/]+):(?!//)/?(.+)", text
         )
         if ssh:
             self.notes.append("origin uses SSH, which rules cannot read: fetch its HTTPS address")
             text = f"https://{ssh[1]}/{ssh[2]}"
-        return self.url(text, "git remote") if text.startswith("http") else None
+        url = self.url(text, "git remote") if text.startswith("http") else None
+        # A run can make a whole repository where there was none.
+        if url and history.last_run(str(self.project)):
+            self.notes.append(f"a sandbox has worked here: see that {url.geturl()} is your origin")
+        return url
 
     def git(self) -> Document:
         if not (url := self.remote()):
@@ -144,6 +153,14 @@ class Host:
     def settings(self, file: Path) -> str:
         """The text of one of the user's own files, or "" if there is none."""
         return "" if self._in_project(str(file)) else head(os.path.realpath(file))
+
+    def _is_users(self, entry: str) -> bool:
+        """Whether programs may be taken from this entry of PATH."""
+        if not os.path.isabs(entry) or self._in_project(entry):
+            return False
+        if written := any(map(history.last_run, (entry, os.path.realpath(entry)))):
+            self.notes.append(f"passed over {entry} on your PATH: a sandbox could write there")
+        return not written
 
     def _in_project(self, path: str) -> bool:
         return any(p.is_relative_to(self.project) for p in (Path(path), Path(path).resolve()))
