@@ -41,7 +41,7 @@ def disarm(reserved: Iterable[str], seen: Container[str] = ()) -> list[str]:
         directory, name = os.path.split(path)
         if not os.access(directory, os.X_OK):
             for above in reversed(list(ancestors(path))):
-                _unlock(above, stat.S_IXUSR)
+                unlock(above, stat.S_IXUSR)
         beside = (os.path.lexists(f"{directory}/{other}") for other in ("commondir", "refs"))
         if name == "HEAD" and not any(beside):
             continue  # An ordinary file.
@@ -54,7 +54,7 @@ def disarm(reserved: Iterable[str], seen: Container[str] = ()) -> list[str]:
 
 def rename(directory: str, name: str) -> str:
     new = f"{name}.untrusted-{os.urandom(4).hex()}"
-    _unlock(directory, stat.S_IWUSR)
+    unlock(directory, stat.S_IWUSR)
     try:
         with linux.closing(open_path(directory, _DIRECTORY)) as parent:
             os.rename(name, new, src_dir_fd=parent, dst_dir_fd=parent)
@@ -63,7 +63,7 @@ def rename(directory: str, name: str) -> str:
     return f"so it is now named {new}"
 
 
-def _unlock(directory: str, right: int) -> None:
+def unlock(directory: str, right: int) -> None:
     """The command can take the owner's rights away, to keep us from its file."""
     with contextlib.suppress(OSError), linux.closing(open_path(directory, _DIRECTORY)) as fd:
         if not (mode := os.fstat(fd).st_mode) & right:

@@ -34,7 +34,7 @@ def unguarded(
             from sandbox_runner.host.repository.nested import disarm  # noqa: PLC0415
 
             changed = partial(_changed, since=started, whole=True)
-            disarmed += disarm(set(survey.work_trees), grants, guards, changed)
+            disarmed += disarm(set(survey.work_trees), grants, guards, changed, started)
         named = [place + path[len(top) :] for path in guards.trusted if within(path, top)]
         for found in (*survey.trusted, *survey.closed, *named):
             path = top + found[len(place) :]

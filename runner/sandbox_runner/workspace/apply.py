@@ -5,11 +5,12 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from sandbox_policy.paths import ancestors, nearest
 from sandbox_runner import linux
 from sandbox_runner.host import paths, reserved
+from sandbox_runner.host.repository import astray
 from sandbox_runner.host.streams import closed
 from sandbox_runner.inside.mounts import open_path
 from sandbox_runner.workspace import manifest
@@ -57,12 +58,23 @@ def carry(
         else:
             continue
         left += [step.path] * (step.action != "special")  # A socket or a pipe holds no work.
+    lines[:0] = _disarm(workspace, steps)
     # The copy may go only once the disk has what replaces it.
     for top in workspace.uppers:
         with contextlib.suppress(FileNotFoundError, PermissionError):
             with closed(open_path(top, os.O_RDONLY | os.O_NONBLOCK)) as fd:
                 linux.call("syncfs", fd)
     return first_few(lines), left
+
+
+def _disarm(workspace: Workspace, steps: Changes) -> Iterator[str]:
+    """A review only counts the changes to git's own data, so nobody has read them."""
+    record = workspace.record
+    settings = (os.path.split(path) for path in record.trusted)
+    folders = {folder for folder, name in settings if name in ("config", "commondir")}
+    directories = {folder for folder in folders if paths.status(f"{folder}/HEAD")}
+    for directory in sorted(filter(None, {nearest(step.path, directories) for step in steps})):
+        yield from astray.disarm(directory, record.started, directories)
 
 
 def first_few(lines: list[str]) -> list[str]:

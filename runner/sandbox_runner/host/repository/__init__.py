@@ -7,5 +7,6 @@ service    serves those from the host, through:
   config     a private config's changes, of which the `harmless` ones come out
   checkout   guarded files follow git, if `objects` finds them under the user's own `tips`
 nested     at exit, disarms a submodule that the command made
+astray     at exit, disarms links and paths that lead git to other files
 unfinished at exit, disarms a rebase or the like that would run a program
 """

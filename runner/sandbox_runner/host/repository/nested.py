@@ -14,6 +14,7 @@ from sandbox_runner.host import git, paths, reserved
 from sandbox_runner.host.git_index import tracked
 from sandbox_runner.host.grants import Grants
 from sandbox_runner.host.guards import Guards
+from sandbox_runner.host.repository import astray
 from sandbox_runner.host.repository.harmless import Table, harmless
 
 # What `git init` and `git clone` write, and what shapes only this repository's own commits.
@@ -25,7 +26,7 @@ _MOST_KEYS = 1000
 
 
 def disarm(
-    trees: set[str], grants: Grants, guards: Guards, changed: Callable[[str], bool]
+    trees: set[str], grants: Grants, guards: Guards, changed: Callable[[str], bool], since: int
 ) -> Iterator[str]:
     for tree in sorted(filter(grants.writable, trees)):
         if (directory := git.directory_of(tree)) in guards.survey.git_directories:
@@ -39,12 +40,16 @@ def disarm(
         names = ("config", "config.worktree", "commondir", "hooks") if directory else ()
         pointer = [] if directory == f"{tree}/.git" else [f"{tree}/.git"]
         if not any(map(changed, [*pointer, *(f"{directory}/{name}" for name in names)])):
+            if directory and grants.writable(directory):
+                yield from astray.disarm(directory, since)
             continue
         # Nothing is renamed where the command could not write.
         if not (directory and grants.writable(directory) and _is_plain(directory, tree)):
             yield f"{tree}/.git {reserved.WHY}, {reserved.rename(tree, '.git')}"
-        elif _has_hooks(f"{directory}/hooks"):
+            continue
+        if _has_hooks(f"{directory}/hooks"):
             yield f"{directory}/hooks {reserved.WHY}, {reserved.rename(directory, 'hooks')}"
+        yield from astray.disarm(directory, since)
 
 
 def _is_tracked(above: str, tree: str) -> bool:

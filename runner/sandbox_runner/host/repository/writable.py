@@ -15,7 +15,7 @@ from sandbox_runner import linux
 from sandbox_runner.host import git, paths
 from sandbox_runner.host.grants import Grants
 from sandbox_runner.host.guards import Guards
-from sandbox_runner.host.repository import unfinished
+from sandbox_runner.host.repository import astray
 from sandbox_runner.host.repository.in_place import MARKS, PROGRAMS, InPlace
 from sandbox_runner.host.repository.tips import Tips
 from sandbox_runner.host.watch import Watch
@@ -96,12 +96,13 @@ class Repositories:
 
     def report(self, started: int) -> Iterator[str]:
         self._stop()
-        shared = (
+        shared = {
             directory
             for directory in self._guards.survey.git_directories
             if self._grants.writable(directory) and not nearest(directory, self._copied)
-        )
-        yield from [line for it in shared for line in unfinished.disarm(it, started)][:_MOST_LINES]
+        }
+        lines = [line for it in sorted(shared) for line in astray.disarm(it, started, shared)]
+        yield from lines[:_MOST_LINES]
         yield from self._service.report() if self._service else ()
         for tree in self._plan.trees if self._plan else ():
             if paths.status(f"{tree.directory}/{MARKS}"):
