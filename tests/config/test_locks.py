@@ -76,6 +76,8 @@ def test_each_format_is_sealed(tmp_path, name, encoding, end):
         ("a.txt", "\ndemo==1.0\n", "a.txt:2: demo has no --hash"),
         ("a.txt", f"demo>=1 --hash={HASH}", "not pinned"),
         ("a.txt", "demo==1 --hash=sha256:12", "not a sha256 hash"),
+        ("uv.lock", "\n", "it is empty"),
+        ("LOCK.JSON", "{}", "lockfileVersion. is missing"),
         ("a.txt", "-r b.txt", "includes another file"),
         ("poetry.lock", "[[package]]\n[metadata]\n", "not known"),
         ("yarn.lock", 'a@^1:\n  version "1"\n', "not a requirement"),

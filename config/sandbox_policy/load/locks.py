@@ -30,7 +30,7 @@ def read_lock(name: str, path: str) -> list[tuple[str, str, str]]:
     """The rows of `Network.locked` for the file that a rule calls `name`."""
     found: dict[str, set[str]] = {}
     try:
-        for key, hashes in _entries(_text(path), path):
+        for key, hashes in _entries(_text(path), path.lower()):
             found.setdefault(key, set()).update(_strongest(hashes))
     except PolicyError as error:
         line = f":{error.line}" if error.line else ""
@@ -56,6 +56,8 @@ def _text(path: str) -> str:
 
 
 def _entries(text: str, path: str) -> Iterator[Entry]:
+    if not text.strip():
+        raise PolicyError("it is empty", "check whatever should have written it")
     if path.endswith(".json"):
         return _npm(json.loads(text))
     if not path.endswith(".toml") and not re.search(r"(?m)^[ \t]*\[\[package\]\]", text):

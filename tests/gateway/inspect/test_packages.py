@@ -143,6 +143,19 @@ def test_an_index_is_bounded_and_is_asked_only_if_the_policy_allows(site, tmp_pa
     assert not reached(site, "/simple/eight/") and not gateway.events(violation=True)
 
 
+def test_the_gateways_own_request_is_charged_and_an_index_is_scrubbed(site, tmp_path):
+    first, second = (site.add_tarball(name, "1.0.0", 8) for name in ("keyed", "keyed-too"))
+    site.pages["/keyed"]["readme"] = "a-real-secret-key"
+    credentials = [{"env": "TOKEN", "for": [site.npm]}]
+    rules = [f"GET {site.npm}/keyed-too$ age=7d send=9 -> allow", f"GET {site.npm} age=7d -> allow"]
+    env = site.origin.env | {"TOKEN": "a-real-secret-key"}
+    with Gateway(tmp_path, policy(rules, network={"credentials": credentials}), env=env) as gateway:
+        assert get(gateway, first).status == 200
+        page = json.loads(get(gateway, f"{site.npm}/keyed").body)
+        assert page["versions"] and "real-secret" not in page["readme"]
+        assert b"send=" in get(gateway, second).body and not reached(site, "/keyed-too")
+
+
 def test_a_lock_allows_its_files_as_they_were_and_verifies_them(site, tmp_path):
     good, changed, other = (site.add_wheel("nine", f"{n}.0", 1) for n in (1, 2, 3))
     paths = [url.removeprefix(site.store) for url in (good, changed)]
