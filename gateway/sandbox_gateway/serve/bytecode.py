@@ -31,10 +31,11 @@ def _import_all() -> None:
 
     names = list(_LIBRARIES)
     for layer in _LAYERS:
-        found = pkgutil.iter_modules([f"{sandbox_gateway.__path__[0]}/{layer}"])
-        names += [f"sandbox_gateway.{layer}.{module.name}" for module in found]
+        folder = f"{sandbox_gateway.__path__[0]}/{layer}"
+        found = pkgutil.walk_packages([folder], f"sandbox_gateway.{layer}.", lambda name: None)
+        names += [module.name for module in found]
     for name in names:
-        with contextlib.suppress(ImportError):  # An extra that is not installed.
+        with contextlib.suppress(Exception):  # An extra that is not installed.
             importlib.import_module(name)
 
 
