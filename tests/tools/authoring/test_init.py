@@ -163,6 +163,17 @@ def test_no_program_runs_from_another_folder_that_a_run_could_write(project, mon
     assert not (project / "ran").exists()
 
 
+def test_a_remote_that_is_a_folder_gets_a_note_and_no_grant(project):
+    origin("../shared.git")
+    made = starter(project, ["git"])
+    assert "origin is a folder" in made.notes[0] and "shared.git" not in made.text
+
+
+@pytest.mark.parametrize("names", [["claude-code", "gradle"], ["gradle", "claude-code"]])
+def test_any_daemon_covers_the_one_that_another_preset_names(project, names):
+    assert read(starter(project, names).text)["process"]["daemons"] == "allow"
+
+
 def test_the_github_preset_covers_one_repository_and_says_where_it_cannot(project):
     assert "--repo" in cli("init", "-p", "github").stderr
     assert cli("init", "--repo", "acme/*").returncode == 2

@@ -103,6 +103,8 @@ class Host:
         if ssh:
             self.notes.append("origin uses SSH, which rules cannot read: fetch its HTTPS address")
             text = f"https://{ssh[1]}/{ssh[2]}"
+        elif text.startswith(("/", ".", "~", "file://")):
+            self.notes.append("origin is a folder: to fetch from it, add it to filesystem.read")
         url = self.url(text, "git remote") if text.startswith("http") else None
         # A run can make a whole repository where there was none.
         if url and history.last_run(str(self.project)):
