@@ -38,6 +38,9 @@ def test_installed_proxies_are_measured_and_a_missing_one_is_named(small, monkey
     measure_proxies(figures, 1, 0.2, None)
     for name in (GATEWAY, "nginx", "Squid"):
         assert figures.median("proxy", name, "CPU per request, µs") > 0
+    for name in (f"{GATEWAY}, HTTP/2", f"{GATEWAY}, HTTP/1.1", "nginx, HTTP/2"):
+        assert figures.median("http2", name, "CPU per MiB, µs") > 0
+    assert "| CPU per request, HTTP/2 to HTTP/1.1 " in report.as_text(figures)
     assert "Skipped mitmproxy: mitmdump is not on PATH" in report.as_text(figures)
     assert set(lab.family(os.getpid())) <= set(before)
 

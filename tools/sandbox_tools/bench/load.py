@@ -116,7 +116,8 @@ async def keep_reconnecting(target: Target, count: int, tally: Tally) -> Tally:
     return tally
 
 
-async def _connect(target: Target) -> Client:
+async def open_socket(target: Target) -> socket.socket:
+    """Ready for a handshake with the origin's name."""
     loop, sock = asyncio.get_running_loop(), socket.socket()
     sock.setblocking(False)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -126,6 +127,11 @@ async def _connect(target: Target) -> Client:
         await loop.sock_sendall(sock, head.encode())
         if (reply := await loop.sock_recv(sock, 4096))[9:12] != b"200":
             raise BenchError(f"CONNECT was answered with {reply[:40]!r}")
+    return sock
+
+
+async def _connect(target: Target) -> Client:
+    loop, sock = asyncio.get_running_loop(), await open_socket(target)
     connect: Any = aiofastnet.create_connection
     _, client = await connect(
         loop, Client, sock=sock, ssl=target.trust, server_hostname="localhost"

@@ -10,6 +10,8 @@ _PANELS = (
     ("proxy", "CPU per request, µs", "less"),
     ("proxy", "new TLS connections/s", "more"),
     ("proxy", "bulk, MiB/s", "more"),
+    ("http2", "CPU per request, µs", "less"),
+    ("http2", "CPU per MiB, µs", "less"),
     ("start", "wall time, ms", "less"),
     ("rules", "p50, µs", "less"),
 )

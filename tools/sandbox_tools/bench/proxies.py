@@ -15,6 +15,7 @@ from sandbox_policy import Policy
 from sandbox_policy.sealed import MIB
 from sandbox_tools.bench import lab
 from sandbox_tools.bench.figures import BenchError, Figures, percentile
+from sandbox_tools.bench.http2 import h2load
 from sandbox_tools.bench.load import (
     Client,
     Tally,
@@ -24,7 +25,7 @@ from sandbox_tools.bench.load import (
     keep_reconnecting,
 )
 from sandbox_tools.bench.rules import SIZES, ordinary_rules
-from sandbox_tools.bench.servers import BULK, FORBIDDEN, SMALL, Proxy, Servers
+from sandbox_tools.bench.servers import BULK, BULK_MIB, FORBIDDEN, SMALL, Proxy, Servers
 
 GATEWAY, LARGE = "sandbox-gateway", f"sandbox-gateway, {SIZES[-1]:,} rules"
 _Load = Callable[[Tally], Awaitable[Tally]]
@@ -34,6 +35,7 @@ _KEPT_ALIVE = {
     True: ("varied headers, requests/s", "varied request"),
 }
 _CLIENTS = 32
+_VERSION_TURNS = 3
 _TURNS = 12  # Into which a round's kept-alive time is cut, so that drift falls on all alike.
 
 
@@ -65,6 +67,11 @@ def measure_proxies(figures: Figures, rounds: int, seconds: float, own: Policy |
         stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
         os.sched_setaffinity(0, servers.other_cores)
         uvloop.run(_compete(figures, proxies, origin, rounds, seconds))
+        if program := lab.find_program("h2load"):
+            pair = {name: proxies[name] for name in (GATEWAY, "nginx")}
+            uvloop.run(_compare_versions(figures, pair, program, rounds, seconds))
+        else:
+            figures.skipped["HTTP/2"] = "h2load is not on PATH: install nghttp2-client"
 
 
 async def _compete(
@@ -90,6 +97,29 @@ async def _compete(
             figures.add("proxy", meter.name, await _other_loads(meter, origin, seconds))
 
 
+async def _compare_versions(
+    figures: Figures, proxies: dict[str, Proxy], program: str, rounds: int, seconds: float
+) -> None:
+    """Each proxy does the same work over HTTP/2 and over HTTP/1.1, in turns."""
+    old = [_Meter(f"{name}, HTTP/1.1", proxy) for name, proxy in proxies.items()]
+    new = [_Meter(f"{name}, HTTP/2", proxy) for name, proxy in proxies.items()]
+    for meter in new:  # The first use imports, and opens the upstream connections.
+        await h2load(program, meter.proxy.target, SMALL, 4 * _CLIENTS, _CLIENTS)
+    for _ in range(rounds):
+        for path, at_once, unit in ((SMALL, _CLIENTS, "request"), (BULK, 2, "MiB")):
+            for _ in range(_VERSION_TURNS):
+                for first, second in zip(old, new, strict=True):
+                    async with first.clients(at_once) as clients:
+                        load = partial(keep_asking, clients)
+                        tally = await first.measure(load, path, seconds / _VERSION_TURNS / 2)
+                    await asyncio.sleep(0.02)  # For those connections to close.
+                    await second.repeat(program, tally, path, at_once)
+            for meter in old + new:
+                amount = meter.requests * (BULK_MIB if path == BULK else 1)
+                rate = "MiB/s" if path == BULK else "requests/s"
+                figures.add("http2", meter.name, meter.rates(rate, unit, amount))
+
+
 async def _other_loads(meter: "_Meter", origin: Target, seconds: float) -> dict[str, float]:
     target = meter.proxy.target
     await asyncio.sleep(0.1)  # The closing of the last load's connections is not to be counted.
@@ -112,7 +142,7 @@ class _Meter:
 
     def __init__(self, name: str, proxy: Proxy) -> None:
         self.name, self.proxy = name, proxy
-        self._requests, self._seconds, self._cpu = 0, 0.0, 0.0
+        self.requests, self._seconds, self._cpu = 0, 0.0, 0.0
 
     @contextlib.asynccontextmanager
     async def clients(
@@ -131,14 +161,28 @@ class _Meter:
         tally = await self._tally(load, Tally(self.proxy.target, path, seconds, vary=vary))
         self._seconds += time.perf_counter() - start
         self._cpu += lab.cpu_seconds(self.proxy.pid) - cpu
-        self._requests += len(tally.latencies)
+        self.requests += len(tally.latencies)
         return tally
+
+    async def repeat(self, program: str, tally: Tally, path: str, at_once: int) -> None:
+        """Do over HTTP/2 what `tally` did."""
+        cpu, start, count = (
+            lab.cpu_seconds(self.proxy.pid),
+            time.perf_counter(),
+            len(tally.latencies),
+        )
+        size = await h2load(program, self.proxy.target, path, count, at_once)
+        if size != tally.body_bytes:
+            raise BenchError(f"{self.name} gave {size} bytes, not {tally.body_bytes}")
+        self._seconds += time.perf_counter() - start
+        self._cpu += lab.cpu_seconds(self.proxy.pid) - cpu
+        self.requests += count
 
     def rates(self, rate: str, unit: str, amount: float | None = None) -> dict[str, float]:
         """Of all that was measured since the last call."""
-        amount = amount or self._requests
+        amount = amount or self.requests
         found = {rate: amount / self._seconds, f"CPU per {unit}, µs": self._cpu / amount * 1e6}
-        self._requests, self._seconds, self._cpu = 0, 0.0, 0.0
+        self.requests, self._seconds, self._cpu = 0, 0.0, 0.0
         return found
 
     async def _tally(self, load: _Load, tally: Tally) -> Tally:

@@ -16,11 +16,13 @@ _TITLES = {
     "rules": "One decision",
     "load": "A policy file",
     "proxy": "Intercepted HTTPS, one core",
+    "http2": "HTTP/2 beside HTTP/1.1, one core",
     "start": "Running `true`",
     "fleet": "Memory, on one gateway",
     "workspace": "`true` in a workspace of 100,000 files",
 }
 _CPU, _WALL, _P50 = "CPU per request, µs", "wall time, ms", "p50, µs"
+_H1, _H2 = f"{GATEWAY}, HTTP/1.1", f"{GATEWAY}, HTTP/2"
 _TRIE = "ordinary, 1,000 rules"
 
 
@@ -60,7 +62,9 @@ _TARGETS = (
     ),
     Target("Requests per core, to Squid", "proxy", _CPU, "Squid", GATEWAY, "≥", 2),
     Target("Requests per core, to mitmproxy", "proxy", _CPU, "mitmproxy", GATEWAY, "≥", 20),
-    Target("CPU per request, to nginx", "proxy", _CPU, GATEWAY, "nginx", "≤", 1.5),
+    Target("CPU per request, to nginx", "proxy", _CPU, GATEWAY, "nginx", "≤", 1.25),
+    Target("CPU per request, HTTP/2 to HTTP/1.1", "http2", _CPU, _H2, _H1, "≤", 1.5),
+    Target("CPU per MiB, HTTP/2 to HTTP/1.1", "http2", "CPU per MiB, µs", _H2, _H1, "≤", 1.3),
     Target(
         "New connections per core, to Squid",
         "proxy",

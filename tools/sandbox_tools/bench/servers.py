@@ -16,7 +16,8 @@ from sandbox_tools.bench.load import Target
 from sandbox_tools.bench.rules import policy_text
 
 SMALL, BULK, FORBIDDEN = "/v1/models", "/v1/bulk", "/exfil"
-_BODIES = {SMALL: KIB, BULK: 16 * MIB, FORBIDDEN: 1}
+BULK_MIB = 16
+_BODIES = {SMALL: KIB, BULK: BULK_MIB * MIB, FORBIDDEN: 1}
 _CERTGEN = ("/usr/lib/squid/security_file_certgen", "/usr/lib64/squid/security_file_certgen")
 
 _NGINX = """\
@@ -27,7 +28,7 @@ http {{
   scgi_temp_path .; keepalive_requests 100000000;
   upstream origin {{ server 127.0.0.1:{origin}; keepalive 64; keepalive_requests 100000000; }}
   server {{
-    listen 127.0.0.1:{port} ssl; ssl_protocols TLSv1.3; ssl_ecdh_curve prime256v1;
+    listen 127.0.0.1:{port} ssl http2; ssl_protocols TLSv1.3; ssl_ecdh_curve prime256v1;
     ssl_certificate ../leaf.pem; ssl_certificate_key ../leaf.pem;
     {body}
   }}
