@@ -12,8 +12,9 @@ import pytest
 from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.settings import SettingCodes
 
-from sandbox_gateway.proxy.h2_connection import Multiplexer
 from support.datapath import HOST, ok
 from support.gateway import PATIENCE, until
 from support.nginx import nginx
@@ -27,7 +28,7 @@ class Peer:
         config = H2Configuration(validate_outbound_headers=False, normalize_outbound_headers=False)
         self.h2 = H2Connection(config)
         self.h2.initiate_connection()
-        self.heads, self.bodies, self.ends = {}, defaultdict(bytes), {}
+        self.heads, self.bodies, self.ends, self.resets = {}, defaultdict(bytes), {}, {}
 
     def ask(self, path, method="GET", *fields, end=True, **pseudo):
         pseudo = {"method": method, "scheme": "https", "authority": self.authority, **pseudo}
@@ -51,6 +52,7 @@ class Peer:
                     self.h2.acknowledge_received_data(len(event.data), event.stream_id)
                 elif isinstance(event, events.StreamEnded | events.StreamReset):
                     self.ends.setdefault(event.stream_id, isinstance(event, events.StreamEnded))
+                    self.resets[event.stream_id] = getattr(event, "error_code", None)
                 elif isinstance(event, events.ConnectionTerminated) and event.error_code:
                     return None
         return int(self.heads[stream][b":status"]) if self.ends[stream] else None
@@ -185,10 +187,14 @@ def test_a_protocol_error_quotes_no_field_from_either_side(rig, scripted):
 
 def test_one_stream_over_a_limit_is_refused_alone(rig, origin):
     limits = {"limits": {"streams": 2, "header-size": "4KiB"}}
-    peer = Peer(rig(f"ANY {origin.url()} -> allow", network=limits), origin.port)
-    large = peer.ask("/", "GET", ("x", "a" * 5000))
-    streams = [peer.ask("/", "POST", end=False) for _ in range(3)]
-    assert (peer.status(large), peer.status(streams.pop())) == (431, 429)
+    gateway = rig(f"ANY {origin.url()} -> allow", network=limits)
+    peer = Peer(gateway, origin.port)
+    assert peer.status(peer.ask("/", "GET", ("x", "a" * 5000))) == 431
+    assert peer.h2.remote_settings.max_concurrent_streams == 2
+    del peer.h2.remote_settings[SettingCodes.MAX_CONCURRENT_STREAMS]  # Or it would keep to that.
+    *streams, third = [peer.ask("/", "POST", end=False) for _ in range(3)]
+    assert (peer.status(third), peer.resets[third]) == (None, ErrorCodes.REFUSED_STREAM)
+    assert "network.limits.streams" in gateway.events[1]["reason"]
     for stream in streams:
         peer.h2.send_data(stream, b"x", end_stream=True)
     assert [peer.status(stream) for stream in streams] == [200, 200]
@@ -253,23 +259,15 @@ def test_a_grpc_stream_flows_both_ways_and_keeps_its_trailers(rig, upstreams, sc
         server.stop(0).wait()
 
 
-def test_frames_that_wait_for_a_later_turn_are_all_read(rig, h2_origin, tmp_path, monkeypatch):
-    monkeypatch.setattr("sandbox_gateway.proxy.h2_connection.TURN", 0)
+def test_frames_that_wait_for_a_later_turn_are_all_read(rig, h2_origin, tmp_path):
     (tmp_path / "files/large").write_bytes(body := bytes(range(256)) * 4000)
-    peer = Peer(rig(f"GET {HOST}:{h2_origin} -> allow"), h2_origin)
+    gateway = rig(f"GET {HOST}:{h2_origin} -> allow")
+    peer = Peer(gateway, h2_origin)
+    assert peer.status(peer.ask("/")) == 200
+    (shared,) = gateway.session.pipeline.pool._shared.values()
+    shared[0].turn = 0.0
     streams = [peer.ask("/files/large") for _ in range(9)]  # The origin closes after seven.
     assert [(peer.status(s), peer.bodies[s] == body) for s in streams] == [(200, True)] * 9
-
-
-def test_a_flood_of_frames_is_read_over_many_turns(rig, origin, monkeypatch):
-    turns, parse = [], Multiplexer._parse
-    monkeypatch.setattr(Multiplexer, "_parse", lambda self: turns.append(parse(self)) or turns[-1])
-    monkeypatch.setattr("sandbox_gateway.proxy.h2_connection.TURN", 0)
-    peer = Peer(rig(f"GET {origin.url()} -> allow"), origin.port)
-    for _ in range(200):
-        peer.h2.ping(bytes(8))
-    assert peer.status(peer.ask("/")) == 200
-    assert len(turns) > 200 and max(map(len, turns)) <= 2
 
 
 def test_a_head_that_would_take_long_is_refused_unread(rig, origin):

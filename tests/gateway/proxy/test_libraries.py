@@ -6,52 +6,39 @@ import ssl
 
 import aiofastnet
 import pytest
-from h2.config import H2Configuration
-from h2.connection import H2Connection
-from h2.exceptions import InvalidBodyLengthError, ProtocolError
-from hyperframe.frame import GoAwayFrame
+from ngh2 import Connection, ConnectionClosed, RequestReceived, Role, Setting
 
+from sandbox_gateway.http.framing import well_formed
 from sandbox_gateway.proxy import tls
-from sandbox_gateway.proxy.h2_workarounds import Machine, leave_length_unchecked
 
-POST = [(":method", "POST"), (":scheme", "https"), (":authority", "h"), (":path", "/")]
+POST = [(b":method", b"POST"), (b":scheme", b"https"), (b":authority", b"h"), (b":path", b"/")]
 
 
-def posting(kind):
-    client = kind(H2Configuration(client_side=True))
+def joined(settings=None):
+    client, server = Connection(Role.CLIENT), Connection(Role.SERVER)
     client.initiate_connection()
-    client.send_headers(1, [*POST, ("content-length", "9")])
-    return client
+    server.initiate_connection(settings)
+    return client, server
 
 
-def test_h2_ends_open_streams_at_a_goaway_unless_told_otherwise():
-    plain, ours = posting(H2Connection), posting(Machine)
-    for client in (plain, ours):
-        assert client.receive_data(GoAwayFrame(last_stream_id=1).serialize())[0].last_stream_id == 1
-    ours.send_data(1, b"a")
-    with pytest.raises(ProtocolError):
-        plain.send_data(1, b"a")
+def test_ngh2_ends_the_connection_at_one_stream_too_many():
+    client, server = joined({Setting.MAX_CONCURRENT_STREAMS: 1})
+    server.data_to_send()
+    server.receive_data(client.data_to_send() + b"\0\0\0\4\1\0\0\0\0")  # As if it had read that.
+    client.send_request(POST), client.send_request(POST)
+    server.receive_data(client.data_to_send())
+    server.data_to_send()
+    assert isinstance(server.events()[-1], ConnectionClosed)
 
 
-def test_h2_drops_the_connection_at_a_short_body_unless_told_otherwise():
-    client = posting(H2Connection)
-    head = client.data_to_send()
-    client.send_data(1, b"a", end_stream=True)
-    body = client.data_to_send()
-    plain, ours = (H2Connection(H2Configuration(client_side=False)) for _ in "ab")
-    for server in (plain, ours):
-        server.receive_data(head)
-    leave_length_unchecked(ours, 1)
-    assert ours.receive_data(body)[0].data == b"a"
-    with pytest.raises(InvalidBodyLengthError):
-        plain.receive_data(body)
-
-
-def test_fields_are_sent_without_huffman_coding():
-    plain, ours = (kind(H2Configuration()) for kind in (H2Connection, Machine))
-    for client in (plain, ours):
-        client.send_headers(1, [*POST, ("x", "a long value")])
-    assert [b"a long value" in client.data_to_send() for client in (plain, ours)] == [False, True]
+def test_ngh2_passes_on_just_the_fields_that_http1_can_carry():
+    for byte in map(bytes, zip(range(256))):
+        for field in (b"a%bz" % byte, b"x"), (b"x", b"a%bz" % byte):
+            client, server = joined()
+            client.send_request([*POST, field])
+            server.receive_data(client.data_to_send())
+            passed = any(isinstance(event, RequestReceived) for event in server.events())
+            assert passed == well_formed([field]), field
 
 
 async def test_aiofastnet_reads_the_switch_that_rations_its_buffers():
