@@ -22,6 +22,7 @@ def _idle(command: str, args: Namespace) -> Iterator[tuple[list[str], str]]:
         if args.action in ("approve", "deny"):
             yield ["json"], f"with `{args.action}`"
     if command == "bench" and args.only:
-        needs = {"seconds": {"proxy"}, "sandboxes": {"sandbox"}, "policy": {"rules", "proxy"}}
+        needs = {"seconds": {"proxy", "leaks"}, "sandboxes": {"sandbox"}}
+        needs["policy"] = {"rules", "proxy"}
         idle = [name for name, parts in needs.items() if parts.isdisjoint(args.only)]
         yield idle, f"with --only {' and '.join(args.only)}"

@@ -77,7 +77,7 @@ def measure_proxies(figures: Figures, rounds: int, seconds: float, own: Policy |
 async def _compete(
     figures: Figures, proxies: dict[str, Proxy], origin: Target, rounds: int, seconds: float
 ) -> None:
-    meters = [_Meter(name, proxy) for name, proxy in proxies.items()]
+    meters = [Meter(name, proxy) for name, proxy in proxies.items()]
     for meter in meters:
         # A proxy that lets this through is not reading the requests, and would win unfairly.
         async with meter.clients(1, FORBIDDEN, 403):
@@ -101,8 +101,8 @@ async def _compare_versions(
     figures: Figures, proxies: dict[str, Proxy], program: str, rounds: int, seconds: float
 ) -> None:
     """Each proxy does the same work over HTTP/2 and over HTTP/1.1, in turns."""
-    old = [_Meter(f"{name}, HTTP/1.1", proxy) for name, proxy in proxies.items()]
-    new = [_Meter(f"{name}, HTTP/2", proxy) for name, proxy in proxies.items()]
+    old = [Meter(f"{name}, HTTP/1.1", proxy) for name, proxy in proxies.items()]
+    new = [Meter(f"{name}, HTTP/2", proxy) for name, proxy in proxies.items()]
     for meter in new:  # The first use imports, and opens the upstream connections.
         await h2load(program, meter.proxy.target, SMALL, 4 * _CLIENTS, _CLIENTS)
     for _ in range(rounds):
@@ -120,7 +120,7 @@ async def _compare_versions(
                 figures.add("http2", meter.name, meter.rates(rate, unit, amount))
 
 
-async def _other_loads(meter: "_Meter", origin: Target, seconds: float) -> dict[str, float]:
+async def _other_loads(meter: "Meter", origin: Target, seconds: float) -> dict[str, float]:
     target = meter.proxy.target
     await asyncio.sleep(0.1)  # The closing of the last load's connections is not to be counted.
     await meter.measure(partial(keep_reconnecting, target, 8), SMALL, seconds / 2)
@@ -137,7 +137,7 @@ async def _other_loads(meter: "_Meter", origin: Target, seconds: float) -> dict[
     return found | {"memory, MiB": lab.memory_mib(meter.proxy.pid)}
 
 
-class _Meter:
+class Meter:
     """Adds up the requests, wall time and CPU time of the loads on one proxy."""
 
     def __init__(self, name: str, proxy: Proxy) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sandbox_gateway.proxy import pipeline
 from sandbox_tools.bench.figures import Figures
+from sandbox_tools.bench.leaks import SOURCE, SPEED, WITH, WITHOUT
 from sandbox_tools.bench.proxies import GATEWAY, LARGE
 from sandbox_tools.bench.sandboxes import BUILT_IN, FROM_FILE, LIVE
 from sandbox_tools.bench.workspaces import HIDING
@@ -17,6 +18,8 @@ _TITLES = {
     "load": "A policy file",
     "proxy": "Intercepted HTTPS, one core",
     "http2": "HTTP/2 beside HTTP/1.1, one core",
+    "leaks": "A small request",
+    "scan": "The finder of leaks",
     "start": "Running `true`",
     "fleet": "Memory, on one gateway",
     "workspace": "`true` in a workspace of 100,000 files",
@@ -76,6 +79,8 @@ _TARGETS = (
     ),
     Target("Bulk per core, to Squid", "proxy", "CPU per MiB, µs", "Squid", GATEWAY, "≥", 2),
     Target("Requests per core, 100,000 rules to 10", "proxy", _CPU, GATEWAY, LARGE, "≥", 0.95),
+    Target("CPU per request, with `leaks` to without", "leaks", _CPU, WITH, WITHOUT, "≤", 1.25),
+    Target("MiB/s that `leaks` reads", "scan", SPEED, SOURCE, None, "≥", 300),
     Target("Start-up time, to srt", "start", _WALL, BUILT_IN, "srt true", "≤", 1),
     Target(
         "Start-up time with a policy file, to srt", "start", _WALL, FROM_FILE, "srt true", "≤", 1

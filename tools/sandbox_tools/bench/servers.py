@@ -106,16 +106,18 @@ class Servers:
         self._stack.enter_context(lab.server(argv, folder, self._origin, self.other_cores))
         return self._target(self._origin, tunnel=False)
 
-    def gateway(self, name: str, rules: Sequence[str]) -> Proxy:
+    def gateway(self, name: str, rules: Sequence[str], key: str = "") -> Proxy:
+        """`key` is one more line of the policy's `network`."""
         folder, port = self._subfolder(name), lab.free_port()
         own = f"GET,HEAD localhost:{self._origin}/v1 -> allow"
-        (folder / "policy.yaml").write_text(policy_text([*rules, own]))
+        (folder / "policy.yaml").write_text(f"{policy_text([*rules, own])}  {key}\n")
         argv = [
             *(sys.executable, "-I", "-m", "sandbox_gateway", "serve", "--policy=policy.yaml"),
             *(f"--listen=127.0.0.1:{port}", f"--ca-dir={self._folder}", "--audit-log=access.log"),
             f"--socket={self._folder}/{port}.sock",
         ]
         env = {"SSL_CERT_FILE": str(self._folder / "ca.pem"), "XDG_RUNTIME_DIR": str(folder)}
+        env["XDG_STATE_HOME"] = str(folder)
         return self._proxy(lab.server(argv, folder, port, self._proxy_cores, env), port)
 
     def nginx(self) -> Proxy:
