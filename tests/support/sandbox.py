@@ -87,8 +87,8 @@ class Account:
     def own(self):
         """Give the user whatever the test has made under `base`. Every start does this."""
         if self.switch:
-            ours = ["--from=0"] if self._stand_ins else []  # What the range owns stays so.
-            argv = ["chown", "-hR", *ours, f"{self.uid}:{self.uid}", self.base]
+            # What runs made keeps its owner, and its time of change, by which links are judged.
+            argv = ["chown", "-hR", "--from=0", f"{self.uid}:{self.uid}", self.base]
             subprocess.run(argv, check=False)
 
     def write_policy(self, policy):

@@ -11,7 +11,7 @@ ENV = filesystem(absent=[".env"])
 
 
 def masked(user, times):
-    wait_for(lambda: user.log.read_text().count('"guard"') >= times, "the mask's return")
+    wait_for(lambda: user.log.read_text().count("is now guarded") >= times, "the mask's return")
 
 
 def by_rename(path):
@@ -30,7 +30,7 @@ def test_an_editors_saves_leave_the_file_hidden_and_the_run_going(user, save):
     lay(user.work, {".env": "old"})
     child = paused(user, "", "cat .env; echo on", policy=ENV)
     for count in range(1, 6):
-        seen = user.log.read_text().count('"guard"')
+        seen = user.log.read_text().count("is now guarded")
         save(user.work / ".env")
         masked(user, max(count, seen + 1))
         assert (user.work / ".env").read_text() == SECRET

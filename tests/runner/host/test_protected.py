@@ -188,7 +188,7 @@ def test_protection_returns_after_the_host_saves_by_rename(user):
     after = "until git config a.b; do sleep 0.05; done; echo '[c] d' >> .git/config"
     child = paused(user, "", after)
     git(user, "config", "a.b", "from-the-host")
-    wait_for(lambda: '"guard"' in user.log.read_text(), "the guard's return")
+    wait_for(lambda: "is now guarded" in user.log.read_text(), "the guard's return")
     out, err = child.communicate("\n")
     assert (child.returncode, out) == (0, "from-the-host\n"), err
     assert "[c]" not in (user.work / ".git/config").read_text()
@@ -201,7 +201,7 @@ def test_protection_returns_after_the_host_remakes_a_directory(user):
     child = paused(user, "", attempts("touch app/x", "touch app/.vscode/x", "mv app old"))
     (user.work / "app").rename(user.base / "old")
     (user.base / "new").rename(user.work / "app")
-    wait_for(lambda: '"guard"' in user.log.read_text(), "the guard's return")
+    wait_for(lambda: "is now guarded" in user.log.read_text(), "the guard's return")
     assert child.communicate("\n")[0] == "touch app/x\n"
 
 

@@ -17,7 +17,7 @@ def test_a_stand_in_is_read_only_never_committed_and_outlasts_a_save(user):
     child = paused(user, before, "cat .env", policy=STAND_IN)
     lay(user.work, {"new": SECRET * 2})
     (user.work / "new").rename(user.work / ".env")
-    wait_for(lambda: '"guard"' in user.log.read_text(), "the mask's return")
+    wait_for(lambda: "is now guarded" in user.log.read_text(), "the mask's return")
     assert child.communicate("\n")[0] == "stand-in"
     assert git(user, "diff", "--name-only", "HEAD~", "HEAD") == "code\n"
     assert (user.work / ".env.sandbox").read_text() == "stand-in"

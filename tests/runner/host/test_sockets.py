@@ -47,7 +47,7 @@ def test_a_socket_bound_during_the_run_is_unreachable(user, version):
     child = paused(user, "", attempts(connect("late")), landlock=version)
     with server(user.work / "late"):
         if version < landlock.GUARDS_SOCKETS:  # Otherwise the kernel refuses, with no delay.
-            wait_for(lambda: '"guard"' in user.log.read_text(), "the mask")
+            wait_for(lambda: "is now guarded" in user.log.read_text(), "the mask")
         assert child.communicate("\n")[0] == ""
         assert user.host("sh", "-c", connect("late")).returncode == 0
 
