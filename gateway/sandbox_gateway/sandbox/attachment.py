@@ -124,7 +124,7 @@ class Attachment:
 
     def record(self, event: Event) -> None:
         if self._lookout is not None:
-            self._lookout.withhold(event)
+            event = self._lookout.withheld(event)
         if self._standing and "response" in event:
             self._standing.add(cut=event)
         # A refusal that ends a request under way may be the only record that it left.

@@ -203,6 +203,18 @@ def test_the_charge_for_each_request_covers_what_arrives(bounded, counting, send
         assert 0 <= sum(tally.counts.values()) - counting.total() - before < 600
 
 
+def test_an_upgrade_has_no_body_whose_trailers_could_leave_uncounted(bounded, counting):
+    def answer(rest):
+        wire = gateway.tls(counting.server.port)
+        wire.send(f"GET / HTTP/1.1\r\nHost: {counting.server.authority}\r\n{UPGRADE}{rest}")
+        return wire.head().split()[1]
+
+    gateway = bounded(f"ANY,WS {counting.server.authority} send=1KiB -> allow")
+    chunked = answer(f"Transfer-Encoding: chunked\r\n\r\n0\r\nX-Last: {'x' * 8000}\r\n\r\n")
+    assert (chunked, counting.total()) == (b"403", 0)
+    assert answer("\r\n") == b"101"
+
+
 def test_a_body_that_cannot_fit_is_refused_whole_and_costs_nothing(bounded, origin):
     gateway = bounded(f"POST {origin.url()} send=2KiB -> allow")
     refused = gateway.request("POST", origin.url("/big"), b"x" * 2048)

@@ -86,6 +86,20 @@ def test_each_place_is_refused_and_passes_without_the_secret(tmp_path, origin):
     assert len(gateway.events(leaks=["the shape github-pat"], violation=True)) == 8
 
 
+def test_another_refusal_does_not_tell_a_right_guess_from_a_wrong_one(tmp_path, plain):
+    """Or a command could try guesses, and look for canaries, with no finding and no violation."""
+    wrong = SECRET[::-1]
+    rules = f"GET {plain.url('/dropped')} -> drop", f"GET {plain.url('/spent')} send=1 -> allow"
+    with gateway_for(tmp_path, plain, CANARY | {"action": "log"}, *rules) as gateway:
+        for path in ("/dropped", "/spent", "/no-rule"):
+            right, other = (
+                gateway.request("GET", plain.url(f"{path}/{w}")) for w in (SECRET, wrong)
+            )
+            assert right.status == 403
+            assert right.body.replace(SECRET.encode(), wrong.encode()) == other.body
+    assert SECRET not in gateway.log.read_text() and wrong in gateway.log.read_text()
+
+
 def test_the_start_of_a_secret_waits_for_its_end_and_trailers_are_read(tmp_path, plain):
     with gateway_for(tmp_path, plain, CANARY) as gateway:
         head = f"POST {plain.url('/ok')} HTTP/1.1\r\nHost: api.example.com:{plain.port}\r\n"

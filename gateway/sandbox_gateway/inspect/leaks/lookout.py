@@ -92,11 +92,15 @@ class Lookout:
                 return True
         return False
 
-    def withhold(self, event: Event) -> None:
-        """Whatever its verdict, and whether or not a check saw its request."""
+    def withheld(self, event: Event) -> Event:
+        """Whatever its verdict, and whether or not a check saw its request.
+
+        `event` stays as it is: a refusal quotes it, and would tell the command of a right guess.
+        """
         fields = cast("dict[str, Any]", event)
         if not self.holds("\n".join([str(fields[key]) for key in _QUOTING if key in fields])):
-            return
+            return event
+        fields = fields.copy()
         for key in _QUOTING:
             if key not in fields or not self.holds(str(value := fields[key])):
                 continue
@@ -107,6 +111,7 @@ class Lookout:
                 fields[key] = WITHHELD if self.holds(origin) else f"{origin}/{WITHHELD}"
             else:
                 fields[key] = [WITHHELD] if isinstance(value, list) else WITHHELD
+        return cast("Event", fields)
 
 
 def _part(sought: Sought, key: str) -> list[list[str]]:
@@ -186,7 +191,9 @@ class Look(Check):
                 known = name == UNREAD or name in lookout.shapes
                 what = name if known else "a secret, which the audit log names"
                 reason = f"network.leaks found, in its {_PLACES.get(part, part)}, {what}"
-                raise Refusal(reason, violation=name != UNREAD)
+                # An agent that read the secret in this reply would have its next prompt refused.
+                event = None if name == UNREAD else lookout.withheld({"url": self._request.url})
+                raise Refusal(reason, violation=name != UNREAD, event=event)
         asking = (name for name in new if lookout.actions[name] == "ask")
         return [name for name in asking if (self._request.host, name) not in self._yes]
 
