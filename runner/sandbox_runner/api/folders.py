@@ -80,12 +80,14 @@ def _check(records: Iterable[Record], source: str, max_bytes: int | None) -> lis
             folders.pop()
             continue
         size += len(payload) if kind == transfer.DATA else _ENTRY_BYTES
-        if max_bytes is not None and size > max_bytes:
-            raise _too_large(source, max_bytes)
         if kind == transfer.FOLDER:
             folders.append(payload)
         elif kind == transfer.LEFT_OUT:
-            left_out.append(os.fsdecode(b"/".join([*folders, payload][1:]) or b"."))
+            path = b"/".join([*folders, payload][1:]) or b"."
+            size += max(0, len(path) - _ENTRY_BYTES)  # We keep it in memory.
+            left_out.append(os.fsdecode(path))
+        if max_bytes is not None and size > max_bytes:
+            raise _too_large(source, max_bytes)
     return left_out
 
 

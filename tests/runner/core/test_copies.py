@@ -7,7 +7,7 @@ import pytest
 
 from sandbox_runner import AsyncSandbox, SandboxError
 from sandbox_runner.api import folders
-from sandbox_runner.inside.transfer import DATA, FILE, FOLDER, LINK, UP, encode
+from sandbox_runner.inside.transfer import DATA, FILE, FOLDER, LEFT_OUT, LINK, UP, encode
 
 
 def listing(top):
@@ -97,6 +97,17 @@ def test_too_much_is_refused_before_anything_is_written(box, tmp_path, script, s
             box.copy_out(source, tmp_path / "out", max_bytes=limit)
         assert error.value.errno == errno.EFBIG and not list(tmp_path.iterdir())
     box.copy_out(source, tmp_path / "out", max_bytes=size)
+
+
+def test_the_paths_that_are_left_out_count_towards_the_limit(box, tmp_path):
+    """The host keeps each in memory, and they can be far longer than a name."""
+    deep = [(FOLDER, 0o755, 0, b"d" * 255)] * 100
+    records = [*deep, *[(LEFT_OUT, 0, 0, b"fifo")] * 100, *[(UP, 0o755, 0, b"")] * 100]
+    data = b"".join(map(encode, records))
+    with pytest.raises(OSError, match="larger than"):
+        folders.copy_out("", tmp_path / "out", box.policy, 1 << 20, lambda sink: sink.add(data))
+    left_out = folders.copy_out("", tmp_path / "out", box.policy, 4 << 20, lambda s: s.add(data))
+    assert 1 << 20 < sum(map(len, left_out)) < 4 << 20
 
 
 def test_failures_are_the_usual_errors(box, tmp_path):
