@@ -1,6 +1,10 @@
+from typing import get_args
+
 import pytest
 
+from sandbox_gateway.inspect.environment import placeholder, sandbox_env
 from sandbox_policy import PolicyError
+from sandbox_policy.sealed import Api
 from sandbox_tools.harnesses.policies import like_a_container, task_policy, without_keys
 
 FILE = """\
@@ -42,3 +46,12 @@ def test_a_key_is_withheld_under_any_name(file, monkeypatch):
     env = {"TOKEN": "another", "INSIDE": "other", "ALIAS": "real", "PLAIN": "kept"}
     assert without_keys(env, task_policy(file)) == {"PLAIN": "kept"}
     assert without_keys(env, task_policy(None)) == env
+
+
+@pytest.mark.parametrize("api", get_args(Api))
+def test_a_backend_keeps_its_placeholder_wherever_its_key_comes_from(file, api):
+    backend = f"{{api: {api}, url: 'https://api.example.com', models: [m], key: {{file: key}}}}"
+    file.write_text(f"{FILE}  backends: [{backend}]\n")
+    inside = sandbox_env(policy := task_policy(file))
+    kept = without_keys(dict.fromkeys(inside, "real"), policy)
+    assert kept.keys() == {name for name, value in inside.items() if value != placeholder(name)}

@@ -54,5 +54,6 @@ def without_keys(env: dict[str, str], policy: Policy) -> dict[str, str]:
     """Harnesses pass an agent its real key. Without that variable, it finds the placeholder."""
     names = {key.env for key in policy.keys if key.env}
     names |= {credential.env for credential in policy.network.credentials}
+    names |= {f"{backend.api.upper()}_API_KEY" for backend in policy.inference.backends}
     values = {os.environ.get(name) for name in names} - {""}
     return {name: value for name, value in env.items() if name not in names and value not in values}
