@@ -12,18 +12,22 @@ import os
 import pwd
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host import tools
+from sandbox_runner.host import joined, paths, tools
 from sandbox_runner.host.streams import closed
+from sandbox_runner.inside.mounts import open_path
 
 COUNT = 65536
 _ROOTS = 0x7800_0000  # Above the ids of other runs. It is fixed, as unpacked images are stored so.
-_APART = 100_000  # Clear of 65534, as which an id shows that is not mapped at all.
+_UNMAPPED = 65534  # As which an id shows that is not mapped at all.
+_APART = 100_000  # Clear of that.
+_ROUNDS = 16  # Each opens one more level of closed folders. The exit names any that is left.
+_AT_EMPTY_PATH = 0x1000
 _NEEDS = "process.user: root needs a range of ids"
 
 
@@ -99,14 +103,14 @@ def remove(path: str) -> bool:
     return True
 
 
-def lend(paths: Sequence[str], note: str) -> None:
-    """Write in the file `note` that a sandbox is about to get the host's `paths` to write in.
+def lend(tops: Sequence[str], note: str) -> None:
+    """Write in the file `note` that a sandbox is about to get the host's `tops` to write in.
 
     Started by root, it needs none: its mounts take no owner but the grant's own.
     """
-    if paths and os.geteuid():
+    if tops and os.geteuid():
         with open(note, "x") as file:
-            json.dump({"v": 1, "since": int(time.time()) - 1, "paths": paths}, file)
+            json.dump({"v": 1, "since": int(time.time()) - 1, "paths": tops}, file)
 
 
 def take_back(note: str) -> None:
@@ -119,10 +123,47 @@ def take_back(note: str) -> None:
     argv = ["find", *lent["paths"], "-newerct", f"@{lent['since']}", "("]
     # -execdir and -h: no link that another sandbox swaps in is followed.
     argv += ["-uid", f"+{_APART}", "-execdir", "chown", "-h", "0", "{}", "+", ","]
-    argv += ["-gid", f"+{_APART}", "-execdir", "chgrp", "-h", "0", "{}", "+", ")"]
-    # Status 1 is for a folder of a stranger's, which the sandbox could not enter either.
-    run(argv, "give you the files that the sandbox's users made", _APART + 1, fine=(0, 1))
+    argv += ["-gid", f"+{_APART}", "-execdir", "chgrp", "-h", "0", "{}", "+", ","]
+    argv += ["-uid", f"+{_APART}", "-gid", str(_UNMAPPED), "-print0", ")"]
+    purpose = "give you the files that the sandbox's users made"
+    for _ in range(_ROUNDS):
+        # Status 1 is for those that it prints, and for a folder that the sandbox could not enter.
+        shared = run(argv, purpose, _APART + 1, fine=(0, 1)).split(b"\0")[:-1]
+        if not (shared and _take_back_shared(map(os.fsdecode, shared))):
+            break
     os.unlink(note)
+
+
+def _take_back_shared(names: Iterable[str]) -> bool:
+    """A setgid folder gave these a group outside the range, so no capability counts for them.
+
+    Each one's owner can lend it our group, though. Return whether any was taken.
+    """
+    groups = {name: found.st_gid for name in names if (found := paths.status(name))}
+
+    def job() -> list[str]:
+        taken = []
+        for name in groups:
+            with suppress(OSError), closed(open_path(name)) as fd:
+                linux.call("setfsuid", os.fstat(fd).st_uid)
+                try:
+                    _chown(fd, -1, 0)
+                finally:
+                    linux.call("setfsuid", 0)
+                _chown(fd, 0, -1)
+                taken.append(name)
+        return taken
+
+    with namespace(_APART + 1) as user:
+        taken = joined.call(user, job)
+    for name in taken:
+        with suppress(OSError), closed(open_path(name)) as fd:  # The user may not be a member.
+            _chown(fd, -1, groups[name])
+    return bool(taken)
+
+
+def _chown(fd: int, uid: int, gid: int) -> None:
+    linux.call("fchownat", fd, "", uid, gid, _AT_EMPTY_PATH)
 
 
 @contextmanager

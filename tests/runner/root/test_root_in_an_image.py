@@ -84,6 +84,19 @@ def test_a_grant_gets_nothing_setuid_or_foreign_and_keeps_its_guards(user, as_ro
         assert path.is_dir() or not found.st_mode & (stat.S_ISUID | stat.S_ISGID), path
 
 
+def test_a_setgid_folder_of_another_group_keeps_nothing_foreign(as_root):
+    """The range's root has no capability over a file whose group is outside the range."""
+    with account("unprivileged") as user:
+        user.give_range()
+        os.chown(user.work, user.uid, 4321)
+        user.work.chmod(0o2777)
+        make = "umask 77; mkdir -p d/e; touch f d/e/g; ln -s / d/link"
+        done = user.sh(f"cd {user.work} && su app -c '{make}'", policy=as_root())
+        assert done.returncode == 0, done.stderr
+        owners = {path.name: path.lstat().st_uid for path in user.work.rglob("*")}
+        assert owners == dict.fromkeys(["d", "e", "f", "g", "link"], user.uid)
+
+
 API = """
 import json, sys
 from sandbox_runner import Sandbox

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from support.images import make_rootfs
 from support.sandbox import SYSTEM_PATH
 
 
@@ -88,3 +89,12 @@ def test_a_vmm_that_fails_is_quoted(user, vm_env, shared_state):
     env = {**vm_env, "PATH": f"{user.home}:{SYSTEM_PATH}", "XDG_STATE_HOME": shared_state}
     said = refusal(user, "microvm", env)
     assert "the guest did not boot" in said and "option" in said
+
+
+def test_firecracker_refuses_root_by_name(user, vm_env):
+    (program := user.base / "firecracker").write_text("#!/bin/sh\nexit 1\n")
+    program.chmod(0o755)
+    env = {**vm_env, "SANDBOX_MICROVM_VMM": "firecracker", "PATH": f"{user.base}:{SYSTEM_PATH}"}
+    files = {"read": [], "rootfs": str(make_rootfs(user.base / "rootfs"))}
+    said = refusal(user, "microvm", env, filesystem=files, process={"user": "root"})
+    assert "Firecracker does not support process.user: root" in said

@@ -2,6 +2,10 @@ import json
 
 import pytest
 
+from sandbox_policy import policy_from_dict
+from sandbox_tools.kube.enforceable import faults
+from support.sandbox import policy_of
+
 BACKEND = {"api": "anthropic", "key": {"env": "MODEL_KEY"}, "models": ["claude-*"]}
 
 
@@ -60,7 +64,9 @@ def test_the_runtime_class_follows_the_policy(kube):
         ({"network": {"tunnels": ["db.test:5432"]}}, "network.tunnels"),
         ({"network": {"rules": ["GET localhost/ -> allow"]}}, "network"),
         ({"network": {"rules": ["GET a.test/ -> ask"]}}, "network.rules"),
+        ({"network": {"leaks": {}}}, "network.leaks"),
         ({"process": {"limits": {"pids": 10}}}, "process.limits.pids"),
+        ({"process": {"limits": {"disk": "1GiB"}}}, "process.limits.disk"),
         ({"inference": {"backends": [BACKEND | {"key": {"file": "/k"}}]}}, "inference.backends"),
         ({"on-violation": "rebuild"}, "on-violation"),
     ],
@@ -71,3 +77,13 @@ def test_a_key_that_a_pod_cannot_enforce_is_an_error(kube, tmp_path, parts, key)
     _, line, said = done.stderr.split(":", 2)
     assert said.startswith(f" {key}: ") and "fix: " in said
     assert key.split(".")[-1] in (tmp_path / "policy.yaml").read_text().splitlines()[int(line) - 1]
+
+
+def test_a_pod_refuses_root_by_name(kube):
+    """The key needs an image, which a pod refuses too. Neither error may hide the other."""
+    image = {"filesystem": {"image": "docker://registry.example.com/task:v1"}}
+    done = kube(image | {"process": {"user": "root"}})
+    assert (done.returncode, done.stdout) == (2, "")
+    for parts, named in ((image, False), (image | {"process": {"user": "root"}}, True)):
+        keys = [key for key, _, _ in faults(policy_from_dict(policy_of(parts)))]
+        assert (("process", "user") in keys) == named
