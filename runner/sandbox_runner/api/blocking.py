@@ -63,6 +63,7 @@ class BlockingSandbox:
             gateway=gateway,
             audit_log=None if audit_log is None else os.path.abspath(audit_log),
             builtin=policy is None,
+            template=True,
             base=base,
             workspace=workspace,
             throwaway=copy_on_write or bool(base and base.workspace),

@@ -52,9 +52,6 @@ def _dispatch() -> int:
         from sandbox_runner.host import evidence  # noqa: PLC0415
 
         return evidence.check(args.check_evidence)
-    from sandbox_runner.runtimes.namespaces import pyroute  # noqa: PLC0415
-
-    pyroute.skip_package_init()
     if args.doctor:
         from sandbox_tools.doctor import findings  # noqa: PLC0415
 

@@ -20,8 +20,10 @@ if TYPE_CHECKING:
 class Launch:
     """Guesses the usual: an embedded gateway, and namespaces. `settle` corrects the guess."""
 
-    def __init__(self, gateway: str | None = None, policy: Policy | None = None) -> None:
-        self._gateway = gateway
+    def __init__(
+        self, gateway: str | None = None, policy: Policy | None = None, template: bool = False
+    ) -> None:
+        self._gateway, self._template = gateway, template
         self._address = gateway or (policy.network.proxy if policy else "embedded")
         self._runtime: str = policy.runtime if policy else "namespaces"
         self._link: links.Link | None = None
@@ -54,5 +56,5 @@ class Launch:
 
             self._link = connect(self._address)
         self._link = self._link or links.start_embedded()
-        self._boundary = self._boundary or open_boundary(self._runtime)
+        self._boundary = self._boundary or open_boundary(self._runtime, self._template)
         return self._link, self._boundary

@@ -43,6 +43,7 @@ class Options(NamedTuple):
     keep_log: bool = False  # With no `audit_log`, keep one if something was refused.
     protect: Sequence[str] = ()  # The caller's own files, which the sandbox must not see.
     builtin: bool = False  # Whether the policy is our own, which needs no notices.
+    template: bool = False  # Whether this process may make many sandboxes.
     base: "Snapshot | None" = None
     workspace: str | None = None  # Its name, for a `NamedSupervisor`.
     keep_ignored: bool = False  # In a patch or a review.
@@ -76,7 +77,8 @@ class Supervisor:
         if self._deadline is not None:
             self._outcome.rebuilds += 1
             self._tell.say(f"rebuilding ({self._outcome.rebuilds} of {heal.MAX_REBUILDS})")
-        link, boundary = own(closing(launch or Launch(options.gateway, policy))).settle(policy)
+        launch = launch or Launch(options.gateway, policy, options.template)
+        link, boundary = own(closing(launch)).settle(policy)
 
         rundir.sweep(limits.release)
         self.run = rundir.RunDir()

@@ -18,7 +18,8 @@ from sandbox_runner.runtimes.plan import Plan as Plan
 Boundary = NamespaceBoundary  # The others put a guest in one.
 
 
-def open_boundary(runtime: str) -> Boundary:
+def open_boundary(runtime: str, template: bool = False) -> Boundary:
+    """`template` is for a process that may make many."""
     if runtime == "gvisor":
         from sandbox_runner.runtimes.gvisor.boundary import GvisorBoundary  # noqa: PLC0415
 
@@ -27,6 +28,10 @@ def open_boundary(runtime: str) -> Boundary:
         from sandbox_runner.runtimes.microvm.boundary import MicrovmBoundary  # noqa: PLC0415
 
         return MicrovmBoundary()
+    if runtime == "namespaces" and template:
+        from sandbox_runner.runtimes.namespaces import forked  # noqa: PLC0415
+
+        return NamespaceBoundary(forked.keeper)
     if runtime == "namespaces":
         return NamespaceBoundary()
     raise ValueError(f"there is no runtime {runtime!r}")

@@ -12,6 +12,7 @@ trial.py      each step on its own, for when a start has failed
 keeper.py     what the keeper does, in order
 boot.py       what init does before it serves
 handle.py     the supervisor's end of the keeper
-network.py    the veth, addresses and routes, sent through pyroute.py
+network.py    the veth, addresses and routes
+template.py   a keeper that forks others, for the API; forked.py is the supervisor's end
 boundary.py   the runtime, as the supervisor sees it
 """

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sandbox_runner.runtimes.namespaces.handle import Ids, Namespaces
+from sandbox_runner.runtimes.namespaces.handle import Ids, Keeper, Namespaces
 
 if TYPE_CHECKING:
     from sandbox_gateway.link.client import Listener
@@ -35,8 +35,8 @@ class NamespaceBoundary:
 
     runtime = "namespaces"
 
-    def __init__(self) -> None:
-        self.namespaces = Namespaces(self.runtime)
+    def __init__(self, start: Callable[[], Keeper] | None = None) -> None:
+        self.namespaces = Namespaces(self.runtime, start)
         self.opened = ExitStack()  # Closed last.
         self._caps: limits.Caps | None = None
         self.root: Root | None = None

@@ -26,22 +26,12 @@ class Ids(NamedTuple):
     gid: int
 
 
-class Namespaces:
-    """A user namespace, two network namespaces joined by a veth, and a pid namespace."""
+class Keeper:
+    """One that is our own child. It knows what pid 1 runs for each `runtime`."""
 
-    def __init__(self, runtime: str) -> None:
-        """Start the keeper and return at once. It knows what pid 1 runs for each `runtime`."""
-        self.init_fd = self._mailbox = -1
-        self._as_root = os.geteuid() == 0
-        self._is_vm = runtime == "microvm"  # Its VMM may have /dev/kvm by one of the user's groups.
-        self._map_range: Callable[[int], None] | None = None
-        if self._as_root:
-            self.inside = Ids(_ROOT_BECOMES, _ROOT_BECOMES)
-            self.outside = Ids(_spare_id("uid_map"), _spare_id("gid_map"))
-        else:
-            self.inside = self.outside = Ids(os.geteuid(), os.getegid())
+    def __init__(self, runtime: str, role: str = "keeper") -> None:
         self.channel, theirs = socket.socketpair()
-        argv = [*program.command(), runtime, str(os.getpid())]
+        argv = [*program.command(), runtime, str(os.getpid()), role]
         with theirs:
             self.pid = spawn_in_session(
                 argv[0],
@@ -54,22 +44,46 @@ class Namespaces:
                 defaults=[signal.SIGCHLD],
             )
 
+    def kill(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+
+    def wait(self) -> None:
+        with suppress(ChildProcessError):  # The program that we are part of reaps its children.
+            os.waitpid(self.pid, 0)
+
+    def prepare_next(self) -> None:
+        """This one has its namespaces, and the host is about to plan on one core."""
+
+
+class Namespaces:
+    """A user namespace, two network namespaces joined by a veth, and a pid namespace."""
+
+    def __init__(self, runtime: str, start: Callable[[], Keeper] | None = None) -> None:
+        """Start the keeper, by `start` if it is given, and do not wait for its work."""
+        self.init_fd = self._mailbox = -1
+        self._as_root = os.geteuid() == 0
+        self._is_vm = runtime == "microvm"  # Its VMM may have /dev/kvm by one of the user's groups.
+        self._map_range: Callable[[int], None] | None = None
+        if self._as_root:
+            self.inside = Ids(_ROOT_BECOMES, _ROOT_BECOMES)
+            self.outside = Ids(_spare_id("uid_map"), _spare_id("gid_map"))
+        else:
+            self.inside = self.outside = Ids(os.geteuid(), os.getegid())
+        self._keeper = start() if start else Keeper(runtime)
+        self.channel, self.pid = self._keeper.channel, self._keeper.pid
+
     def take_range(self, root: Ids, map_range: Callable[[int], None]) -> None:
         """Before `listen`: be root inside, and `root` on the host."""
         self.inside, self.outside, self._map_range = Ids(0, 0), root, map_range
 
     def listen(self, listeners: Sequence[Listener]) -> list[socket.socket]:
-        from sandbox_runner.runtimes.namespaces import network  # noqa: PLC0415
-
-        namespace, *netlinks = self.expect("unshared")[1]
-        with socket.socket(fileno=netlinks[0]) as edge, socket.socket(fileno=netlinks[1]) as inner:
-            with linux.closing(namespace):
-                with step("map the sandbox's user"):
-                    self._map_ids()
-                with step("make the link to the gateway"):
-                    network.connect(edge, inner, namespace)
+        self.expect("unshared")
+        with step("map the sandbox's user"):
+            self._map_ids()
         self.tell({"listeners": listeners, "root": bool(self._map_range)})
-        return [socket.socket(fileno=fd) for fd in self.expect("listening")[1]]
+        sockets = [socket.socket(fileno=fd) for fd in self.expect("listening")[1]]
+        self._keeper.prepare_next()
+        return sockets
 
     def fork(self) -> int:
         """Start pid 1 and return its pid on the host. It must wait to be spoken to."""
@@ -106,15 +120,14 @@ class Namespaces:
             if self.init_fd >= 0:
                 linux.pidfd_send_signal(self.init_fd, signal.SIGKILL)
             elif self.pid:
-                os.kill(self.pid, signal.SIGKILL)
+                self._keeper.kill()
 
     def destroy(self) -> None:
         if not self.pid:
             return
         self.kill()
-        pid, self.pid = self.pid, 0
-        with suppress(ChildProcessError):  # The program that we are part of reaps its children.
-            os.waitpid(pid, 0)  # The keeper waits for pid 1, which waits for all the others.
+        self.pid = 0
+        self._keeper.wait()  # It waits for pid 1, which waits for all the others.
         self.channel.close()
         for fd in (self.init_fd, self._mailbox):
             if fd >= 0:

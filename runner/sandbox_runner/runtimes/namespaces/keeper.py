@@ -2,6 +2,7 @@
 that nor the supervisor. `handle.py` is the other end of each step here.
 """
 
+import gc
 import importlib
 import os
 import select
@@ -16,6 +17,7 @@ from sandbox_gateway.link.client import Listener, open_listener
 from sandbox_runner import linux
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.inside.steps import step
+from sandbox_runner.runtimes.namespaces import network
 
 CHANNEL_FD = 3
 # The module whose `main(channel)` runs as pid 1, with every capability. No caller can name another.
@@ -29,7 +31,7 @@ _EDGE_SETTINGS = {**_NO_IPV6_ON_NEW_LINKS, "ipv4/icmp_ratemask": "0"}  # Stray U
 _INNER_SETTINGS = {**_NO_IPV6_ON_NEW_LINKS, "ipv4/ip_unprivileged_port_start": "0"}
 
 
-def main(job: str, owner: str = "0") -> NoReturn:
+def main(job: str, owner: str = "0", role: str = "keeper") -> NoReturn:
     """`job` is a runtime, which `owner` supervises, or the trial of this host."""
     if job == "trial":
         from sandbox_runner.runtimes.namespaces import trial  # noqa: PLC0415
@@ -37,13 +39,14 @@ def main(job: str, owner: str = "0") -> NoReturn:
         trial.main()
         os._exit(0)
     entry = _FIRST_PROCESSES[job]
+    gc.disable()  # Imports make no garbage.
     os.set_inheritable(CHANNEL_FD, False)
     linux.close_range(CHANNEL_FD + 1)
     os.chdir("/")
     channel = socket.socket(fileno=CHANNEL_FD)
     try:
         with suppress(ConnectionError, EOFError):
-            _keep(channel, int(owner), entry)
+            _keep(channel, int(owner), entry, role)
     except SandboxError as error:
         wire.send(channel, {"op": "error", "cause": error.cause, "fix": error.fix})
     except Exception as error:  # There is no stderr to show a traceback on.
@@ -52,12 +55,20 @@ def main(job: str, owner: str = "0") -> NoReturn:
         os._exit(0)
 
 
-def _keep(channel: socket.socket, owner: int, entry: str) -> None:
+def _keep(channel: socket.socket, owner: int, entry: str, role: str) -> None:
     # A pidfd follows the process. The parent-death signal would follow the thread that started us.
     with step("watch the supervisor"):
         owner_fd = linux.pidfd_open(owner)
     if os.getppid() != owner:
         return
+    # Now, while the host is busy, and while we can still read our own installation.
+    first_process: Callable[[socket.socket], None] = importlib.import_module(entry).main
+    gc.freeze()  # A collection would write to the pages that are shared after a fork.
+    gc.enable()
+    if role == "template":
+        from sandbox_runner.runtimes.namespaces import template  # noqa: PLC0415
+
+        template.serve(channel, owner_fd)
     linux.prctl(linux.PR_SET_NAME, "sandbox-keeper")
 
     with step("create a user namespace"):
@@ -65,12 +76,9 @@ def _keep(channel: socket.socket, owner: int, entry: str) -> None:
     with step("create a network namespace"):
         edge, edge_netlink = _new_network(_EDGE_SETTINGS)
         inner, inner_netlink = _new_network(_INNER_SETTINGS)
-    wire.send(channel, {"op": "unshared"}, [inner, edge_netlink, inner_netlink])
-    for fd in (edge_netlink, inner_netlink):
-        os.close(fd)
-
-    # Now, while the host is busy, and while we can still read our own installation.
-    first_process: Callable[[socket.socket], None] = importlib.import_module(entry).main
+    with edge_netlink, inner_netlink, step("make the link to the gateway"):
+        network.connect(edge_netlink, inner_netlink, inner)
+    wire.send(channel, {"op": "unshared"})
 
     wanted = wire.receive(channel)[0]
     if wanted["root"]:
@@ -116,11 +124,11 @@ def _keep(channel: socket.socket, owner: int, entry: str) -> None:
         os.waitpid(pid, 0)
 
 
-def _new_network(settings: dict[str, str]) -> tuple[int, int]:
+def _new_network(settings: dict[str, str]) -> tuple[int, socket.socket]:
     """Move to a new network namespace. Return it, and a netlink socket in it."""
     linux.unshare(linux.CLONE_NEWNET)
     for name, value in settings.items():
         with suppress(OSError):  # Comforts, not controls: a container may have /proc/sys read-only.
             linux.write(f"/proc/sys/net/{name}", value)
     netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
-    return os.open("/proc/self/ns/net", os.O_RDONLY), netlink.detach()
+    return os.open("/proc/self/ns/net", os.O_RDONLY), netlink

@@ -12,7 +12,7 @@ from functools import cache
 from sandbox_runner import linux
 
 INSTALLED = "/usr/local/libexec/sandbox-gateway"
-_NEEDED = ("sandbox_runner", "sandbox_gateway", "sandbox_policy", "prctl", "_prctl", "pyroute2")
+_NEEDED = ("sandbox_runner", "sandbox_gateway", "sandbox_policy", "prctl", "_prctl")
 _FLAGS = ("-I", "-S", "-X", "utf8")
 
 
