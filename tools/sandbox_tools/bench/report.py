@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sandbox_gateway.proxy import pipeline
 from sandbox_tools.bench.figures import Figures
+from sandbox_tools.bench.harness import AT_ONCE, FROM_SNAPSHOT, NEW, ON_A_COPY, PEER
 from sandbox_tools.bench.leaks import SOURCE, SPEED, WITH, WITHOUT
 from sandbox_tools.bench.proxies import GATEWAY, LARGE
 from sandbox_tools.bench.sandboxes import BUILT_IN, FROM_FILE, LIVE
@@ -21,6 +22,9 @@ _TITLES = {
     "leaks": "A small request",
     "scan": "The finder of leaks",
     "start": "Running `true`",
+    "new": "To a first result, on a shared gateway",
+    "burst": f"The same, {AT_ONCE} at once",
+    "clients": "From a local server",
     "fleet": "Memory, on one gateway",
     "workspace": "`true` in a workspace of 100,000 files",
 }
@@ -83,8 +87,10 @@ _TARGETS = (
     Target("MiB/s that `leaks` reads", "scan", SPEED, SOURCE, None, "≥", 300),
     Target("Start-up time, to srt", "start", _WALL, BUILT_IN, "srt true", "≤", 1),
     Target(
-        "Start-up time with a policy file, to srt", "start", _WALL, FROM_FILE, "srt true", "≤", 1
+        "Start-up time with a policy file, to srt", "start", _WALL, FROM_FILE, "srt true", "≤", 0.33
     ),
+    Target("A new sandbox to a first result, to bwrap", "new", _WALL, NEW, PEER, "≤", 5),
+    Target("From a snapshot, to from none", "new", _WALL, FROM_SNAPSHOT, ON_A_COPY, "≤", 1.25),
     Target("A command in a live sandbox, to bwrap", "start", _WALL, LIVE, "bwrap true", "≤", 2),
     Target(
         "MiB for each of 200 sandboxes",

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,8 @@ from sandbox_tools.bench import lab
 from sandbox_tools.bench.figures import BenchError, Figures, percentile
 
 BUILT_IN, FROM_FILE, LIVE = "sandbox-run true", "sandbox-run --policy F true", "Sandbox.run(true)"
-_POLICY = """\
+EDITED = "the same, F just edited"
+POLICY = """\
 filesystem: {read: [/usr], write: [.]}
 network: {rules: ["GET api.example.com/v1 -> allow"]}
 process: {}
@@ -26,8 +28,8 @@ _SRT_SETTINGS = {
     "network": {"allowedDomains": ["api.example.com"], "deniedDomains": []},
     "filesystem": {"denyRead": [], "allowWrite": ["."], "denyWrite": []},
 }
-_BWRAP = ("--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "true")
-# The runner stands above this package, so it is driven as a user's program would drive it.
+BWRAP = "bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev true".split()
+# A process of its own, so that its memory can be counted.
 _HARNESS = """\
 import contextlib, sys
 from sandbox_runner import Sandbox
@@ -44,34 +46,49 @@ def measure_sandboxes(figures: Figures, rounds: int, count: int) -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         (work := folder / "work").mkdir()
-        (policy := folder / "policy.yaml").write_text(_POLICY)
+        (policy := folder / "policy.yaml").write_text(POLICY)
         (folder / "srt.json").write_text(json.dumps(_SRT_SETTINGS))
-        address, port = str(folder / "gateway.sock"), lab.free_port()
-        serve = [sys.executable, "-I", "-m", "sandbox_gateway", "serve", f"--policy={policy}"]
-        serve += [f"--socket={address}", f"--listen=127.0.0.1:{port}", "--audit-log=audit.jsonl"]
-        (served := folder / "gateway").mkdir()
-        stack.enter_context(lab.server(serve, served, port, os.sched_getaffinity(0)))
+        address = stack.enter_context(shared_gateway(folder))
+        env = {**os.environ, "XDG_STATE_HOME": str(folder / "state")}  # Not the user's seals.
 
         run = str(Path(sys.executable).with_name("sandbox-run"))
         commands = {
             BUILT_IN: [run, "true"],
             FROM_FILE: [run, f"--policy={policy}", "true"],
+            EDITED: [run, f"--policy={folder}/edited.yaml", "true"],
             "sandbox-run --gateway A true": [run, f"--gateway={address}", "true"],
-            "bwrap true": ["bwrap", *_BWRAP],
+            "bwrap true": BWRAP,
             "srt true": ["srt", "--settings", f"{folder}/srt.json", "true"],
         }
         runs: dict[str, Callable[[], None]] = {}
         for name, argv in commands.items():
             if lab.find_program(argv[0]):
-                runs[name] = partial(run_to_end, name, argv, work)
+                runs[name] = partial(run_to_end, name, argv, work, env)
             else:
                 figures.skipped[name] = f"{argv[0]} is not on PATH"
+        runs[EDITED] = partial(_after_an_edit, folder / "edited.yaml", runs[EDITED])
         with _harness(work, policy, address, 1) as runs[LIVE]:
             for _ in range(rounds):
                 for name, once in runs.items():
                     figures.add("start", name, {"wall time, ms": wall_time(once)})
         if count:
             _measure_fleet(figures, count, partial(_harness, work, policy, address))
+
+
+@contextlib.contextmanager
+def shared_gateway(folder: Path, env: dict[str, str] | None = None) -> Iterator[str]:
+    """Serve the `policy.yaml` in `folder`. Yields the address."""
+    address, port = str(folder / "gateway.sock"), lab.free_port()
+    serve = [sys.executable, "-I", "-m", "sandbox_gateway", "serve", "--policy=../policy.yaml"]
+    serve += [f"--socket={address}", f"--listen=127.0.0.1:{port}", "--audit-log=audit.jsonl"]
+    (served := folder / "gateway").mkdir()
+    with lab.server(serve, served, port, os.sched_getaffinity(0), env):
+        yield address
+
+
+def _after_an_edit(policy: Path, once: Callable[[], None]) -> None:
+    policy.write_text(f"{POLICY}# {time.time_ns()}\n")
+    once()
 
 
 def _measure_fleet(
@@ -97,13 +114,13 @@ def _available() -> float:
 
 
 def wall_time(once: Callable[[], None]) -> float:
-    once()
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        once()
-        times.append((time.perf_counter() - start) * 1000)
-    return percentile(times, 0.5)
+    return median_of(partial(timeit.timeit, once, number=1))
+
+
+def median_of(seconds: Callable[[], float], times: int = 5) -> float:
+    """In milliseconds, after one call that is not counted."""
+    seconds()
+    return percentile([seconds() * 1000 for _ in range(times)], 0.5)
 
 
 def run_to_end(name: str, argv: list[str], work: Path, env: dict[str, str] | None = None) -> None:
