@@ -11,6 +11,7 @@ from typing import NamedTuple
 from sandbox_policy.endpoints import is_model_host
 from sandbox_policy.errors import printable
 from sandbox_policy.paths import Pattern, ancestors, nearest, within
+from sandbox_policy.ports import policy_ports
 from sandbox_policy.rules import REFUSING, Rule
 from sandbox_policy.sealed import Budget, KeySource, NetworkLimits, Policy
 
@@ -25,6 +26,7 @@ _IN_PATHS = (
     (r"\s/|/\s|\s$", "remove the space, give each path an entry, and start a comment with `#`"),
 )
 _APPROVE = "approve the host under inference.backends"
+_FIRST_OPEN_PORT = 1024  # Only root listens below it.
 _SEARCHED = 1024  # Characters of a path, since a search can take the square of that.
 
 
@@ -43,7 +45,8 @@ def notices(policy: Policy) -> list[str]:
 
 
 def placed_notices(policy: Policy) -> list[Notice]:
-    return [*_filesystem(policy), *_network(policy), *_process(policy), *_inference(policy)]
+    checks = (_filesystem, _network, _service_ports, _process, _inference)
+    return [notice for check in checks for notice in check(policy)]
 
 
 def _filesystem(policy: Policy) -> Iterator[Notice]:
@@ -94,6 +97,16 @@ def _network(policy: Policy) -> Iterator[Notice]:
     ):
         cause = "this bounds only a body that is inspected, and this policy inspects none"
         yield Notice(("network", "limits", "body"), cause, "to stop uploads, allow only GET,HEAD")
+
+
+def _service_ports(policy: Policy) -> Iterator[Notice]:
+    """An image's services take these by default, and an init script may hide why one failed."""
+    for port in policy_ports(policy)[1] if policy.process.root else ():
+        if port < _FIRST_OPEN_PORT:
+            cause = (
+                f"localhost:{port} leads to the host, so no service of the image can listen there"
+            )
+            yield Notice(("network",), cause, "if one must, move the host's server to another port")
 
 
 def _literals(place: tuple[str | int, ...], rule: Rule) -> Iterator[Notice]:

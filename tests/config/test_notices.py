@@ -98,3 +98,12 @@ def test_a_notice_is_plain_text_and_repeats_no_value():
 def test_notices_need_neither_yaml_nor_pydantic():
     code = "import sys, sandbox_policy.notices; print({'yaml', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_root_is_told_of_a_low_port_that_leads_to_the_host(tmp_path):
+    def told(place, user="root"):
+        domains = {"filesystem": {"rootfs": str(tmp_path)}, "process": {"user": user}}
+        return notices(sealed(f"GET http://{place}/ -> allow", **domains))
+
+    assert "localhost:80 leads to the host" in told("localhost")[0]
+    assert told("localhost:8000") == told("a.test") == told("localhost", "sandbox") == []

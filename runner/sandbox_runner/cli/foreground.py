@@ -15,6 +15,7 @@ from sandbox_runner.run.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from sandbox_runner.cli.question import Questions
+    from sandbox_runner.cli.refused.symptoms import Symptoms
     from sandbox_runner.cli.refused.writes import RefusedWrites
     from sandbox_runner.cli.terminal import Terminal
 
@@ -26,6 +27,12 @@ class Foreground:
         self._questions: Questions | None = None
         self._stdio = Stdio(self._overhear)
         self._writes: RefusedWrites | None = None
+        self._symptoms: Symptoms | None = None
+        policy = supervisor.policy
+        if policy.network.rules or policy.network.tunnels or policy.inference.backends:
+            from sandbox_runner.cli.refused import symptoms  # noqa: PLC0415
+
+            self._symptoms = symptoms.Symptoms(policy)
         self._interrupted = False
         self.output_failure: OSError | None = None
 
@@ -110,6 +117,8 @@ class Foreground:
         return record(self._supervisor.run.id, self._supervisor.policy, audit_log)
 
     def _overhear(self, output: bytes) -> None:
+        for hint in self._symptoms.hints(output) if self._symptoms else ():
+            self._console.note(hint)
         if b"ead-only file system" in output or b"resource busy" in output:
             from sandbox_runner.cli.refused.writes import RefusedWrites  # noqa: PLC0415
 
