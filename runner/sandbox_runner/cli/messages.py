@@ -77,9 +77,10 @@ class Console:
     def _sum_up(self, policy_file: str | None, audit_log: str | None, closing_hash: str) -> None:
         if self._summary:
             self.show(self._summary.lines(audit_log, policy_file))
+            step = "review them" if self._summary.has_remedy else "use an edited policy"
             self._summary = None
             if audit_log and (run := self.remember(audit_log)):
-                self.show([f"  to review them and carry on, run: sandbox-gateway widen {run}"])
+                self.show([f"  to {step} and carry on, run: sandbox-gateway widen {run}"])
         if audit_log and closing_hash:
             self.say(f"audit log {audit_log} closed with hash {closing_hash}")
 

@@ -212,3 +212,11 @@ def test_the_exit_summary_stays_short_under_a_flood():
     lines = summary.lines()
     assert len(lines) < 25 and max(map(len, lines)) < 500
     assert "  and 4990 more" in lines
+
+
+def test_the_exit_summary_offers_rules_only_if_one_would_help():
+    summary, details = Summary(), "  for details, run: sandbox-gateway audit show --refused log"
+    summary.add(refused(f"POST {H}/up", leaks=["/project/.env:1"]))
+    assert summary.lines("log")[2:] == [details]
+    summary.add(refused(f"GET {H}/a", hint="GET api.example.com/a -> allow"))
+    assert summary.lines("log")[-2] == details and "policy suggest" in summary.lines("log")[-1]

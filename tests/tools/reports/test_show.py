@@ -74,3 +74,10 @@ def test_follow_waits_for_half_a_line_and_survives_rotation(log):
     steps = [lambda: log.write_bytes(line), rotate]
     events = follow(str(log), wait=lambda: steps.pop(0)())
     assert [next(events)["url"] for _ in "12"] == ["https://a.example.com/1", "https://new.test/"]
+
+
+def test_the_reports_refusals_name_what_was_found(tmp_path):
+    log = write_log(tmp_path / "log", [refused("POST https://a.test/", leaks=["/app/.env:3"])])
+    cli("audit", "report", log, "-o", tmp_path / "page")
+    table = (tmp_path / "page").read_text().partition('id="refusals"')[2].partition("</table>")[0]
+    assert "/app/.env:3" in table

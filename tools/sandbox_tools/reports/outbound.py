@@ -47,6 +47,13 @@ def finding(event: Event) -> str:
     return ""
 
 
+def reason(event: Event) -> str:
+    """With the names of what was found, which the command is not told."""
+    if isinstance(leaks := event.get("leaks"), list):
+        return f"{event['reason']}: {', '.join(map(str, leaks))}"
+    return event["reason"]
+
+
 def size(count: int) -> str:
     for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
         if count >= 1 << power:

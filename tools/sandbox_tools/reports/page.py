@@ -14,7 +14,7 @@ from sandbox_policy.errors import printable
 from sandbox_runner.cli.refused.summary import remedy, subject
 from sandbox_runner.plan.heal import is_refusal
 from sandbox_tools.reports.events import host_of, time_of, tokens_of
-from sandbox_tools.reports.outbound import Flow, finding, number, size
+from sandbox_tools.reports.outbound import Flow, finding, number, reason, size
 
 _ROWS = 200
 _FIRST = 10  # Rows of each list that opens the page.
@@ -77,7 +77,7 @@ class Totals:
             self.hosts[_key(self.hosts, _text(host), _OTHERS)][outcome] += 1
         if outcome == "refused":
             what = subject(event).partition("?")[0]
-            row = event["domain"], _text(what), _text(event["reason"]), _text(remedy(event))
+            row = event["domain"], _text(what), _text(reason(event)), _text(remedy(event))
             self.refusals[_key(self.refusals, row, ("", _OTHERS, "", ""))] += 1
 
     def _count_at(self, second: int, outcome: str, count: int) -> None:

@@ -43,11 +43,15 @@ class Summary:
     def __init__(self) -> None:
         self._groups: Counter[_Group] = Counter()
         self._total = 0
+        self.has_remedy = False  # Whether some policy line would have allowed one of them.
+        self._has_leak = False
 
     def add(self, event: Mapping[str, Any]) -> None:
         if not is_refusal(event):
             return
         self._total += 1
+        self.has_remedy |= bool(remedy(event))
+        self._has_leak |= "leaks" in event
         what = subject(event).partition("?")[0]
         hint = remedy(event) if len(remedy(event)) <= 2 * _WIDTH else ""  # Cut, it would mislead.
         group = (what[:_WIDTH], str(event.get("reason", ""))[:_WIDTH], hint)
@@ -66,10 +70,13 @@ class Summary:
                 lines.append(f"        to allow: {hint}")
         if rest := self._total - sum(count for _, count in shown):
             lines.append(f"  and {rest} more")
-        if audit_log:
+        if audit_log and (self._has_leak or not self.has_remedy):
+            log = shlex.quote(str(audit_log))
+            lines.append(f"  for details, run: sandbox-gateway audit show --refused {log}")
+        if audit_log and self.has_remedy:
             log = shlex.join([str(audit_log), *(["--policy", str(policy)] if policy else [])])
             lines.append(f"  for rules to review, run: sandbox-gateway policy suggest {log}")
-        else:
+        elif self.has_remedy:
             lines.append(
                 "  run with --audit-log F, and `sandbox-gateway policy suggest F` drafts rules"
             )
