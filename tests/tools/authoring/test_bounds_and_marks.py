@@ -103,3 +103,10 @@ def test_check_and_explain_say_what_the_options_do(tmp_path):
     said = cli("policy", "explain", file, "GET", "a.test/x").stdout
     assert all(part in said for part in ("allow:", "at most 1KiB", "with web", "once web"))
     assert cli("policy", "explain", file, "GET", "a.test/" + "x" * 1024).stdout.startswith("deny")
+
+
+def test_check_names_the_rule_that_undoes_a_bound_or_a_mark():
+    other = "GET a.test/other -> allow"
+    assert f"`{other}` has no send=" in list(bounds.notes(sealed(other, SMALL)))[-1]
+    (found,) = findings(sealed(other, READ, OUT, filesystem={"read": ["/srv"]}))
+    assert f"does not ask after `{other}`, which lacks marks=web" in found.cause

@@ -42,3 +42,8 @@ def notes(policy: Policy) -> Iterator[str]:
     if free := [host for host, size in most.items() if size == inf]:
         more = f" and {len(free) - _NAMED:,} more" if free[_NAMED:] else ""
         yield f"no send= bounds what can leave to {', '.join(free[:_NAMED])}{more}"
+    # A bound on one rule looks like a bound on its host.
+    rules = [rule for rule in policy.network.rules if rule.action not in REFUSING]
+    partly = {rule.host for rule in rules if rule.send}
+    for rule in [rule for rule in rules if rule.host in partly and not rule.send][:_NAMED]:
+        yield f"`{rule}` has no send=, though another rule for its host has"

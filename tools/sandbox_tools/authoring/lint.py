@@ -122,15 +122,20 @@ def _leak(policy: Policy) -> Iterator[Notice]:
     exits: list[tuple[tuple[str | int, ...], str]] = []
     # The marks of each rule whose replies the agent may read, but for a guarded way out's own.
     reading = [r for r in network.rules if r.action == "allow"]
-    marks = {r.marks for r in reading if not r.ask_after or r.methods & (READS | {"ANY"})}
+    marks = {r.marks: r for r in reading if not r.ask_after or r.methods & (READS | {"ANY"})}
     for rule, index in positions(network.rules).items():
         if rule.action != "allow" or (inputs and not way_out(rule)):
             continue
         if any(decider(s).decide(*s).rule == rule for s in sampler.within(rule)):
             inputs.append(rule.host)
-            guarded = rule.ask_after and all(set(each) & set(rule.ask_after) for each in marks)
-            if (how := way_out(rule)) and not guarded:
-                exits.append((("network", "rules", index), f"`{rule}` {how}"))
+            if not (how := way_out(rule)):
+                continue
+            if rule.ask_after:
+                unmarked = (r for each, r in marks.items() if set(each).isdisjoint(rule.ask_after))
+                if not (gap := next(unmarked, None)):
+                    continue
+                how += f", and does not ask after `{gap}`, which lacks marks={rule.ask_after[0]}"
+            exits.append((("network", "rules", index), f"`{rule}` {how}"))
     for tunnel in network.tunnels:
         inputs.append(tunnel.host)
         exits.append((("network", "tunnels"), f"the tunnel to {join_authority(*tunnel)}"))
