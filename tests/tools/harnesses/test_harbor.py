@@ -91,3 +91,5 @@ def test_a_tasks_own_hosts_are_opened_only_without_a_policy(user):
 )
 def test_what_cannot_be_done_is_named(user, request, task, named):
     assert named in str(run(user, request.node.callspec.id, {"one": task}))
+    written = (user.work / "jobs" / request.node.callspec.id).rglob("*.log")
+    assert not any("AttributeError" in path.read_text() for path in written)

@@ -12,6 +12,8 @@ from typing import NamedTuple
 from sandbox_runner import SandboxError
 
 _SHOWN = 4000  # Characters, from the end of what a failed step said.
+_CORRECT = "correct the task's image"
+_FIXES = {"build": f"{_CORRECT}; or, if no RUN step can start, install crun or runc for buildah"}
 
 
 class Image(NamedTuple):
@@ -66,5 +68,5 @@ async def _buildah(step: str, *arguments: str | Path) -> str:
             await child.wait()
     if child.returncode:
         said = (out + err).decode(errors="replace")[-_SHOWN:].strip()
-        raise SandboxError(f"buildah {step} failed:\n{said}", "correct the task's image")
+        raise SandboxError(f"buildah {step} failed:\n{said}", _FIXES.get(step, _CORRECT))
     return out.decode(errors="replace")

@@ -53,6 +53,13 @@ class GatewayEnvironment(BaseEnvironment):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._stack = AsyncExitStack()
+        self._started: AsyncSandbox | None = None
+
+    @property
+    def _sandbox(self) -> AsyncSandbox:
+        if self._started is None:  # Harbor asks for a trial's logs even after a failed start.
+            raise SandboxError(f"the sandbox of {self.environment_name} did not start")
+        return self._started
 
     @staticmethod
     def type() -> str:
@@ -100,7 +107,7 @@ class GatewayEnvironment(BaseEnvironment):
         sandbox = AsyncSandbox(
             policy, gateway=self.options.gateway, audit_log=log, copy_on_write=True
         )
-        self._sandbox = await self._stack.enter_async_context(sandbox)
+        self._started = await self._stack.enter_async_context(sandbox)
         if workdir := self.task_env_config.workdir:
             await sandbox.run(["mkdir", "-p", "--", workdir])
         await self.ensure_dirs(self._mount_targets(writable_only=True))
