@@ -64,7 +64,8 @@ class Counting:
 
         while head := got(wire.head()).lower():
             if b"websocket" in head:
-                wire.send(b"HTTP/1.1 101 Go\r\nSec-WebSocket-Accept: %b\r\n\r\n" % PROOF)
+                wire.send(b"HTTP/1.1 101 Go\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n")
+                wire.send(b"Sec-WebSocket-Accept: %b\r\n\r\n" % PROOF)
                 while data := got(wire.sock.recv(1 << 16), "ws"):
                     wire.send(b"\x8a\x00" * data.count(b"\x89\x80"))
                 return
@@ -151,7 +152,8 @@ def over_h2(gateway, server, dice):
 def over_websocket(gateway, server, dice):
     wire, frames = gateway.tls(server.port), FrameProtocol(client=True, extensions=[])
     wire.send(f"GET /p?{text(dice)} HTTP/1.1\r\nHost: {server.authority}\r\n{UPGRADE}\r\n")
-    if b" 101 " in wire.head():
+    assert b" 502 " not in (head := wire.head())
+    if b" 101 " in head:
         for _ in range(dice.randrange(1, 12)):
             wire.send(frames.send_data(text(dice, 300), dice.random() < 0.7))
             wire.send(frames.pong(text(dice, 125).encode()))
@@ -189,7 +191,7 @@ def test_an_origin_never_counts_more_than_the_bound(bounded, counting, seed):
 def test_without_a_bound_the_same_clients_send_more(bounded, counting):
     gateway = bounded(f"ANY,WS {counting.server.authority} -> allow")
     assert flood(gateway, counting, 0) > 24_000
-    assert all(counting.sizes.values())
+    assert all(map(sum, counting.sizes.values()))
 
 
 @pytest.mark.parametrize("send", [over_h1, over_h2, over_websocket])
