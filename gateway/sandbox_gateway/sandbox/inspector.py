@@ -38,13 +38,19 @@ def inspector_for(
         asker = Asker(sandbox, policy.limits.ask, tell, record)
         await gateway.approvals.ask(asker, request, decision, body)
 
+    store = store or gateway.store
+    tally = FileTally(tally) if isinstance(tally, int) else tally
+    if tell and isinstance(tally, FileTally) and "rebuild" in policy.policies[0].on_violation:
+        from sandbox_gateway.sandbox.rebuilt_budget import across_builds  # noqa: PLC0415
+
+        store = across_builds(store, tally)
     return Inspector(
         policy,
         sandbox_id=sandbox,
         keys=gateway.keys,
         keyed=tell is not None,
         ask=ask,
-        store=store or gateway.store,
-        tally=FileTally(tally) if isinstance(tally, int) else tally,
+        store=store,
+        tally=tally,
         lookout=lookout,
     )
