@@ -37,7 +37,22 @@ class Stored(NamedTuple):
     hosted: bool = False  # A conversation keeps the tools that were added to it.
 
 
-@dataclass
+class Bulk(NamedTuple):
+    """A body's bytes: all, and those outside its long runs of base64, which are `blobs`."""
+
+    size: int
+    plain: int
+    blobs: int
+
+
+def bulk_of(data: bytes) -> Bulk:
+    if b";base64," not in data and b'"data":' not in data:  # Far quicker than the pattern.
+        return Bulk(len(data), len(data), 0)
+    plain, blobs = _BLOB.subn(b"", data)
+    return Bulk(len(data), len(plain), blobs)
+
+
+@dataclass(slots=True)
 class Load:
     """What a call costs beyond the text that it carries."""
 
@@ -50,6 +65,16 @@ class Load:
     hosted: bool = False  # The provider runs tools.
     rounds: int = 0  # Other reasons to run a model again, such as a fallback.
 
+    def add(self, later: "Load") -> None:
+        self.images += later.images
+        self.image_bytes += later.image_bytes
+        self.tool_types |= later.tool_types
+        self.recalled += later.recalled
+        self.named = self.named or later.named
+        self.packed |= later.packed
+        self.hosted |= later.hosted
+        self.rounds += later.rounds
+
 
 class Cost:
     """`most` is a bound: a token for every byte, all that is named, and the whole reply.
@@ -59,7 +84,7 @@ class Cost:
     """
 
     def __init__(
-        self, endpoint: str | None, data: bytes, document: dict[str, Any], load: Load | None = None
+        self, endpoint: str | None, bulk: Bulk, document: dict[str, Any], load: Load | None = None
     ) -> None:
         self.load = load = load or Load()
         self._endpoint, self._names = endpoint, _LIMIT_NAMES.get(endpoint or "", ())
@@ -79,15 +104,14 @@ class Cost:
         if endpoint == "embed":
             self.limit = 0
 
-        text = len(data) - load.image_bytes
+        text = bulk.size - load.image_bytes
         loaded = LONGEST_INPUT if load.named else min(load.recalled, LONGEST_INPUT)
         added = loaded + load.images * LARGEST_IMAGE + len(load.tool_types) * TOOL_PROMPT
         if load.packed or load.hosted:
             added = LONGEST_INPUT
         self.input = max(text, min(text + added, LONGEST_INPUT))
         self.rounds = load.rounds + TOOL_ROUNDS * load.hosted
-        plain, blobs = _BLOB.subn(b"", data)
-        self.likely_input = min(_tokens(len(plain), blobs) + loaded, self.input)
+        self.likely_input = min(_tokens(bulk.plain, bulk.blobs) + loaded, self.input)
         self.unseen_input = min(_tokens(text, load.images) + loaded, self.input)
 
         # Anthropic refuses a limit that leaves no room after the thinking.

@@ -1,8 +1,10 @@
 """Reads a JSON request so that no server can read it another way."""
 
 import json
+import math
 import re
 import unicodedata
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -13,10 +15,17 @@ from sandbox_gateway.proxy.inspection import Body
 
 _JSON_TYPE = re.compile(rb'application/(?:[\w.-]+\+)?json(?:\s*;\s*charset="?utf-8"?)?', re.I)
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_MAX_VALUES = 500_000  # Three bytes of JSON can take a hundred once parsed.
+MAX_VALUES = 500_000  # Three bytes of JSON can take a hundred once parsed.
+_NOT_COUNTED = bytes(set(range(256)) - set(b",[{"))
 # Folding can make a key 18 times as long, and takes time with the square of its length.
-_MAX_KEY, _MAX_NON_ASCII = 256, 1 << 20
+_MAX_KEY, MAX_NON_ASCII = 256, 1 << 20
 _MAX_DIGITS = 400  # Converting them takes time with the square of this. A double has 309 at most.
+
+
+@dataclass
+class Notes:
+    non_ascii: int = 0  # Characters, in the keys that have any such.
+    is_infinite: bool = False  # A number is beyond a double's range.
 
 
 async def read_plain(request: Request, body: Body, limit: int) -> bytes:
@@ -41,31 +50,40 @@ def require_json_type(request: Request) -> None:
 
 def weight(data: bytes) -> int:
     """A body's size for `by_size`. A list or a number costs many times what a byte of text does."""
-    start = data[: 1 << 20]
+    start = data[: 1 << 20].translate(None, _NOT_COUNTED)
     return len(data) + 24 * start.count(b"[") + 8 * start.count(b",")
 
 
 def parse(data: bytes) -> Any:
     """RFC 8259 and nothing more: UTF-8, no NaN, and no key twice."""
-    if _has_too_many(data) and _has_too_many(_STRING.sub(b"", data, 2 * _MAX_VALUES)):
-        raise _too_large(f"over {_MAX_VALUES} values")
-    non_ascii = 0
+    return parse_noting(data)[0]
+
+
+def parse_noting(data: bytes) -> tuple[Any, Notes]:
+    if _has_too_many(data) and _has_too_many(_STRING.sub(b"", data, 2 * MAX_VALUES)):
+        raise _too_large(f"over {MAX_VALUES} values")
+    notes = Notes()
 
     def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        nonlocal non_ascii
         for key, _ in pairs:
-            if not key.isascii() and (non_ascii := non_ascii + len(key)) > _MAX_NON_ASCII:
-                raise _too_large(f"over {_MAX_NON_ASCII} characters in keys that are not ASCII")
+            if not key.isascii():
+                notes.non_ascii += len(key)
+        if notes.non_ascii > MAX_NON_ASCII:
+            raise _too_large(f"over {MAX_NON_ASCII} characters in keys that are not ASCII")
         return _unique(pairs)
 
+    def real(text: str) -> float:
+        notes.is_infinite |= math.isinf(number := float(text))
+        return number
+
     try:
-        return json.loads(
+        document = json.loads(
             data.decode(),
             object_pairs_hook=build,
             parse_constant=_no_constant,
             # Only in a call to Python code does the parser let another thread have the GIL.
             parse_int=_integer,
-            parse_float=lambda text: float(text),
+            parse_float=real,
         )
     except RecursionError:
         raise Refusal("the body's JSON is nested too deeply to be checked") from None
@@ -73,6 +91,12 @@ def parse(data: bytes) -> Any:
         # A decoding error's own text would quote the body.
         place = f" at character {error.pos}" if isinstance(error, json.JSONDecodeError) else ""
         raise Refusal(f"the body is not valid UTF-8 JSON{place}, so it cannot be checked") from None
+    return document, notes
+
+
+def count_values(data: bytes) -> int:
+    """No fewer than there are, since what stands in strings is counted too."""
+    return len(data.translate(None, _NOT_COUNTED))
 
 
 def fields(value: dict[str, Any]) -> dict[str, Any]:
@@ -100,7 +124,7 @@ def _too_large(what: str) -> Refusal:
 
 
 def _has_too_many(data: bytes) -> bool:
-    return sum(map(data.count, (b",", b"[", b"{"))) > _MAX_VALUES
+    return len(data) > MAX_VALUES and count_values(data) > MAX_VALUES
 
 
 @lru_cache(4096)

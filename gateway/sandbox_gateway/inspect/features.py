@@ -7,11 +7,11 @@ such as tool schemas and arguments, where `url` and `model` are ordinary names. 
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from sandbox_gateway.http.messages import Refusal
 from sandbox_gateway.inspect.cost import LONGEST_INPUT, TOOL_PROMPT, Load, Stored
-from sandbox_gateway.inspect.document import fields, quote
+from sandbox_gateway.inspect.document import fields, fold, quote
 from sandbox_policy.sealed import Api
 
 _CALLERS_DATA: dict[Api, set[str]] = {
@@ -139,6 +139,38 @@ _SEARCHING_MODEL = re.compile(r"-search(-|$)|:online", re.I)
 _GEMINI_FILE = re.compile(r"https://generativelanguage\.googleapis\.com/v1\w*/files/[a-z0-9-]+")
 _TOOL_UPDATE = {"add", "remove", "replace"}
 _MAX_DEPTH = 64
+# Most objects of a conversation have no keys but these. Each folds to a name of its own that no
+# check looks at, unless as the `id` of a sound, so only what is nested in them needs a walk.
+_PLAIN_KEYS = {
+    key: fold(key)
+    for key in ("role", "type", "content", "text", "name", "id", "input", "output", "status")
+    + ("tool_use_id", "is_error", "cache_control", "thinking", "signature", "parts")
+    + ("tool_calls", "tool_call_id", "function", "call_id")
+}
+_NESTED = (dict, list)
+_NEVER_PLAIN = frozenset({"tools", "definition", "audio", "voice"})  # What stands under these.
+
+
+class _Found(NamedTuple):
+    models: list[object]
+    features: dict[str, str]
+    load: Load
+
+
+class Excerpt(NamedTuple):
+    """What was found in some items of a list at the top, for which it can stand in a document."""
+
+    as_input: _Found | None  # Of the items of a Responses call, which are looked at first.
+    inside: _Found | None
+    referred: tuple[tuple[str, Stored | None], ...]  # Each id that was looked up, and the answer.
+
+    def holds(self, own: Mapping[str, Stored]) -> bool:
+        return not self.referred or all(own.get(name) == was for name, was in self.referred)
+
+    @property
+    def size(self) -> int:
+        """No less than the bytes that its findings take, about."""
+        return 4 * len(ascii(self)) if any(self) else 0
 
 
 class Findings:
@@ -155,6 +187,7 @@ class Findings:
         self.features: dict[str, str] = {}
         self.load = Load()
         self._api, self._own = api, own or {}
+        self._referred: dict[str, Stored | None] = {}
         top = fields(document)
         if rerouting := sorted(key for key in _REROUTING & top.keys() if top[key] is not None):
             raise Refusal(
@@ -162,6 +195,19 @@ class Findings:
             )
         self._top(top)
         self._object(top, "", 0)
+
+    def _take(self) -> _Found | None:
+        """What was found since the last call, if anything."""
+        found = _Found(self.models, self.features, self.load)
+        self.models, self.features, self.load = [], {}, Load()
+        return None if found == (self.models, self.features, self.load) else found
+
+    def _add(self, found: _Found | None) -> None:
+        if found:
+            self.models += found.models
+            for feature, where in found.features.items():
+                self.features.setdefault(feature, where)
+            self.load.add(found.load)
 
     def _top(self, top: dict[str, Any]) -> None:
         for key in ("models", "fallbacks", "contextwindowfallbacks"):
@@ -186,9 +232,14 @@ class Findings:
                 if isinstance(variables, dict):  # Named by the caller, so no name is skipped.
                     self._value(list(variables.values()), "variables", 1)
         self._refer(top.get("previousresponseid"), "previous_response_id")
-        for item in _items(top.get("input")):
+        self._input(_items(top.get("input")))
+
+    def _input(self, items: list[Any]) -> None:
+        for item in items:
             if isinstance(item, dict):
                 self._item(fields(item))
+            elif isinstance(item, Excerpt):
+                self._add(item.as_input)
 
     def _item(self, item: dict[str, Any]) -> None:
         """Clients give ids to items of their own making too, so an id alone proves nothing."""
@@ -203,7 +254,10 @@ class Findings:
             self.load.packed = True
 
     def _refer(self, stored_id: object, where: str) -> None:
-        if isinstance(stored_id, str) and (stored := self._own.get(stored_id)):
+        stored = None
+        if isinstance(stored_id, str):
+            stored = self._referred[stored_id] = self._own.get(stored_id)
+        if stored:
             self.load.recalled += stored.tokens
             self.load.hosted |= stored.hosted
         elif stored_id is not None:
@@ -225,6 +279,12 @@ class Findings:
         if depth > _MAX_DEPTH:
             raise Refusal("the body's JSON is nested too deeply to be checked")
         if isinstance(value, dict):
+            is_plain = value.keys() <= _PLAIN_KEYS.keys() and key not in _NEVER_PLAIN
+            if is_plain and depth < _MAX_DEPTH:
+                for name, item in value.items():
+                    if isinstance(item, _NESTED) and name not in self._records(value, key):
+                        self._value(item, _PLAIN_KEYS[name], depth + 1)
+                return
             entry = fields(value)
             if key == "tools" and self._api == "openai" and entry.keys() <= _TOOL_UPDATE:
                 self._update(entry, depth)
@@ -240,6 +300,13 @@ class Findings:
                 self._url(value, key, is_image)
             elif key == "tools":
                 self._need("other-tools", f"tool {quote(value)}")
+        elif isinstance(value, Excerpt):
+            self._add(value.inside)
+
+    def _records(self, entry: dict[str, Any], parent: str) -> tuple[str, ...]:
+        # As a `source` or an `image_url`, an object is fetched whatever type it claims.
+        is_block = parent in ("content", "input") and isinstance(entry.get("type"), str)
+        return _RECORDS[self._api].get(entry["type"], ()) if is_block else ()
 
     def _update(self, update: dict[str, Any], depth: int) -> None:
         """The `tools` of a `configuration_update`: each is a tool, or an entry that wraps one."""
@@ -252,10 +319,7 @@ class Findings:
     def _object(
         self, entry: dict[str, Any], parent: str, depth: int, is_image: bool = False
     ) -> None:
-        kind = entry.get("type")
-        # As a `source` or an `image_url`, an object is fetched whatever type it claims.
-        is_block = parent in ("content", "input") and isinstance(kind, str)
-        records = _RECORDS[self._api].get(str(kind), ()) if is_block else ()
+        kind, records = entry.get("type"), self._records(entry, parent)
         skipped, keys = _CALLERS_DATA[self._api], _KEYS[self._api]
         is_image |= parent in ("content", "output") and kind in _IMAGE_TYPES
         self._inline(entry, parent)
@@ -329,6 +393,16 @@ class Findings:
         if feature == "mcp":
             for key in ("serverurl", "headers"):  # The feature itself, not a URL source.
                 tool.pop(key, None)
+
+
+def excerpt(api: Api, key: str, items: list[Any], own: Mapping[str, Stored]) -> Excerpt:
+    """`key` names a list at the top of a document, and is folded already."""
+    found = Findings(api, {}, own)
+    if api == "openai" and key == "input":
+        found._input(items)
+    as_input = found._take()
+    found._value(items, key, 1)
+    return Excerpt(as_input, found._take(), tuple(found._referred.items()))
 
 
 def _runs_at_client(kind: object, tool: dict[str, Any]) -> bool:

@@ -6,11 +6,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from sandbox_gateway.http.messages import Refusal, Request
-from sandbox_gateway.inspect import envelope, pinning
+from sandbox_gateway.inspect import envelope, pinning, repeats
 from sandbox_gateway.inspect.budget import Answer, Ledger, reserve
 from sandbox_gateway.inspect.cost import Cost, Stored
 from sandbox_gateway.inspect.document import read_plain, weight
-from sandbox_gateway.inspect.off_loop import by_size
+from sandbox_gateway.inspect.off_loop import by_size, in_thread
 from sandbox_gateway.inspect.usage import Meter
 from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.inspection import Body
@@ -22,6 +22,7 @@ _TIMEOUTS = (408, 504, 524)  # Whoever answered gave up waiting, and the model m
 _MAY_NOT_COUNT = ("chat", "embed", None)  # Routes on which some honest servers report no usage.
 _OAUTH_TOKEN, _OAUTH_BETA = b"sk-ant-oat", b"oauth-2025-04-20"
 _REMEMBERED_IDS = 20_000
+_HASHED_ON_LOOP = 1 << 20
 
 
 class Account(NamedTuple):
@@ -31,6 +32,7 @@ class Account(NamedTuple):
     budget: Budget
     patience: float
     stored_ids: dict[str, Stored]  # Oldest first.
+    seen: repeats.Seen
 
 
 class Call:
@@ -42,6 +44,7 @@ class Call:
         self._backends, self._api, self._endpoint = backends, backends[0].api, endpoint
         self._account, self._limit = account, limit
         self._reading = pinning.Reading()
+        self._places: list[repeats.Place] = []  # Of the body's stretches that were not read again.
         self._grant: Answer | None = None
         self._bearer = False
         self._status = 0
@@ -71,10 +74,23 @@ class Call:
             return  # Nothing to read on one of the backend's own `routes`.
         request.headers[:] = [field for field in request.headers if field[0] != b"content-type"]
         request.headers.append((b"content-type", b"application/json"))
-        values = self._backends, self._endpoint, request.path, data
+        self._reading = await self._read(request.path, data)
+
+    async def _read(self, path: str, data: bytes) -> pinning.Reading:
+        route, seen = (self._backends, self._endpoint, path), self._account.seen
         # Work that leaves the loop gets a copy, since replies add to these meanwhile.
         own = self._account.stored_ids.copy()
-        self._reading = await by_size(weight(data), pinning.read, *values, own)
+        if len(data) > repeats.STRETCH:
+            if len(data) <= _HASHED_ON_LOOP:
+                places = seen.find(self._api, data, own)
+            else:
+                places = await in_thread(seen.find, self._api, data, own)
+            short = repeats.abridge(data, places)
+            if read := await by_size(weight(short.data), repeats.read, *route, short, own):
+                seen.keep(self._api, short.stretches + read[1])
+                self._places = places
+                return read[0]
+        return await by_size(weight(data), pinning.read, *route, data, own)
 
     async def reserve(self, body: Body) -> None:
         account, cost, hides_usage = self._account, self._reading.cost, self._reading.hides_usage
@@ -88,7 +104,9 @@ class Call:
             self.altered.append(f"lowered the limit on the reply to {fitted.limit}")
         if fitted or hides_usage:
             data = await body.whole()
-            body.replace(await by_size(weight(data), pinning.rewrite, data, fitted, hides_usage))
+            short = repeats.abridge(data, self._places)
+            pieces = await by_size(weight(short.data), repeats.rewrite, short, fitted, hides_usage)
+            body.replace(repeats.restore(pieces, data, self._places))
 
     def add_key(self, request: Request, secret: bytes) -> None:
         field = b"authorization", b"Bearer " + secret

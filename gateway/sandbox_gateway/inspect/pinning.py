@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from sandbox_gateway.http.messages import Refusal
-from sandbox_gateway.inspect.cost import Cost, Stored
+from sandbox_gateway.inspect.cost import Bulk, Cost, Stored, bulk_of
 from sandbox_gateway.inspect.document import fields, fold, parse, quote
 from sandbox_gateway.inspect.features import Findings
 from sandbox_gateway.link.events import Event
@@ -34,7 +34,18 @@ def read(
     data: bytes,
     own: Mapping[str, Stored],
 ) -> Reading:
-    document, api = parse(data), backends[0].api
+    return judge(backends, endpoint, path, parse(data), bulk_of(data), own)
+
+
+def judge(
+    backends: Sequence[Backend],
+    endpoint: str | None,
+    path: str,
+    document: object,
+    bulk: Bulk,
+    own: Mapping[str, Stored],
+) -> Reading:
+    api = backends[0].api
     if not isinstance(document, dict):
         raise Refusal("the body is not a JSON object")
     found = Findings(api, document, own)
@@ -60,7 +71,7 @@ def read(
     is_charged = main is not None and endpoint != "count"
     return Reading(
         names[0] if names else None,
-        Cost(endpoint, data, document, found.load) if is_charged else None,
+        Cost(endpoint, bulk, document, found.load) if is_charged else None,
         endpoint == "chat" and _ask_for_usage(document),
         bool(fields(document).get("background")),
     )

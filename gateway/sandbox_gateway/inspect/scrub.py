@@ -23,8 +23,18 @@ class Patterns:
         self._escaped = [re.compile(_escaped(secret)) for secret in secrets]
         self.longest = _LONGEST_ESCAPE * max(map(len, secrets))
         self.alphabet = _ALPHABET + b"".join(secrets)
+        # Each form is one word of that alphabet, and most text has no word so long.
+        self._in_word = bytes(code in self.alphabet for code in range(256))
+        self._long_word = b"\1" * min(map(len, self._literals))
 
     def mask(self, data: bytes) -> bytes:
+        words = data.translate(self._in_word)
+        if (start := words.find(self._long_word)) < 0:
+            return data
+        end = words.rfind(self._long_word) + len(self._long_word)
+        return data[:start] + self._mask_words(data[start:end]) + data[end:]
+
+    def _mask_words(self, data: bytes) -> bytes:
         spans = [span for form in self._literals for span in _find(form, data)]
         if b"%" in data or b"\\" in data or b"&" in data or b"+" in data:
             spans += [match.span() for pattern in self._escaped for match in pattern.finditer(data)]
@@ -60,6 +70,9 @@ class Scrubber:
     def feed(self, data: bytes) -> bytes:
         at_boundary = self._framed and self._ends_a_frame(data)
         data = self.patterns.mask(self._kept + data)
+        if not data or data[-1] not in self.patterns.alphabet:
+            self._kept = b""
+            return data
         tail = b"" if at_boundary else data[-self.patterns.longest :]
         cut = len(data) - len(tail) + len(tail.rstrip(self.patterns.alphabet))
         self._kept = data[cut:]

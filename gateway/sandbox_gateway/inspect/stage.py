@@ -170,6 +170,7 @@ class Inspector:
     def _call(self, decisions: list[Decision]) -> Call:
         from sandbox_gateway.inspect.budget import MemoryLedger  # noqa: PLC0415
         from sandbox_gateway.inspect.inference import Account, Call  # noqa: PLC0415
+        from sandbox_gateway.inspect.repeats import Seen  # noqa: PLC0415
 
         backends = [each.backend for each in decisions if each.backend]
         if len(backends) != len(decisions) or backends[0].api != backends[-1].api:
@@ -177,7 +178,8 @@ class Inspector:
             raise Refusal(reason, violation=False, event={"domain": "inference"})
         if self._account is None:
             ledger = self._store(self._sandbox_id) if self._store else MemoryLedger()
-            self._account = Account(ledger, self._policy.budget, self._policy.limits.reply, {})
+            budget, patience = self._policy.budget, self._policy.limits.reply
+            self._account = Account(ledger, budget, patience, {}, Seen())
         # If the two policies differ on the route, its stricter reading is the built-in one.
         endpoint = decisions[-1].endpoint or decisions[0].endpoint
         return Call(backends, endpoint, self._account, self._policy.limits.body)

@@ -1,6 +1,7 @@
 """Reads token counts out of a backend's reply as it passes, without delaying it."""
 
 import json
+import re
 from typing import Any
 
 from sandbox_policy.sealed import Api
@@ -9,6 +10,11 @@ _ANTHROPIC_INPUT = ("input_tokens", "cache_creation_input_tokens", "cache_read_i
 # A reply is parsed on the loop, so of a larger object or event only the end is read.
 _MAX_BYTES, _MAX_VALUES, _END = 8 << 20, 50_000, 16 << 10
 _DECODER = json.JSONDecoder(parse_int=lambda digits: int(digits[:20]))  # `int` is quadratic.
+# Only a line with one of these can change the counts. A chat's chunks all say `"usage":null`, and
+# tell nothing unless they have one of the second kind too, which an escape might spell.
+_TELLING = re.compile(rb'"(?:usage|error")')
+_TELLING_BESIDE_NULL = re.compile(rb'"(?:usage(?!": ?null)|(?:error|output|audio|failed)")')
+_FEW_LINES = 1024  # Bytes.
 _MODELS_OWN = ("reasoning", "function_call", "custom_tool_call")
 
 
@@ -40,6 +46,32 @@ class Meter:
             if not (start := data.lstrip()[:1]):
                 return data
             self._is_stream = start not in b"{["  # Compatible servers mislabel their replies.
+        if not self._is_stream:
+            return self._feed_lines(data)
+        # The end of a line that has begun, whole lines, and the start of one more.
+        first, last = data.find(b"\n") + 1 if self._pending else 0, data.rfind(b"\n") + 1
+        head, lines, tail = data[:first], data[first:last], data[last:]
+        head = head and self._feed_lines(head)
+        return head + (lines and self._whole_lines(lines)) + (tail and self._feed_lines(tail))
+
+    def _whole_lines(self, lines: bytes) -> bytes:
+        if self._skips(lines):
+            return lines
+        half = lines.rfind(b"\n", 0, len(lines) // 2) + 1
+        if half < _FEW_LINES:
+            return self._feed_lines(lines)
+        return self._whole_lines(lines[:half]) + self._whole_lines(lines[half:])
+
+    def _skips(self, lines: bytes) -> bool:
+        """Take in whole lines at once, if none needs to be read."""
+        if self._cut or self._hiding or self._passed or lines.find(b"[DONE]") >= 0:
+            return False
+        if _TELLING.search(lines) and (_TELLING_BESIDE_NULL.search(lines) or b"\\u00" in lines):
+            return False
+        self.unfinished = self.unfinished or b"\ndata:" in b"\n" + lines
+        return True
+
+    def _feed_lines(self, data: bytes) -> bytes:
         self._pending += data
         passed = []
         if self._is_stream and b"\n" in data:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import io
 from typing import Protocol
 
 from sandbox_gateway.http.messages import Request
@@ -25,7 +26,7 @@ class Backlog:
 
     def __init__(self, exchange: Upload, memory: Memory, data: bytes) -> None:
         self._exchange, self._memory = exchange, memory
-        self._read = bytearray()
+        self._read = io.BytesIO()  # It gives its bytes, and takes them, with no copy.
         self._unread = bytearray(data)
         self._charged = 0
         self._arrival: asyncio.Future[None] | None = None
@@ -38,7 +39,7 @@ class Backlog:
         self._unread += data
         if self._arrival is not None and not self._arrival.done():
             self._arrival.set_result(None)
-        if len(self._unread) > _UNREAD:
+        elif len(self._unread) > _UNREAD:
             self._exchange.client.pause(True)
 
     async def more(self) -> bytes:
@@ -53,29 +54,29 @@ class Backlog:
                 self._arrival = None
         piece = bytes(self._unread)
         self._unread.clear()
-        self._read += piece
+        self._read.write(piece)
         self._charged += len(piece)
-        self._memory.charge(len(piece), len(self._read), "the body")
+        self._memory.charge(len(piece), self._read.tell(), "the body")
         return piece
 
     async def whole(self) -> bytes:
         self._memory.charge(0, self._exchange.request.length or 0, "the body")
         while await self.more():
             pass
-        self._exchange.request.length = len(self._read)
-        return bytes(self._read)
+        self._exchange.request.length = len(whole := self._read.getvalue())
+        return whole
 
     def replace(self, body: bytes) -> None:
         assert self._exchange.ended and not self._unread, "only a whole body can be replaced"
         more = max(0, len(body) - self._charged)  # A decoded body can be far larger.
         self._charged += more
         self._memory.charge(more, 0, "the body")
-        self._read = bytearray(body)
+        self._read = io.BytesIO(body)
         self._exchange.request.length = len(body)
 
     def take(self) -> bytes:
-        data = bytes(self._read + self._unread)
-        self._read, self._unread = bytearray(), bytearray()
+        data = self._read.getvalue() + self._unread
+        self._read, self._unread = io.BytesIO(), bytearray()
         return data
 
     def release(self) -> None:

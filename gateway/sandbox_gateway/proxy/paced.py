@@ -16,6 +16,9 @@ class Paced:
         self.behind = self._held = False
 
     def add(self, data: bytes, end: bool) -> None:
+        if not self.behind and len(data) <= self._size:
+            self._deliver(data, end)
+            return
         self._data += data
         self._end = end
         if not self.behind:

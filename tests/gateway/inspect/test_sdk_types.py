@@ -15,7 +15,7 @@ import openai
 import pytest
 import yaml
 
-from sandbox_gateway.inspect.cost import Cost
+from sandbox_gateway.inspect.cost import Cost, bulk_of
 from sandbox_gateway.inspect.features import Findings
 from sandbox_policy.decider import Decider
 from sandbox_policy.load.loader import parse_policy
@@ -84,7 +84,7 @@ ROUTES = {"anthropic": ["messages"], "openai": ["chat", "responses"], "gemini": 
 
 
 def cost(api, route, document):
-    found = Cost(route, b"", document, Findings(api, document).load)
+    found = Cost(route, bulk_of(b""), document, Findings(api, document).load)
     return found.least, found.most
 
 

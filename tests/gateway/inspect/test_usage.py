@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from sandbox_gateway.inspect.cost import LONGEST_REPLY, Cost
+from sandbox_gateway.inspect.cost import LONGEST_REPLY, Cost, bulk_of
 from sandbox_gateway.inspect.usage import Meter
 from support.backends import TOKENS, StandIn
 from support.gateway import policy
@@ -111,7 +111,7 @@ def test_the_first_figure_of_a_stream_is_not_final():
     ],
 )
 def test_the_longest_reply_is_what_the_provider_would_allow(endpoint, document, output):
-    assert Cost(endpoint, b"", document).output == output
+    assert Cost(endpoint, bulk_of(b""), document).output == output
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_the_longest_reply_is_what_the_provider_would_allow(endpoint, document, 
     ],
 )
 def test_the_last_call_is_cut_to_what_is_left(endpoint, document, fitted):
-    cost = Cost(endpoint, b" " * 400, document)
+    cost = Cost(endpoint, bulk_of(b" " * 400), document)
     assert cost.fit(400)
     cost.write(document)
     assert document == fitted
@@ -133,7 +133,7 @@ def test_the_last_call_is_cut_to_what_is_left(endpoint, document, fitted):
 
 @pytest.mark.parametrize("endpoint", ["messages", "chat"])
 def test_a_limit_of_zero_is_never_raised(endpoint):
-    cost = Cost(endpoint, b"", {"max_tokens": 0})
+    cost = Cost(endpoint, bulk_of(b""), {"max_tokens": 0})
     assert cost.output == (0 if endpoint == "messages" else LONGEST_REPLY)
     assert not cost.fit(50_000)
 
@@ -141,7 +141,7 @@ def test_a_limit_of_zero_is_never_raised(endpoint):
 @pytest.mark.parametrize("other", ["MAX_TOKENS", "n_predict"])
 def test_a_limit_under_another_spelling_is_charged_and_lowered(other):
     document = {"max_completion_tokens": 1, other: 9000}
-    cost = Cost("chat", b"", document)
+    cost = Cost("chat", bulk_of(b""), document)
     assert cost.output == 9000 and cost.fit(400)
     cost.write(document)
     assert document == {"max_completion_tokens": 1, other: 400}
