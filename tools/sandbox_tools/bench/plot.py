@@ -3,6 +3,7 @@
 from matplotlib.figure import Figure
 
 from sandbox_tools.bench.figures import Figures
+from sandbox_tools.bench.models import PACED, TURN
 from sandbox_tools.bench.report import number
 
 _PANELS = (
@@ -12,6 +13,8 @@ _PANELS = (
     ("proxy", "bulk, MiB/s", "more"),
     ("http2", "CPU per request, µs", "less"),
     ("http2", "CPU per MiB, µs", "less"),
+    ("model", TURN, "less"),
+    ("model", PACED, "less"),
     ("start", "wall time, ms", "less"),
     ("rules", "p50, µs", "less"),
 )

@@ -9,6 +9,7 @@ from sandbox_gateway.proxy import pipeline
 from sandbox_tools.bench.figures import Figures
 from sandbox_tools.bench.harness import AT_ONCE, FROM_SNAPSHOT, NEW, ON_A_COPY, PEER
 from sandbox_tools.bench.leaks import SOURCE, SPEED, WITH, WITHOUT
+from sandbox_tools.bench.models import BURST, LONG_TURN, PACED, TURN
 from sandbox_tools.bench.proxies import GATEWAY, LARGE
 from sandbox_tools.bench.sandboxes import BUILT_IN, FROM_FILE, LIVE
 from sandbox_tools.bench.workspaces import HIDING
@@ -19,6 +20,7 @@ _TITLES = {
     "load": "A policy file",
     "proxy": "Intercepted HTTPS, one core",
     "http2": "HTTP/2 beside HTTP/1.1, one core",
+    "model": "A call to a model, one core",
     "leaks": "A small request",
     "scan": "The finder of leaks",
     "start": "Running `true`",
@@ -85,6 +87,10 @@ _TARGETS = (
     Target("Requests per core, 100,000 rules to 10", "proxy", _CPU, GATEWAY, LARGE, "≥", 0.95),
     Target("CPU per request, with `leaks` to without", "leaks", _CPU, WITH, WITHOUT, "≤", 1.25),
     Target("MiB/s that `leaks` reads", "scan", SPEED, SOURCE, None, "≥", 300),
+    Target("A model call of 400 KB, to nginx", "model", TURN, GATEWAY, "nginx", "≤", 3),
+    Target("A model call of 4 MB, to nginx", "model", LONG_TURN, GATEWAY, "nginx", "≤", 3),
+    Target("Its events one by one, to nginx", "model", PACED, GATEWAY, "nginx", "≤", 1.5),
+    Target("Its events at once, to nginx", "model", BURST, GATEWAY, "nginx", "≤", 1.5),
     Target("Start-up time, to srt", "start", _WALL, BUILT_IN, "srt true", "≤", 1),
     Target(
         "Start-up time with a policy file, to srt", "start", _WALL, FROM_FILE, "srt true", "≤", 0.33

@@ -41,6 +41,7 @@ location /v1/ {
   proxy_pass https://origin; proxy_http_version 1.1; proxy_set_header Connection "";
   proxy_ssl_verify on; proxy_ssl_name localhost; proxy_ssl_trusted_certificate ../ca.pem;
   proxy_ssl_protocols TLSv1.3; proxy_buffering off; proxy_buffer_size 64k; proxy_buffers 4 64k;
+  client_max_body_size 0; client_body_buffer_size 64k; proxy_request_buffering off;
 }
 """
 _SQUID = """\
@@ -108,9 +109,12 @@ class Servers:
 
     def gateway(self, name: str, rules: Sequence[str], key: str = "") -> Proxy:
         """`key` is one more line of the policy's `network`."""
-        folder, port = self._subfolder(name), lab.free_port()
         own = f"GET,HEAD localhost:{self._origin}/v1 -> allow"
-        (folder / "policy.yaml").write_text(f"{policy_text([*rules, own])}  {key}\n")
+        return self.gateway_under(name, f"{policy_text([*rules, own])}  {key}\n", {})
+
+    def gateway_under(self, name: str, policy: str, keys: dict[str, str]) -> Proxy:
+        folder, port = self._subfolder(name), lab.free_port()
+        (folder / "policy.yaml").write_text(policy)
         argv = [
             *(sys.executable, "-I", "-m", "sandbox_gateway", "serve", "--policy=policy.yaml"),
             *(f"--listen=127.0.0.1:{port}", f"--ca-dir={self._folder}", "--audit-log=access.log"),
@@ -118,7 +122,7 @@ class Servers:
         ]
         env = {"SSL_CERT_FILE": str(self._folder / "ca.pem"), "XDG_RUNTIME_DIR": str(folder)}
         env["XDG_STATE_HOME"] = str(folder)
-        return self._proxy(lab.server(argv, folder, port, self._proxy_cores, env), port)
+        return self._proxy(lab.server(argv, folder, port, self._proxy_cores, env | keys), port)
 
     def nginx(self) -> Proxy:
         folder, port = self._subfolder("nginx"), lab.free_port()
