@@ -22,6 +22,7 @@ _PIECE = struct.Struct("!QI")  # Its offset and its length. The last has the fil
 _MOST = 1 << 20  # Bytes in a line or a piece.
 _BLOCK = 4096
 _IDS = range(65536)
+_SECONDS = range(-1 << 63, 1 << 63)
 _KINDS = {stat.S_IFDIR: "dir", stat.S_IFREG: "file", stat.S_IFLNK: "link", stat.S_IFIFO: "pipe"}
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
@@ -197,7 +198,7 @@ def _checked(fields: Any) -> Item:
             raise ValueError("a hard link has no number")
     if not (item.mode in range(0o10000) and item.uid in _IDS and item.gid in _IDS):
         raise ValueError("an entry's mode or owner is out of range")
-    if abs(item.mtime) >> 93:
+    if item.mtime // 10**9 not in _SECONDS:
         raise ValueError("an entry's time is out of range")
     for name, value in item.attributes.items():
         known = _kept(name) or (name, value) == (stack.OPAQUE, b"y".hex())

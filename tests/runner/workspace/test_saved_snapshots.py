@@ -170,6 +170,7 @@ def test_a_hostile_file_is_refused_with_its_fault(load, tmp_path):
         ("no number", written(entry(1, "h", "same", f"../../../../..{outside}/f"))),
         ("kind", written(entry(1, "d", "device"))),
         ("out of range", written(entry(1, "f", "file", uid=65536))),
+        ("time is out", written(entry(1, "d", "dir").replace(b'0, ""', b'%d, ""' % (10**9 << 63)))),
         ("attribute", written(entry(1, "d", "dir", attributes={"user.overlay.redirect": "2f"}))),
         ("attribute", written(entry(1, "f", "file", attributes={"security.capability": "00"}))),
         ("too long", written(*(entry(n, "d" * 200, "dir") for n in range(1, 30)))),
