@@ -22,21 +22,20 @@ _SET_MODE_FILTER, _NEW_LISTENER = 1, 1 << 3
 _SPEC_ALLOW = 1 << 2
 
 libc = ctypes.CDLL(None, use_errno=True)
-libc.syscall.restype = ctypes.c_long
+# A pointer takes a number, bytes or None, and fills its register. A sandbox makes 800 such calls.
+_syscall = libc["syscall"]
+_syscall.restype, _syscall.argtypes = ctypes.c_long, [ctypes.c_void_p] * 7
 
 
 def call(name: str, *args: object) -> int:
     """Call the C library's function `name`. Text goes as a C string, and None as NULL."""
-    result: int = getattr(libc, name)(*map(_argument, args))
-    if result == -1:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
-    return result
+    return _checked(getattr(libc, name)(*map(_argument, args)))
 
 
 def syscall(number: int, *args: object) -> int:
     """For calls that an older C library does not wrap. From 424 up, all CPUs share numbers."""
-    return call("syscall", number, *args)
+    words = [os.fsencode(each) if isinstance(each, str) else each for each in args]
+    return _checked(_syscall(number, *words, *[0] * (6 - len(args))))
 
 
 def landlock_abi() -> int:
@@ -67,6 +66,13 @@ def install_filter(program: bytes, *, notify: bool = True) -> int:
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
     flags = _SPEC_ALLOW | _NEW_LISTENER if notify else 0
     return syscall(_SECCOMP_CALL[os.uname().machine], _SET_MODE_FILTER, flags, header)
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
 
 
 def _argument(value: object) -> object:

@@ -27,6 +27,13 @@ class Cgroup:
         self.paths = paths  # By controller. Under v2 they are one directory, which also freezes.
         self.v1 = kind == "cgroup v1"
 
+    def entrances(self) -> list[str]:
+        """Under v1, a thread that writes 0 to each of these joins at once.
+
+        Any other move waits for an RCU grace period, which takes over 10 ms.
+        """
+        return [f"{path}/tasks" for path in set(self.paths.values()) if self.v1]
+
     def add(self, pid: int) -> None:
         for path in set(self.paths.values()):
             linux.write(f"{path}/cgroup.procs", pid)

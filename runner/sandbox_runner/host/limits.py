@@ -27,19 +27,23 @@ class Caps:
         self.lent: set[str] = set()  # The controllers in which the tree has a cgroup.
         self.rlimits = rlimits(limits, set())  # For `apply_rlimits`, in init.
         self.freezer_state: str | None = None  # Under v1, a frozen tree dies only once thawed.
+        self.entrances: list[str] = []
         self._limits, self._id, self._dir = limits, run_id, run_dir
         self._root = 0
         self._cgroup: cgroups.Cgroup | None = None
         self._sampler: Sampler | None = None
 
-    def add(self, pid: int) -> None:
+    def add(self, pid: int, joins: bool = False) -> None:
+        """With `joins`, the process has one thread, and will itself go through `entrances`."""
         limits, self._root = self._limits, pid
         needed = controllers(limits, os.cpu_count() or 1)
         with step("set up the sandbox's cgroup", CGROUP_FIX):
             if cgroup := cgroups.create(self._id, self._dir, pid, needed):
                 self._cgroup, self.kind = cgroup, cgroup.kind
                 cgroup.limit(limits)
-                cgroup.add(pid)
+                self.entrances = cgroup.entrances() if joins else []
+                if not self.entrances:
+                    cgroup.add(pid)
                 if cgroup.v1 and "freezer" in cgroup.paths:
                     self.freezer_state = f"{cgroup.paths['freezer']}/freezer.state"
         self.lent = set(cgroup.paths if cgroup else ())

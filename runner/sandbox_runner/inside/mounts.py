@@ -28,8 +28,11 @@ def open_path(path: str, flags: int = os.O_PATH, at: int = _AT_FDCWD) -> int:
 
 
 def status(path: str) -> os.stat_result:
-    with linux.closing(open_path(path)) as fd:
+    fd = open_path(path)
+    try:  # Hundreds of times in a start, where `closing` would cost as much as the calls.
         return os.fstat(fd)
+    finally:
+        os.close(fd)
 
 
 def clone(path: str, at: int = _AT_FDCWD) -> int:

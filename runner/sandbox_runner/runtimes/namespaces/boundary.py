@@ -77,13 +77,14 @@ class NamespaceBoundary:
     def start(
         self, plan: Plan, most: Limits, given: ExitStack
     ) -> tuple[limits.Caps, Message, list[int]]:
-        """Start pid 1 under its caps. Return those, its tree, and what `given` will close."""
+        """Put pid 1 under its caps. Return those, its tree, and what `given` will close."""
         from sandbox_runner.host import limits, refusals  # noqa: PLC0415
 
         self.referee = refusals.Referee(plan.policy.process)
-        pid = self.namespaces.fork()
+        pid = self.namespaces.forked()
         self._caps = caps = limits.Caps(most, plan.run.id, plan.run.path)
-        caps.add(pid)
+        caps.add(pid, joins=True)
+        self.namespaces.join(caps.entrances)
         if caps.freezer_state:
             self.namespaces.thaw_if_orphaned(caps.freezer_state)
         plan.tree.show_caps(caps.lent)

@@ -1,10 +1,10 @@
-"""The supervisor's end of the keeper. Call `listen`, then `fork`, then talk on `channel`."""
+"""The supervisor's end of the keeper. Call `listen`, `forked` and `join`, then use `channel`."""
 
 import os
 import signal
 import socket
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from sandbox_gateway.link import wire
@@ -80,17 +80,22 @@ class Namespaces:
         self.expect("unshared")
         with step("map the sandbox's user"):
             self._map_ids()
-        self.tell({"listeners": listeners, "root": bool(self._map_range)})
+        drop_groups = self._as_root or not (self.inside.uid or self._is_vm)
+        ids = {**self.inside._asdict(), "drop_groups": drop_groups}
+        self.tell({"listeners": listeners, "root": bool(self._map_range), "ids": ids})
         sockets = [socket.socket(fileno=fd) for fd in self.expect("listening")[1]]
         self._keeper.prepare_next()
         return sockets
 
-    def fork(self) -> int:
-        """Start pid 1 and return its pid on the host. It must wait to be spoken to."""
-        drop_groups = self._as_root or not (self.inside.uid or self._is_vm)
-        self.tell({**self.inside._asdict(), "drop_groups": drop_groups})
+    def forked(self) -> int:
+        """The pid of pid 1 on the host. It waits to be spoken to."""
         message, (self.init_fd, self._mailbox) = self.expect("forked")
         return int(message["pid"])
+
+    def join(self, cgroups: Sequence[str]) -> None:
+        """Have pid 1 write itself into these files, before it does anything else."""
+        with ExitStack() as opened, step("set up the sandbox's cgroup"):
+            self.tell({}, [opened.enter_context(open(path, "wb")).fileno() for path in cgroups])
 
     def thaw_if_orphaned(self, freezer_state: str) -> None:
         """Under cgroup v1 a frozen process cannot die, and we may be killed while it is frozen."""

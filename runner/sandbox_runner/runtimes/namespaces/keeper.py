@@ -94,7 +94,7 @@ def _keep(channel: socket.socket, owner: int, entry: str, role: str) -> None:
     for fd in (*sockets, inner):
         os.close(fd)
 
-    ids = wire.receive(channel)[0]
+    ids = wanted["ids"]
     with step("take the sandbox's user and group"):
         if ids["drop_groups"]:
             os.setgroups([])
@@ -107,6 +107,9 @@ def _keep(channel: socket.socket, owner: int, entry: str, role: str) -> None:
         os.close(edge)
         os.close(owner_fd)
         linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        for fd in wire.receive(channel)[1]:
+            with linux.closing(fd), step("join the sandbox's cgroup"):
+                os.write(fd, b"0")
         first_process(channel)
         return
 
