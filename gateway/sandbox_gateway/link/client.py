@@ -38,7 +38,7 @@ EDGE_ADDRESS = "198.18.0.1"
 SANDBOX_ADDRESS = "198.18.0.2"
 PROXY_PORT = 3128
 DNS_PORT = 53
-EMBEDDED_FD = 3
+EMBEDDED, EMBEDDED_FD = "sandbox_gateway.serve.embedded", 3
 
 # A remote gateway has one TLS port. The protocol that a client names says what it wants there.
 REMOTE_NAME = "sandbox-gateway.invalid"
@@ -282,7 +282,7 @@ def start_embedded() -> Link:
     with theirs:
         pid = spawn_in_session(  # Ctrl-C is for the command.
             sys.executable,
-            [sys.executable, "-I", "-m", "sandbox_gateway.serve.embedded"],
+            [sys.executable, "-I", "-m", EMBEDDED],
             os.environ,
             [
                 (os.POSIX_SPAWN_DUP2, theirs.fileno(), EMBEDDED_FD),

@@ -36,10 +36,11 @@ def main() -> NoReturn:
 
 
 def _dispatch() -> int:
+    from sandbox_gateway.link.fork import fork_embedded  # noqa: PLC0415
     from sandbox_runner.run.launch import Launch  # noqa: PLC0415
 
     likely = sys.argv[1:] and not any(word.startswith(_NO_HEAD_START) for word in sys.argv[1:])
-    launch = Launch() if likely and "_ARGCOMPLETE" not in os.environ else None
+    launch = Launch(embed=fork_embedded) if likely and "_ARGCOMPLETE" not in os.environ else None
     from sandbox_runner.cli.arguments import parse  # noqa: PLC0415
 
     try:

@@ -6,6 +6,7 @@ imports as little as it can.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -21,7 +22,11 @@ class Launch:
     """Guesses the usual: an embedded gateway, and namespaces. `settle` corrects the guess."""
 
     def __init__(
-        self, gateway: str | None = None, policy: Policy | None = None, template: bool = False
+        self,
+        gateway: str | None = None,
+        policy: Policy | None = None,
+        template: bool = False,
+        embed: Callable[[], links.Link] = links.start_embedded,
     ) -> None:
         self._gateway, self._template = gateway, template
         self._address = gateway or (policy.network.proxy if policy else "embedded")
@@ -29,7 +34,7 @@ class Launch:
         self._link: links.Link | None = None
         self._boundary: Boundary | None = None
         with suppress(links.LinkError, SandboxError, OSError):  # `settle` tries again, and reports.
-            self._open()
+            self._open(embed)
 
     def settle(self, policy: Policy) -> tuple[links.Link, Boundary]:
         address = self._gateway or policy.network.proxy
@@ -40,7 +45,7 @@ class Launch:
             self._boundary.destroy()
             self._boundary = None
         self._address, self._runtime = address, policy.runtime
-        return self._open()
+        return self._open(links.start_embedded)
 
     def close(self) -> None:
         try:
@@ -50,11 +55,11 @@ class Launch:
             if self._link:
                 self._link.close()
 
-    def _open(self) -> tuple[links.Link, Boundary]:
+    def _open(self, embed: Callable[[], links.Link]) -> tuple[links.Link, Boundary]:
         if not self._link and self._address != "embedded":
             from sandbox_gateway.link.shared import connect  # noqa: PLC0415
 
             self._link = connect(self._address)
-        self._link = self._link or links.start_embedded()
         self._boundary = self._boundary or open_boundary(self._runtime, self._template)
+        self._link = self._link or embed()
         return self._link, self._boundary

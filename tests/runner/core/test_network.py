@@ -140,7 +140,7 @@ def test_when_the_gateway_dies_the_sandbox_loses_its_network_and_says_so(user, o
     )
     assert run.stdout.readline() == "200 \n"
     children = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
-    (gateway,) = (c for c in children if "embedded" in Path(f"/proc/{c}/cmdline").read_text())
+    (gateway,) = (c for c in children if "gateway" in Path(f"/proc/{c}/comm").read_text())
     os.kill(int(gateway), signal.SIGKILL)
     wait_for(lambda: '"kind":"gateway"' in user.log.read_text())
     stdout, stderr = run.communicate("\n", 60)
