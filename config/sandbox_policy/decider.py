@@ -1,5 +1,6 @@
 """Every decision that follows from a sealed policy alone: requests, names and addresses."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from ipaddress import ip_network
 from typing import Final
@@ -11,7 +12,7 @@ from sandbox_policy.endpoints import endpoint, is_model_host
 from sandbox_policy.matching import AMBIGUOUS, Decision
 from sandbox_policy.ports import policy_ports, service
 from sandbox_policy.readings import fold, readings, split
-from sandbox_policy.rules import REFUSING, covers_host
+from sandbox_policy.rules import REFUSING, covers_host, is_glob_host
 from sandbox_policy.sealed import Backend, Policy
 from sandbox_policy.trie import Trie
 
@@ -40,6 +41,11 @@ class Decider:
         self._private = [ip_network(text) for text in network.private]
         self._names = {rule.host for rule in network.rules if rule.action not in REFUSING}
         self._names |= {b.host for b in backends} | {tunnel.host for tunnel in network.tunnels}
+        self._globs: Callable[[str], list[str]] | None = None
+        if globs := list(filter(is_glob_host, self._names)):
+            from sandbox_policy.automaton import Hosts  # noqa: PLC0415
+
+            self._globs = Hosts(globs).covering
         denied = {(rule.host, rule.port) for rule in network.rules if rule.action in REFUSING}
         self._denied = {destination(host) for host, _ in denied if is_address(host)}
         self._denied_local_ports = {port for host, port in denied if host == "localhost"}
@@ -124,7 +130,7 @@ class Decider:
 
     def names(self, host: str) -> bool:
         """The same, leaving `*` out."""
-        if host in self._names:
+        if host in self._names or (self._globs is not None and self._globs(host)):
             return True
         while host := host.partition(".")[2]:
             if f"*.{host}" in self._names:

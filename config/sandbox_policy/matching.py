@@ -18,7 +18,7 @@ from sandbox_policy.readings import (
 from sandbox_policy.rules import REFUSING, Action, Rule, covers_method
 from sandbox_policy.sealed import Backend
 
-Pattern = tuple[str | None, ...]  # None stands for any one segment.
+Pattern = tuple[str | None, ...]  # None is any one segment, and NUL any other star.
 
 
 class Decision(NamedTuple):
@@ -50,10 +50,8 @@ def by_rule(rule: Rule, index: int) -> Decision:
 def patterns(rule: Rule) -> list[Pattern]:
     """The readings of a rule's own path, the literal one first. `/a%2Fb` is `/a/b` to some."""
     path = "/" + "/".join(rule.segments)
-    if not is_unusual(path):
-        if "*" not in path:
-            return [rule.segments]
-        return [tuple([None if segment == "*" else segment for segment in rule.segments])]
+    if "*" not in path and not is_unusual(path):
+        return [rule.segments]
     # NUL is in no canonical path, so it can mark the wildcards while %2A is decoded.
     marked = path.replace("*", "\0")
     found = readings(marked) or [marked]
@@ -77,19 +75,20 @@ def verdict(
     if not covers_method(rule, method):
         return None
     pairs = [(p, s) for p, s in zip(pattern, segments, strict=False) if p is not None and p != s]
+    if pairs and not all(fold(p) == fold(s) for p, s in pairs):
+        return None
+    # Allowing /a%2Fb does not allow /a/b.
+    return on_path(decision, not pairs and (literal_pattern or not literal_reading), query)
+
+
+def on_path(decision: Decision, surely: bool, query: str) -> Decision | None:
+    """The same, once the method and the path match: `surely`, or only in another spelling."""
+    rule = decision.rule
+    assert rule is not None
     refusing = rule.action in REFUSING
-    if (
-        not refusing
-        and not pairs
-        and (literal_pattern or not literal_reading)  # Allowing /a%2Fb does not allow /a/b.
-        and (not rule.query or query_surely_has(query, rule.query))
-    ):
+    if surely and not refusing and (not rule.query or query_surely_has(query, rule.query)):
         return decision
-    if (
-        (refusing or rule.inspected)
-        and all(fold(p) == fold(s) for p, s in pairs)
-        and (not rule.query or query_may_have(query, rule.query))
-    ):
+    if (refusing or rule.inspected) and (not rule.query or query_may_have(query, rule.query)):
         # Another spelling must not slip past an inspected rule to a plain allow below it.
         return decision if refusing else AMBIGUOUS
     return None

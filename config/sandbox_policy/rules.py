@@ -25,6 +25,7 @@ METHODS = frozenset(
 _FORM = "write it like `GET,HEAD api.example.com/v1 -> allow`"
 
 _is_plain_path = re.compile(r"(?:/(?:[\w~@:-][\w.~@:-]*|\*))*", re.ASCII).fullmatch
+_has_glob = re.compile(r"[^/]\*|\*[^/]").search
 _GAP = re.compile(r"(?<![,\s])\s+(?![,\s])")
 _ESCAPE = re.compile(r"%[0-9a-fA-F]{2}")
 _NOT_QUERY_TEXT = re.compile(r"[^\w.~:/@,*-]", re.ASCII)
@@ -33,7 +34,7 @@ _NOT_QUERY_TEXT = re.compile(r"[^\w.~:/@,*-]", re.ASCII)
 class Rule(NamedTuple):
     methods: frozenset[str]
     scheme: str
-    host: str  # A name, `*.name`, an IP address, or `*` for any public host.
+    host: str  # A name, a pattern of names, an IP address, or `*` for any public host.
     port: int
     segments: tuple[str, ...]  # Canonical, so still percent-encoded; "*" is any one segment.
     exact: bool = False
@@ -53,6 +54,11 @@ class Rule(NamedTuple):
     def inspected(self) -> bool:
         """Whether a request that matches must still pass a person or an option's check."""
         return self.action == "ask" or any(self[_OPTIONS:])
+
+    @property
+    def globbed(self) -> bool:
+        """Whether it has a wildcard other than a whole segment or first label. See `wildcards`."""
+        return is_glob_host(self.host) or _has_glob("/".join(self.segments)) is not None
 
     @property
     def conditions(self) -> tuple[object, ...]:
@@ -105,6 +111,11 @@ def parse_rule(text: str) -> Rule:
         raise PolicyError(str(error), _FORM) from None
     if rule.host == "*" and action != "ask":
         raise PolicyError("a misplaced `*`: any host goes only with `-> ask`", "name the host")
+    if "*" in words[1] and rule.globbed:
+        from sandbox_policy.wildcards import tidy_path  # noqa: PLC0415
+
+        segments, exact = tidy_path(rule.segments, rule.exact)
+        rule = rule._replace(segments=segments, exact=exact)
     if words[2:]:
         from sandbox_policy.options import parse_options  # noqa: PLC0415
 
@@ -161,10 +172,9 @@ def _origin(text: str) -> tuple[str, str, int]:
         return scheme, "*", split_authority(f"any{authority[1:]}", DEFAULT_PORTS[scheme])[1]
     name = authority.removeprefix("*.")
     if "*" in name:
-        raise PolicyError(
-            f"the host {authority!r} has a misplaced `*`",
-            "a wildcard is the whole first label, as in *.example.com",
-        )
+        from sandbox_policy.wildcards import parse_host  # noqa: PLC0415
+
+        return scheme, *parse_host(authority, DEFAULT_PORTS[scheme])
     host, port = split_authority(name, DEFAULT_PORTS[scheme])
     if name == authority:
         return scheme, host, port
@@ -178,12 +188,6 @@ def _segments(path: str) -> tuple[str, ...]:
         return tuple(path.split("/")[1:])
     canonical = _ESCAPE.sub(lambda match: match[0].upper(), canonical_path(as_sent(path)))
     for segment in split(path):
-        if "*" in segment and segment != "*":
-            raise PolicyError(
-                f"{segment!r} is not a pattern that a path can hold",
-                "`*` stands for one whole segment, and a path already covers all below it; "
-                "write %2A for a literal star",
-            )
         if segment.lower().replace("%2e", ".") in ("", ".", ".."):
             raise PolicyError(
                 f"the path {path!r} has an empty, `.` or `..` segment", "write the path it leads to"
@@ -203,12 +207,20 @@ def covers_method(rule: Rule, method: str) -> bool:
     return "ANY" in methods and method != "WS"
 
 
+def is_glob_host(pattern: str) -> bool:
+    return "*" in pattern.removeprefix("*.") and pattern != "*"
+
+
 def covers_host(pattern: str, host: str) -> bool:
     """`*.example.com` covers any depth of subdomain, and not the bare name."""
     if pattern == "*" != host:
         from sandbox_policy.asking import is_public  # noqa: PLC0415
 
         return is_public(host)
+    if is_glob_host(pattern):
+        from sandbox_policy.wildcards import covers_labels  # noqa: PLC0415
+
+        return covers_labels(pattern, host)
     return host == pattern or (pattern[0] == "*" and host.endswith(pattern[1:]))
 
 

@@ -9,7 +9,7 @@ from sandbox_policy.rules import Rule, covers_host
 
 class Scan:
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self._rules = [(rule, by_rule(rule, n), patterns(rule)) for n, rule in enumerate(rules)]
+        self._rules = [(r, by_rule(r, n), patterns(r), r.globbed) for n, r in enumerate(rules)]
 
     def decide(
         self, method: str, scheme: str, host: str, port: int, path: str, query: str = ""
@@ -28,10 +28,15 @@ class Scan:
         query: str,
     ) -> Decision:
         """The decision on one reading of a path."""
-        for rule, decision, spellings in self._rules:
+        for rule, decision, spellings, globbed in self._rules:
             if rule.scheme == scheme and rule.port == port and covers_host(rule.host, host):
                 for n, pattern in enumerate(spellings):
-                    found = verdict(decision, pattern, n == 0, method, segments, literal, query)
+                    if globbed:
+                        from sandbox_policy.globbed import alone  # noqa: PLC0415
+
+                        found = alone(decision, pattern, method, segments, query)
+                    else:
+                        found = verdict(decision, pattern, n == 0, method, segments, literal, query)
                     if found is not None:
                         return found
         return NO_RULE

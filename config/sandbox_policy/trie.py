@@ -5,7 +5,7 @@ case. Each rule found is then confirmed, and the earliest wins.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from sys import intern
 from typing import Final
 
@@ -25,6 +25,7 @@ from sandbox_policy.rules import METHODS, Action, Rule, covers_host, covers_meth
 # The rule's rank, its decision, one reading of its path, and whether that is the literal one.
 _Entry = tuple[int, Decision, Pattern, bool]
 _Origin = tuple[str, int, str]
+_FirstMatch = Callable[[str, _Origin, list[str], str, int], tuple[int, Decision]]
 _UNRANKED: Final = 1 << 29
 _NO_METHODS: frozenset[str] = frozenset()
 
@@ -61,16 +62,26 @@ class _Node:
 class Trie:
     def __init__(self, rules: Sequence[Rule], is_any: Callable[[str], bool] | None = None) -> None:
         """`is_any` says which hosts `*` covers, if not every public one."""
-        self._is_any, self._has_any = is_any, False
+        self._is_any: Callable[[str], bool] = is_any or partial(covers_host, "*")
+        self._has_any = False
         self._hosts: dict[_Origin, _Node] = {}
         self._suffixes: dict[_Origin, _Node] = {}  # `*.example.com` is under "example.com".
+        self._globbed: _FirstMatch | None = None
         rank = self._depth = 0
+        globbed: list[tuple[int, Decision]] = []
         with paused_collector():
             for index, rule in enumerate(rules):
                 decision = by_rule(rule, index)
                 for n, pattern in enumerate(patterns(rule)):
-                    self._insert(rule, rank, decision, pattern, n == 0)
+                    if rule.globbed:
+                        globbed.append((rank, decision))
+                    else:
+                        self._insert(rule, rank, decision, pattern, n == 0)
                     rank += 1
+            if globbed:
+                from sandbox_policy.globbed import Globbed  # noqa: PLC0415
+
+                self._globbed = Globbed(globbed, self._is_any).first_match
 
     def _insert(
         self, rule: Rule, rank: int, decision: Decision, pattern: Pattern, literal: bool
@@ -127,6 +138,8 @@ class Trie:
     ) -> Decision:
         reached: _Node | None = None  # The earliest of those that match by being reached.
         best, result, depth, end = _UNRANKED, NO_RULE, 0, len(keys)
+        if self._globbed is not None:
+            best, result = self._globbed(method, origin, segments, query, best)
         node = self._hosts.get(origin)
         pending = self._wildcard_roots(*origin) if self._suffixes else []
         while True:
@@ -161,7 +174,7 @@ class Trie:
     def _wildcard_roots(self, host: str, port: int, scheme: str) -> list[tuple[_Node, int]]:
         roots = []
         if self._has_any and (node := self._suffixes.get(("*", port, scheme))):
-            if self._is_any(host) if self._is_any else covers_host("*", host):
+            if self._is_any(host):
                 roots.append((node, 0))
         while host := host.partition(".")[2]:
             if node := self._suffixes.get((host, port, scheme)):

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 
 from dnslib import CLASS, QTYPE, RCODE, RR, A, DNSHeader, DNSQuestion, DNSRecord
 from dnslib.label import DNSBuffer
@@ -10,7 +9,7 @@ from dnslib.label import DNSBuffer
 from sandbox_gateway.sandbox.datagrams import Datagrams
 from sandbox_policy.canonical import canonical_host
 from sandbox_policy.errors import UrlError
-from sandbox_policy.rules import rule_for
+from sandbox_policy.rules import covers_host, rule_for
 
 _TTL = 3600
 # Programs ask for these by themselves, and no such name leads out of a network.
@@ -74,7 +73,7 @@ class Resolver:
             cut = verdicts.is_cut
             reason = "the network is cut" if cut else "the gateway's policy does not name this host"
             self.refuse(reason, violation=not cut, host=host)
-        elif any(fnmatchcase(host, pattern) for pattern in self._dropped):
+        elif any(covers_host(pattern, host) for pattern in self._dropped):
             self.refuse("a rule drops this host's requests", violation=False, quiet=True, host=host)
         else:
             decision = own.decide("GET", "https", host, 443, "/", "")

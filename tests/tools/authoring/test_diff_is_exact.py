@@ -56,6 +56,40 @@ WORLDS = {
         ),
     ),
 }
+NAMES = ["".join(p) for n in (1, 2, 3, 4) for p in itertools.product("abAz", repeat=n)]
+GLOBS = ["a", "ab", "*", "a*", "A*", "*a", "*b", "a*b", "*a*", "*b*", "b*a"]
+GLOB_WORLDS = {
+    "any depth": (
+        (["GET"], ["h.test"], paths(["a", "b", "*", "**", "**"], 3), [""]),
+        (["GET"], ["h.test"], paths(["a", "b", "A", "B", "z"], 4), [""]),
+    ),
+    "inside a segment": (
+        (["GET"], ["h.test"], paths(GLOBS, 1), [""]),
+        (["GET"], ["h.test"], paths([*NAMES, *(f"{name}." for name in NAMES)], 1), [""]),
+    ),
+    "both": (
+        (["GET"], ["h.test"], paths(["a", "a*", "*b", "*", "**"], 2), [""]),
+        (["GET"], ["h.test"], paths(["a", "az", "zb", "azb", "Az", "zB", "azB", "z"], 3), [""]),
+    ),
+    "labels": (
+        (["GET"], [f"{a}{b}.h.test" for a in ("", "*.", "a*.") for b in GLOBS], ["/"], [""]),
+        (
+            ["GET"],
+            [f"{a}{b}.h.test" for a in ("", "z.", "az.", "z.z.") for b in NAMES if b.islower()],
+            ["/"],
+            [""],
+        ),
+    ),
+    "odd readings": (
+        (
+            ["GET"],
+            ["h.test"],
+            ["/", "/a", "/a%2Fb", "/*/a%2Fb", "/**/b", "/a*", "/*b", "/*/*b"],
+            [""],
+        ),
+        (["GET"], ["h.test"], paths(["a", "b", "A", "z", "ab", "a%2Fb", "a;b", "..%2Fb"], 2), [""]),
+    ),
+}
 ODD = (
     (["GET"], ["h.test"], paths(["a", "b", "*", "a%2Fb"], 2), [""]),
     (["GET"], ["h.test"], paths(["a", "b", "A", "z", "a%2Fb", "z%2Fa", "a;z", "..%2Fb"], 3), [""]),
@@ -93,7 +127,7 @@ def check(rng, world, **options):
     found = widenings(*policies)
     old, new = (Scan(policy.network.rules) for policy in policies)
     for widening in found:
-        if world is ODD and widening.example.startswith("perhaps"):
+        if "%2F" in str(pair) and widening.example.startswith("perhaps"):
             continue
         method, url = widening.example.split(", ")[0].split()
         assert wider(old, new, (method, *parse_url(url))), (pair, widening)
@@ -110,6 +144,22 @@ def test_a_widening_is_found_exactly_when_some_request_shows_one(name):
     results = [check(rng, WORLDS[name]) for _ in range(500)]
     assert all(found == witnessed for found, witnessed in results)
     assert 100 < sum(found for found, _ in results) < 400
+
+
+@pytest.mark.parametrize("count", [30, pytest.param(600, marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", GLOB_WORLDS)
+def test_with_wildcards_each_widening_is_real_and_none_is_missed(name, count):
+    rng = random.Random(name)
+    actions = {"actions": ("allow", "allow", "deny")} if name == "odd readings" else {}
+    results = [check(rng, GLOB_WORLDS[name], **actions) for _ in range(count)]
+    assert count / 10 < sum(witnessed for _, witnessed in results) < count * 5 / 6
+
+
+@pytest.mark.parametrize(
+    ("host", "tunnels"), [("api*.anthropic.com", []), ("*.h.test", ["x.h.test:443"])]
+)
+def test_one_host_that_does_not_change_hides_no_other(host, tunnels):
+    assert widenings(sealed(network={"tunnels": tunnels}), sealed(f"GET {host}/ -> allow"))
 
 
 def test_paths_with_several_readings_hide_no_widening():

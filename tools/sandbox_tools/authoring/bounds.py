@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from math import inf
 
-from sandbox_policy.rules import REFUSING
+from sandbox_policy.rules import REFUSING, covers_host, is_glob_host
 from sandbox_policy.sealed import Policy
 from sandbox_policy.units import format_size
+from sandbox_tools.authoring.meeting import hosts_meet
 
 _NAMED = 20
 
@@ -18,11 +19,22 @@ def most_sent(policy: Policy) -> dict[str, float]:
     for rule in dict.fromkeys(network.rules):
         if rule.action not in REFUSING:
             own[rule.host] += rule.send or inf
-    most = {host: size + sum(own.get(w, 0) for w in _wider(host)) for host, size in own.items()}
+    patterns = [host for host in own if "*" in host != "*"]
+    globs = list(filter(is_glob_host, patterns))
+
+    def under_others(host: str) -> float:
+        if "*" not in host:
+            near = {glob for glob in globs if covers_host(glob, host)}
+        else:
+            pool = patterns if is_glob_host(host) else globs if host != "*" else []
+            near = {other for other in pool if hosts_meet(other, host)}
+        return sum(own.get(other, 0) for other in near.union(_wider(host)) - {host})
+
+    most = {host: size + under_others(host) if size < inf else inf for host, size in own.items()}
     bounds = {(host, port): size for host, port, size in network.tunnel_send}
     others = [(tunnel.host, bounds.get(tunnel, inf)) for tunnel in network.tunnels]
     for host, size in others + [(backend.host, inf) for backend in policy.inference.backends]:
-        most[host] = most.get(host, sum(own.get(w, 0) for w in _wider(host))) + size
+        most[host] = most.get(host, under_others(host)) + size
     return most
 
 

@@ -15,6 +15,7 @@ from sandbox_policy.matching import patterns
 from sandbox_policy.readings import Query, decode, fold, literal, parse_query, readings, split
 from sandbox_policy.rules import REFUSING, Rule
 from sandbox_policy.sealed import Policy
+from sandbox_policy.wildcards import GAP, STAR
 from sandbox_tools.authoring.samples import Sample
 
 T = TypeVar("T")
@@ -105,10 +106,16 @@ def positions(rules: Sequence[Rule]) -> dict[Rule, int]:
 
 def _facts(origin: Rule | Sample, segments: Sequence[str | None]) -> _Facts:
     # The empty label tells `a.test` from `b.a.test`.
-    labels = origin.host[2:] if origin.host[0] == "*" else f".{origin.host}"
+    labels = origin.host[2:] if origin.host[:2] in ("*", "*.") else f".{origin.host}"
     facts: _Facts = {"": f"{origin.scheme}:{origin.port}"}
-    facts.update((~n, label) for n, label in enumerate(reversed(labels.split("."))) if labels)
-    facts.update((n, fold(segment)) for n, segment in enumerate(segments) if segment is not None)
+    named = enumerate(reversed(labels.split(".")) if labels else ())
+    facts.update((~n, label) for n, label in named if "*" not in label)
+    for n, segment in enumerate(segments):
+        if segment is None or (isinstance(origin, Rule) and STAR in segment):
+            if segment == GAP:  # What follows has no fixed place.
+                break
+        else:
+            facts[n] = fold(segment)
     return facts
 
 

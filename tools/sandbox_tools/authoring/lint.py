@@ -14,6 +14,7 @@ from sandbox_policy.trie import Trie
 from sandbox_policy.units import format_duration, is_decimal_size, parse_size
 from sandbox_runner.cli.refused.folding import READS
 from sandbox_tools.authoring.index import deciders, narrowed, positions
+from sandbox_tools.authoring.meeting import hosts_meet
 from sandbox_tools.authoring.risks import way_out
 from sandbox_tools.authoring.samples import Sampler
 
@@ -58,8 +59,8 @@ def _shadowed(policy: Policy) -> Iterator[Notice]:
 
 
 def _detail(rule: Rule) -> tuple[bool, bool, int]:
-    named = sum(segment != "*" for segment in rule.segments)
-    return rule.host[0] != "*", rule.host != "*", named + len(rule.query) + rule.exact
+    named = sum(segment not in ("*", "**") for segment in rule.segments)
+    return "*" not in rule.host, rule.host != "*", named + len(rule.query) + rule.exact
 
 
 def _asking(policy: Policy) -> Iterator[Notice]:
@@ -101,7 +102,9 @@ def _idle_credentials(policy: Policy) -> Iterator[Notice]:
     hosts.update(backend.host for backend in policy.inference.backends)
     for index, credential in enumerate(policy.network.credentials):
         if not any(
-            covers_host(host, scope.host) or covers_host(scope.host, host)
+            covers_host(host, scope.host)
+            or covers_host(scope.host, host)
+            or ("*" in scope.host and "*" in host != "*" and hosts_meet(host, scope.host))
             for scope in credential.scopes
             for host in hosts
         ):

@@ -1,7 +1,7 @@
 """What a rule lets out, in words for the person who reviews it."""
 
 from sandbox_policy.addresses import destination, non_public_kind
-from sandbox_policy.rules import Rule
+from sandbox_policy.rules import Rule, is_glob_host
 from sandbox_runner.cli.refused.folding import READS
 
 
@@ -12,6 +12,8 @@ def way_out(rule: Rule) -> str:
     fetch = rule.methods - READS == {"POST"} and rule.segments[-1:] == ("git-upload-pack",)
     if rule.methods - READS and not fetch and rule.graphql != ("query",):
         return "sends a request body"
+    if is_glob_host(rule.host):
+        return "reaches any host that fits its pattern, which others may own"
     return "reaches any subdomain, which others may own" if rule.host[0] == "*" else ""
 
 

@@ -2,7 +2,8 @@
 
 Rules only ever ask for a value, never for its absence. So a request that has fresh values wherever
 it is free matches another rule only if every request of its method and depth does. That makes a
-question about all requests one about a handful, which the real decider then answers.
+question about all requests one about a handful, which the real decider then answers. With `**`
+or a `*` inside a name, two rules meet in more than one way, and `meeting` finds those.
 """
 
 import itertools
@@ -15,8 +16,10 @@ from sandbox_policy.canonical import Url
 from sandbox_policy.endpoints import ROUTES
 from sandbox_policy.matching import Pattern, patterns
 from sandbox_policy.readings import Query, fold, query_may_have
-from sandbox_policy.rules import Rule, covers_host, covers_method
+from sandbox_policy.rules import REFUSING, Rule, covers_host, covers_method, is_glob_host
 from sandbox_policy.sealed import Backend
+from sandbox_policy.wildcards import GAP, host_parts
+from sandbox_tools.authoring.meeting import Sequences
 
 _USUAL = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "WS")
 
@@ -51,6 +54,12 @@ class Sampler:
         self._any_host = f"{self._fresh}.{zone}"
         named = sorted({method for rule in rules for method in rule.methods} - {"ANY", *_USUAL})
         self._methods = [*_USUAL, *named, "OTHER"]
+        self._glob_hosts = self._glob_paths = None
+        if any(is_glob_host(rule.host) for rule in rules):
+            hosts = (host_parts(rule.host) for rule in rules if rule.host != "*")
+            self._glob_hosts = Sequences(hosts, in_path=False)
+        if any(rule._replace(host="").globbed for rule in rules):
+            self._glob_paths = Sequences((p for r in rules for p in self._whole(r)), in_path=True)
 
     def is_ambiguous(self, rule: Rule) -> bool:
         """Whether servers read the rule's own path in more than one way."""
@@ -64,23 +73,43 @@ class Sampler:
         """Samples that `rule` matches to the letter, and `other` in any spelling."""
         if (rule.scheme, rule.port) != (other.scheme, other.port):
             return
-        if covers_host(rule.host, other.host):
-            host = self._host(other)
-        elif covers_host(other.host, rule.host):
-            host = self._host(rule)
-        else:
+        if not (hosts := self._hosts(rule, other)):
             return
         methods = [m for m in self._methods if covers_method(rule, m) and covers_method(other, m)]
         if not methods:
             return
-        for path, query in itertools.product(self._paths(rule, other), self._queries(rule, other)):
-            for method in methods:
-                yield Sample(method, rule.scheme, host, rule.port, path, query)
+        paths, queries = self._paths(rule, other), self._queries(rule, other)
+        for host, path, query, method in itertools.product(hosts, paths, queries, methods):
+            yield Sample(method, rule.scheme, host, rule.port, path, query)
+
+    def _hosts(self, rule: Rule, other: Rule) -> list[str]:
+        named = [each.host for each in (rule, other) if each.host != "*"]
+        if self._glob_hosts and named:
+            found = self._glob_hosts.between(host_parts(named[0]), host_parts(named[-1]), False)
+            hosts = [".".join(reversed(labels)) for labels in found]
+            return [host for host in hosts if named[1:] or covers_host("*", host)]
+        if covers_host(rule.host, other.host):
+            return [self._host(other)]
+        return [self._host(rule)] if covers_host(other.host, rule.host) else []
 
     def _host(self, rule: Rule) -> str:
         return self._any_host if rule.host == "*" else rule.host.replace("*", self._fresh)
 
-    def _paths(self, rule: Rule, other: Rule) -> Iterator[str]:
+    def _whole(self, rule: Rule) -> list[Pattern]:
+        found = self._patterns.get(rule) or patterns(rule)
+        return [pattern if rule.exact else (*pattern, GAP) for pattern in found]
+
+    def _paths(self, rule: Rule, other: Rule) -> Iterable[str]:
+        if self._glob_paths is None:
+            return self._plain_paths(rule, other)
+        ways = (False, True) if other.action in REFUSING or other.inspected else (False,)
+        pairs = itertools.product(self._whole(rule), self._whole(other), ways)
+        paths = [self._path(found) for pair in pairs for found in self._glob_paths.between(*pair)]
+        if self.is_ambiguous(rule) and not other.globbed:
+            paths += self._plain_paths(rule, other)
+        return dict.fromkeys(paths)
+
+    def _plain_paths(self, rule: Rule, other: Rule) -> Iterator[str]:
         own = self._patterns.get(rule) or patterns(rule)
         for mine, theirs in itertools.product(own, self._patterns.get(other) or patterns(other)):
             pairs = list(itertools.zip_longest(mine, theirs))

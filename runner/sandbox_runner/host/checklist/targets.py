@@ -139,7 +139,7 @@ def _beside(policy: Policy) -> list[_Request]:
     pinned = {backend.host for backend in policy.inference.backends}
     allowing = (rule for rule in policy.network.rules if rule.action not in REFUSING)
     for rule in itertools.islice(allowing, 16):
-        host = rule.host.replace("*", _NAME)
+        host = rule.host.replace("*", "x" if rule.globbed else _NAME)  # A label has 63 at most.
         if host in pinned or is_model_host(host):
             continue
         scan, path = _scan(policy, host), "/" + "/".join(rule.segments).replace("*", _NAME)

@@ -40,7 +40,9 @@ class _Comparison:
         self.old, self.new = Decider(old), Decider(new)
         self.before, self.after = deciders(old), deciders(new)
         self.scans = [narrowed(policy.network.rules, Scan) for policy in (old, new)]
-        self.sampler = Sampler([*_all_rules(old), *_all_rules(new)])
+        # A sample that fell on an old tunnel would be passed over.
+        tunnels = [Rule(frozenset(), "https", *tunnel, ()) for tunnel in old.network.tunnels]
+        self.sampler = Sampler([*_all_rules(old), *_all_rules(new), *tunnels])
         self.asked_by: dict[tuple[Rule, str], Rule] = {}  # A new rule and a host: an old rule.
         self.shares: dict[Rule, set[Rule]] = {}  # An old bound: the new ones that take its place.
         self.packages = Packages(old, new)
