@@ -88,7 +88,8 @@ class Forwarded(Exchange):
         pipeline.table.exchanges.add(self)
         self.bare_query = url.endswith(b"?")
         self._head = _HEAD + len(request.method) + len(request.path) + len(self.authority)
-        self._head += sum([len(line) + 2 for line in fields.kept])
+        for line in fields.kept:
+            self._head += len(line) + 2
         self._head += len(request.query) + 1 if request.query else 0
         if self._outflow is not None and not self._head_passes(self._outflow):
             self._wait(data)

@@ -9,7 +9,9 @@ import select
 import stat
 import time
 from collections.abc import Callable
+from functools import lru_cache
 from hashlib import sha256
+from typing import Final, cast
 
 from sandbox_gateway.link.events import Event
 
@@ -20,7 +22,7 @@ _STANDARD = {"/dev/stdout": 1, "/dev/stderr": 2}
 
 # ASCII only, so that no text from a sandbox can end a line or steer a terminal.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=str).encode
-_encode_apart = json.JSONEncoder(separators=("\n", ":"), check_circular=False, default=str).encode
+_quote: Final = json.encoder.encode_basestring_ascii
 
 
 def open_log(path: str | os.PathLike[str]) -> int:
@@ -141,21 +143,27 @@ class AuditWriter:
             self.unwritten, self._begun = self.unwritten[whole:], done - whole
 
     def _chain(self, offset: int) -> bytes:
-        lines = []
-        last, seq, writer = self.hash, self._seq, self.id
+        lines: list[str] = []
+        last, seq, writer = self.hash, self._seq, f',"writer":"{self.id}","seq":'
         until, head = 0.0, ""
-        texts = _fields_of([event for _, _, event in self._waiting])
-        for (moment, whose, _), fields in zip(self._waiting, texts, strict=True):
+        known: dict[str, _Field] = {}
+        for moment, whose, event in self._waiting:
             if moment >= until:
                 millis = int(moment * 1000)
                 until = (millis + 1) / 1000
-                stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(millis // 1000))
-                head = f'{{"v":{VERSION},"time":"{stamp}.{millis % 1000:03}Z"'
-            body = f'{head},{whose},{fields},"writer":"{writer}","seq":{seq},"at":{offset}'
-            last = sha256((last + body).encode()).hexdigest()
-            line = f'{body},"hash":"{last}"}}\n'
-            lines.append(line)
-            offset += len(line)
+                stamp = _second(millis // 1000)
+                head = f'{{"v":{VERSION},"time":"{stamp}.{millis % 1000:03}Z",'
+            parts = [last, head, whose]
+            for name, value in cast("dict[str, object]", event).items():
+                field = known.get(name)
+                if field is None:
+                    field = known[name] = _Field(name)
+                parts.append(field.text(value))
+            parts.append(f'{writer}{seq},"at":{offset}')
+            text = "".join(parts)
+            body, last = text[len(last) :], sha256(text.encode()).hexdigest()
+            lines.append(f'{body},"hash":"{last}"}}\n')
+            offset += len(lines[-1])
             seq += 1
         self.hash, self._seq = last, seq
         self._waiting.clear()
@@ -172,10 +180,23 @@ def _ends_torn(fd: int, size: int) -> bool:
     return False
 
 
-def _fields_of(events: list[Event]) -> list[str]:
-    """Each event's JSON without its braces. One call to the encoder costs half as much as many."""
-    # Strings hold no raw control characters, so only the encoder's own separators can match.
-    texts = _encode_apart(events)[2:-2].replace("}\n{", "\0").replace("\n", ",").split("\0")
-    if len(texts) == len(events):
-        return texts
-    return [_encode(event)[1:-1] for event in events]  # One of them holds a list of objects.
+@lru_cache(1)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+class _Field:
+    """One field's JSON, event after event. Most values are the very same as the one before."""
+
+    def __init__(self, name: str) -> None:
+        self._name = self._text = f",{_quote(name)}:"
+        self._value: object = self
+
+    def text(self, value: object) -> str:
+        if value is not self._value:
+            if isinstance(value, str):
+                self._text = self._name + _quote(value)
+            else:
+                self._text = self._name + (str(value) if type(value) is int else _encode(value))
+            self._value = value
+        return self._text
