@@ -10,6 +10,7 @@ from sandbox_gateway.http.messages import Target
 from sandbox_gateway.proxy.client_h2 import ClientH2
 from sandbox_gateway.proxy.dialer import Dialer
 from sandbox_gateway.proxy.intake import http1
+from sandbox_gateway.proxy.outbox import Outbox
 from sandbox_gateway.proxy.session import Session
 from sandbox_gateway.proxy.upstream_h1 import UpstreamH1
 from sandbox_policy.ceiling import Bounded
@@ -49,6 +50,9 @@ class Tape:
 
     resume_reading = pause_reading
 
+    def get_write_buffer_size(self):
+        return 0
+
 
 async def _session():
     return Session(
@@ -66,6 +70,7 @@ class Wired:
         self.upstreams, self._soon = [], []
         loop = SimpleNamespace(call_soon=self._soon.append, call_later=lambda *_: None)
         _PIPELINE.loop = _PIPELINE.table._loop = _PIPELINE.pool._idle.loop = loop
+        _PIPELINE.outbox = Outbox(loop)
         _PIPELINE.pool._without_h2.add(_KEY)
         target = Target("h", 443)
         target.scheme = "https"
@@ -82,6 +87,7 @@ class Wired:
         pool._by_key, pool.count = {}, 0
         pool.keep(upstream := UpstreamH1(pool, _KEY, Tape(), None))
         action()
+        _PIPELINE.outbox.send(upstream.transport)
         if upstream.transport.data:
             self.upstreams.append(upstream)
 

@@ -15,5 +15,6 @@ person. dialer.py resolves, checks and dials. An upstream side (upstream_h1.py, 
 sends the request and hands the reply back through the exchange.
 
 All of it runs in protocol callbacks. A request that finds a pooled connection and needs no
-inspection creates no task, future or timer, and costs one write each way.
+inspection creates no task, future or timer, and costs one write each way. Under load, outbox.py
+makes those writes back to back.
 """

@@ -11,6 +11,7 @@ from sandbox_gateway.http.answers import answer
 from sandbox_gateway.http.framing import END, Reply, chunk, malformed, read_fields
 from sandbox_gateway.http.messages import Headers, Refusal, Target, over
 from sandbox_gateway.http.screen import METHOD, URL
+from sandbox_gateway.proxy.outbox import SMALL
 from sandbox_gateway.proxy.pipeline import Exchange, Pipeline
 from sandbox_gateway.proxy.sides import LINGER
 from sandbox_gateway.proxy.tls import FULL_READ, read_on
@@ -87,6 +88,7 @@ class ClientH1(asyncio.Protocol):
         if method == b"CONNECT" and not self.target.host:
             self._closing = True
             pipeline.table.closed(self)
+            pipeline.outbox.send(self.transport)
             self._connect(self.transport, url, block, data)
             return b""
         if minor == b"0":
@@ -169,6 +171,7 @@ class ClientH1(asyncio.Protocol):
     def eof_received(self) -> bool:
         """A client may close its half once it has sent a request, and still read the reply."""
         self._eof = True
+        self.pipeline.outbox.send(self.transport)
         if self._closing or not self.transport.can_write_eof() or self._decoder or self._left > 0:
             return False
         if self._left == _RAW and self.exchange is not None:
@@ -212,7 +215,11 @@ class ClientH1(asyncio.Protocol):
         else:
             own = b"Transfer-Encoding: chunked\r\n" if chunking else b""
             head = reply.written(own + b"Connection: close\r\n" if self._last else own)
-        self._write(head + (chunk(data, end, trailers) if chunking else data))
+        message = head + (chunk(data, end, trailers) if chunking else data)
+        if end and len(message) <= SMALL and self.pipeline.table.exchanges:  # Others are under way.
+            self.pipeline.outbox.put(self.transport, message)
+        else:
+            self._write(message)
         if end:
             self._replied()
 
@@ -241,6 +248,7 @@ class ClientH1(asyncio.Protocol):
             self.exchange.request_data(early, self._eof)
 
     def _write(self, data: bytes) -> None:
+        self.pipeline.outbox.send(self.transport)
         if not self.transport.is_closing():
             self.transport.write(data)
 
@@ -283,6 +291,7 @@ class ClientH1(asyncio.Protocol):
         if self._closing:
             return
         self._closing, self._quiet, self._buffer = True, 0.0, b""
+        self.pipeline.outbox.send(self.transport)
         self._flow()
         if self._eof or not self.transport.can_write_eof():
             self.transport.close()
@@ -315,6 +324,7 @@ class ClientH1(asyncio.Protocol):
             self._close()
 
     def busy(self) -> bool:
+        self.pipeline.outbox.send(self.transport)
         return self.transport.get_write_buffer_size() > 0
 
     def drain(self) -> None:
@@ -324,6 +334,7 @@ class ClientH1(asyncio.Protocol):
 
     def drop(self) -> None:
         self._closing = True
+        self.pipeline.outbox.send(self.transport)
         self.transport.abort()
 
 

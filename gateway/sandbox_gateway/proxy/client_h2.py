@@ -259,7 +259,8 @@ class ClientH2(Multiplexer):
         verdicts.respond(verdicts.deny(refusal, "request", self.place(), status=False))
 
     def unread_head(self) -> None:
-        self._deny(malformed("HTTP/2: a field is missing, repeated or not valid"))
+        if not self.ending:  # Or our GOAWAY has overtaken it.
+            self._deny(malformed("HTTP/2: a field is missing, repeated or not valid"))
 
     def broken(self, why: str, violation: bool) -> None:
         refusal = malformed(f"HTTP/2: {why}") if violation else Refusal(why, violation=False)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from sandbox_gateway.proxy.push import Push
     from sandbox_gateway.proxy.websocket import Messages
 
+_now: Final[Callable[[], float]] = monotonic  # Compiled code looks any other name up each time.
 _IDEMPOTENT: Final = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "WS"})
 _REPLAY: Final = 64 * 1024  # A body is kept for a retry up to this size.
 _FRAMES: Final = 2048  # A slice of a WebSocket: up to a thousand frames.
@@ -69,7 +70,7 @@ class Forwarded(Exchange):
         self._retries = 0
         self._mended: tuple[str, ...] = ()  # What was wrong with the reply, until the log has it.
         self._age = self._quiet = 0.0
-        self._started, self._address = monotonic(), ""
+        self._started, self._address = _now(), ""
         self._head = self._sent = self._received = 0  # Bytes.
 
     def _go(self, decisions: list[Decision], url: bytes, data: bytes) -> None:
@@ -170,7 +171,7 @@ class Forwarded(Exchange):
 
     def _send(self, upstream: Upstream, data: bytes) -> None:
         self.upstream, self._begun = upstream, False
-        if self.request.length != 0 and self.request.path.endswith("/git-receive-pack"):
+        if self.request.path.endswith("/git-receive-pack") and self.request.length != 0:
             from sandbox_gateway.proxy.push import Push  # noqa: PLC0415
 
             self._push = Push()
@@ -429,7 +430,7 @@ class Forwarded(Exchange):
                 self._task.cancel()
         learnt: Event = {}
         if self._address:
-            ms, address = int((monotonic() - self._started) * 1000), self._address
+            ms, address = int((_now() - self._started) * 1000), self._address
             learnt = {"sent": self._sent, "received": self._received, "ms": ms, "address": address}
         if self._push is not None:
             learnt |= self._push.event()

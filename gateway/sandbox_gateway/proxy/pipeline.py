@@ -15,6 +15,7 @@ from sandbox_gateway.http.screen import canonical_request
 from sandbox_gateway.link.events import Event
 from sandbox_gateway.proxy.connections import Connections
 from sandbox_gateway.proxy.memory import Memory
+from sandbox_gateway.proxy.outbox import Outbox
 from sandbox_gateway.proxy.sides import Client
 from sandbox_gateway.proxy.verdicts import Verdicts
 from sandbox_policy.matching import NO_RULE, Decision
@@ -55,6 +56,7 @@ class Pipeline:
         self.pool, self.inspector = pool, inspector
         self.policy, self.limits = verdicts.policy, verdicts.policy.limits
         self.loop = asyncio.get_running_loop()
+        self.outbox = Outbox(self.loop)
         self.heads = Heads(HttpRequestParser)
         self.rule_texts: dict[int, str] = {}  # By the index in the sandbox's own policy.
 

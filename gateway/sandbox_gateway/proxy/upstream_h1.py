@@ -15,6 +15,7 @@ from sandbox_gateway.http.framing import HAS_BODY, Heads, Reply, as_lines, chunk
 from sandbox_gateway.http.messages import Failure, Headers
 from sandbox_gateway.http.replies import LARGEST_HEAD, read_reply
 from sandbox_gateway.proxy.forwarding import Forwarded
+from sandbox_gateway.proxy.outbox import SMALL
 from sandbox_gateway.proxy.sides import IDLE, MOST_IDLE, Key
 
 _TO_CLOSE: Final = -1  # In place of a length, for a body that ends with the connection.
@@ -67,7 +68,10 @@ class UpstreamH1(asyncio.Protocol):
         if fields.websocket:
             head.append(b"Upgrade: websocket\r\nConnection: Upgrade")
         message = b"%b\r\n%b\r\n%b" % (b"\r\n".join(head), self._via or b"", data)
-        if len(message) > _PIECE:
+        pipeline = exchange.pipeline
+        if end and len(message) <= SMALL and len(pipeline.table.exchanges) > 1:
+            pipeline.outbox.put(self.transport, message)
+        elif len(message) > _PIECE:
             self._queue(message)
         else:
             self.transport.write(message)
@@ -127,10 +131,12 @@ class UpstreamH1(asyncio.Protocol):
         if exchange is None:  # Bytes that no request asked for must not become a reply.
             self.abort()
             return
+        exchange.pipeline.outbox.send(self.transport)
         self._heard = True
         try:
             if self._left or self._decoder is not None:
-                exchange.reply_data(*self._read_body(data))
+                data, end, trailers = self._read_body(data)
+                exchange.reply_data(data, end, trailers)
                 return
             if self._buffer:
                 data, self._buffer = self._buffer + data, b""

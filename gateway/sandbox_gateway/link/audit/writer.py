@@ -16,7 +16,7 @@ from typing import Final, cast
 from sandbox_gateway.link.events import Event
 
 VERSION = 1
-BATCH = 256  # Records that may wait in memory before a write is forced.
+BATCH: Final = 256  # Records that may wait in memory before a write is forced.
 _STANDARD = {"/dev/stdout": 1, "/dev/stderr": 2}
 
 
