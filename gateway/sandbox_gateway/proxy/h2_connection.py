@@ -165,7 +165,11 @@ class Multiplexer(asyncio.Protocol):
             max_send_header_block_length=1 << 30,  # What is sent has passed a limit on its way in.
             stream_reset_rate_limit=_RESETS,
         )
+        # The engine keeps a 16 KiB buffer that an idle connection hardly touches. Were it given
+        # the pages that the handshake has just used and freed, all of it would stay resident.
+        used_pages = [bytearray(16 << 10) for _ in range(4)]
         self.engine = Connection(Role.CLIENT if distant else Role.SERVER, limits)
+        used_pages.clear()
         self._batches = Batches(not distant, largest)
         self._arrived: list[Stream] = []
         self._unread = b""
