@@ -9,7 +9,7 @@ usage="usage: install.sh [--prefix DIR] [--no-demo] [--no-compile] [--dev [--ext
   --dev         install in editable form, uncompiled, with what the tests and benchmarks import
   --extras LIST with --dev, only these extras"
 source=$(dirname "$(readlink -f "$0")")
-prefix="" demo=true compile=true dev=false extras=dev,bench,inspect,leaks,openai-agents,valkey
+prefix="" demo=true compile=true dev=false extras=dev,bench,inspect,leaks,openai-agents,otlp,valkey
 while (($#)); do
   case $1 in
   --prefix) prefix=$(realpath -m "${2:?$usage}") && shift ;;

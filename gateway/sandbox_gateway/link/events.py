@@ -18,11 +18,13 @@ Kind = Literal[
     "guard",
     "quarantine",
     "start",
+    "seal",
     "attach",
     "end",
     "gateway",
     "worker",
     "gap",
+    "rotate",
     "close",
 ]
 
@@ -69,6 +71,12 @@ class Event(TypedDict, total=False):
     path: str
     results: dict[str, str]
     runtime: str
+    user: str
+    hostname: str
+    workdir: str
+    command: list[str]
+    version: str
+    sealed: str
     ceiling: str
     evidence: str
     manifest: str
@@ -76,6 +84,8 @@ class Event(TypedDict, total=False):
     changed: list[dict[str, object]]
     truncated: bool
     chains: list[str]
+    signature: str
+    previous: str
     key_added: bool
     altered: list[str]
     logged: dict[str, object]

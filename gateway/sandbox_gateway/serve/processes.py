@@ -47,11 +47,11 @@ class Processes:
             self._become(job)
         self._children[pid] = job, time.monotonic()
 
-    def run(self) -> None:
+    def run(self, on_hangup: Callable[[], None]) -> None:
         """Keep every job running until a signal says to stop."""
         while (number := signal.sigwait(_WATCHED)) not in STOP_SIGNALS:
             if number == signal.SIGHUP:
-                say("the policy is sealed, and SIGHUP reloads nothing: restart to change it")
+                on_hangup()
             for job, born, cause in self._reap():
                 job.ended(cause or "stopped")
                 time.sleep(max(0.0, born + _MIN_LIFE - time.monotonic()))

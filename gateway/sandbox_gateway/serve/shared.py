@@ -24,19 +24,19 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from sandbox_certs.authority import CERT_FILE, KEY_FILE, Authority
 from sandbox_certs.memfd import memfd_create
 from sandbox_gateway.link import bpf, kernel
-from sandbox_gateway.link.audit.writer import AuditWriter, open_log, release_room
+from sandbox_gateway.link.audit.writer import open_log
 from sandbox_gateway.link.messages import Sought
 from sandbox_gateway.link.wire import LinkError
 from sandbox_gateway.proxy.box import confine
 from sandbox_gateway.sandbox.gateway import Gateway
-from sandbox_gateway.sandbox.log import note
 from sandbox_gateway.sandbox.shared_budget import WorkersLedger
-from sandbox_gateway.serve.control import LOG_FIX
 from sandbox_gateway.serve.counters import Row
 from sandbox_gateway.serve.listeners import show, tcp_listeners, unix_listener
 from sandbox_gateway.serve.outfit import outfit
+from sandbox_gateway.serve.parent_log import ParentLog
 from sandbox_gateway.serve.processes import Job, Processes, say
-from sandbox_gateway.serve.worker import OWN_ID, Post, work
+from sandbox_gateway.serve.rotation import Chute
+from sandbox_gateway.serve.worker import Post, work
 from sandbox_policy.decider import Decider
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.load.loader import load_policy
@@ -92,7 +92,7 @@ def serve(args: argparse.Namespace, gather: Callable[[Policy], Sought]) -> int:
         gateway.private_paths = _private_paths(args, policy, address)
 
         posts, admin = _posts(args, gateway, control)
-        log = _ParentLog(posts[0].audit_fd, policy)
+        log = ParentLog(args.audit_log, args.audit_key, posts, policy)
         gc.freeze()  # So that a collection in a worker does not copy the shared pages.
         for number, post in enumerate(posts, 1):
             name = f"worker {number}"
@@ -105,18 +105,20 @@ def serve(args: argparse.Namespace, gather: Callable[[Policy], Sought]) -> int:
         _announce(args, policy, posts[0], admin, ca_file)
         print(f"{address}\n", end="", flush=True)  # One write: the log may share stdout.
 
-        processes.run()
+        processes.run(log.reopen)
         say("draining")
         for sock in _sockets(posts):  # Our copies would keep the ports open, unanswered.
             sock.close()
         processes.stop(lambda name: name != _ADMIN, args.drain + _GRACE)
         processes.stop(lambda name: name == _ADMIN, _GRACE)
-        return log.close(args.audit_log)
+        return log.close()
 
 
 def _check_flags(args: argparse.Namespace) -> None:
     if bool(args.remote) != bool(args.client_ca):
         raise PolicyError("--remote and --client-ca go together", "give both, or neither")
+    if args.audit_key and not args.audit_log:
+        raise PolicyError("--audit-key has no log to sign", "add --audit-log F")
     if args.remote and not args.ca_dir:
         raise PolicyError("remote sandboxes must know the gateway's CA", "add --ca-dir D")
     if args.remote and args.workers > 1:
@@ -127,7 +129,13 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _private_paths(args: argparse.Namespace, policy: Policy, address: str) -> list[str]:
-    paths = [address, args.policy, args.audit_log, *(key.file for key in policy.keys)]
+    paths = [
+        address,
+        args.policy,
+        args.audit_log,
+        args.audit_key,
+        *(key.file for key in policy.keys),
+    ]
     paths.append(args.ca_dir and os.path.join(args.ca_dir, KEY_FILE))
     real = [os.path.realpath(path) for path in paths if path]
     return [path for path in real if not _NEVER_SHOWN.match(path)]
@@ -152,7 +160,9 @@ def _posts(
     ledger, tally = WorkersLedger(), memfd_create("tally")
     each: list[socket.socket | None] = [*listen] or [None] * args.workers
     posts = [
-        Post(Row(), control, sock, remote, audit_fd, ledger, tally, args.drain, bool(admin))
+        Post(
+            Row(), control, sock, remote, audit_fd, Chute(), ledger, tally, args.drain, bool(admin)
+        )
         for sock in each
     ]
     return posts, admin[0] if admin else None
@@ -165,7 +175,7 @@ def _sockets(posts: list[Post]) -> set[socket.socket]:
     return {sock for group in groups for sock in group if sock}
 
 
-def _admin_job(listener: socket.socket, posts: list[Post], log: "_ParentLog") -> Job:
+def _admin_job(listener: socket.socket, posts: list[Post], log: ParentLog) -> Job:
     async def main(stop: asyncio.Event, hurry: asyncio.Event) -> None:
         from sandbox_gateway.serve.admin import serve_admin  # aiohttp, in this process alone.  # noqa: PLC0415
 
@@ -213,35 +223,3 @@ def _announce(
         say("no --socket: a live sandbox will not find this gateway again after a restart")
     if not args.audit_log:
         say("no --audit-log: only the logs of the runs themselves are kept")
-
-
-class _ParentLog:
-    """The parent process's own chain. Its closing record vouches for every worker's."""
-
-    def __init__(self, fd: int | None, policy: Policy) -> None:
-        self._writer = None if fd is None else AuditWriter(fd, OWN_ID, policy.digest)
-        self._closed: list[str] = []
-        if self._writer:
-            self._writer.must_stay = True
-            self._writer.record(note("start", "the gateway started"))
-            if error := self._writer.error:
-                raise PolicyError(f"the audit log cannot be written ({error.strerror})", LOG_FIX)
-
-    def ended(self, name: str, row: Row, cause: str | None) -> None:
-        self._closed.append(row.take_hash())
-        row["heartbeat"] = row["sandboxes"] = row["connections"] = 0
-        if cause:
-            row["restarts"] += 1
-            say(f"{name} {cause}")
-            if self._writer:
-                self._writer.record(note("worker", f"{name} {cause}"))
-
-    def close(self, path: str) -> int:
-        try:
-            if self._writer:
-                say(f"audit log closed with hash {self._writer.close(*self._closed)}")
-                release_room(self._writer.fd, path)
-        except OSError as error:
-            say(f"the audit log is incomplete ({error.strerror})")
-            return 1
-        return 0

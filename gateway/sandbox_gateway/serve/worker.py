@@ -17,6 +17,7 @@ from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.log import BatchedLog
 from sandbox_gateway.serve.control import serve_run
 from sandbox_gateway.serve.counters import Row
+from sandbox_gateway.serve.rotation import Chute
 
 LISTEN_ID = "listen"
 OWN_ID = "gateway"
@@ -31,6 +32,7 @@ class Post(NamedTuple):
     listen: socket.socket | None
     remote: tuple[socket.socket, ssl.SSLContext] | None
     audit_fd: int | None
+    chute: Chute
     listen_ledger: Ledger  # Every worker's --listen clients draw on this one budget.
     listen_tally: int  # And on the bounds and marks in this file.
     drain: float
@@ -41,6 +43,7 @@ async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio
     assert gateway.policy and gateway.decider
     if post.audit_fd is not None:
         gateway.log = BatchedLog(post.audit_fd, OWN_ID, gateway.policy.digest, must_stay=True)
+        post.chute.serve(gateway.log.writer)
     if post.counted:
         gateway.count = post.row.count
     acceptors = [Acceptor(post.control, lambda sock: _serve_local(gateway, sock))]

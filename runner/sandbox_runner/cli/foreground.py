@@ -10,6 +10,7 @@ from sandbox_gateway.link.wire import Message
 from sandbox_runner.cli.messages import Console
 from sandbox_runner.cli.stdio import FORWARDED, Stdio, signals
 from sandbox_runner.host import streams
+from sandbox_runner.plan.exits import exit_code
 from sandbox_runner.run.commands import Request, Whom
 from sandbox_runner.run.supervisor import Supervisor
 
@@ -43,6 +44,8 @@ class Foreground:
         try:
             with signals() as caught, self._start(argv) as command:
                 self._attend(command, caught)
+                if command.answer:
+                    self._supervisor.monitor.outcome = {"status": exit_code(command.answer)}
         finally:
             self._supervisor.monitor.stop()
             self._drain()

@@ -21,7 +21,12 @@ _DISK_FULL = "free some space there, or log elsewhere"
 class RunLog:
     """With no path, the log lies in the run's directory, and goes with it unless it is kept."""
 
-    def __init__(self, path: str | None, run: RunDir, digest: str) -> None:
+    def __init__(self, path: str | None, run: RunDir, digest: str, key: str | None = None) -> None:
+        self._sign = None
+        if key:
+            from sandbox_gateway.link.audit.signing import signer  # noqa: PLC0415
+
+            self._sign = signer(key)
         self.path = path or os.path.join(run.path, "audit.jsonl")
         self.temporary = path is None
         self._id = run.id
@@ -55,7 +60,7 @@ class RunLog:
     def seal(self, gateway_hash: str) -> str:
         """End the chain. The hash that is returned covers the gateway's chain too."""
         try:
-            closing = self._writer.close(*self._lost_chains, gateway_hash)
+            closing = self._writer.close(*self._lost_chains, gateway_hash, sign=self._sign)
         except OSError as error:
             raise self._unwritable(error) from None
         if gateway_hash:  # Otherwise the gateway may still be writing.

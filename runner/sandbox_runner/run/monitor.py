@@ -9,7 +9,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -21,6 +21,7 @@ from sandbox_runner.host.streams import ready
 from sandbox_runner.plan import heal
 from sandbox_runner.run.commands import Init
 from sandbox_runner.run.log import RunLog
+from sandbox_runner.run.opening import opening
 from sandbox_runner.runtimes.interface import Boundary, Plan
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class Monitor:
         self.audit_hash = ""
         self.gateway_lost = False
         self.refused = 0
+        self.outcome: Event = {}  # What the caller adds to the `end` event.
         self.last_words: Callable[[], None] = lambda: None  # Waits for what is still to `hear`.
         self._heard: collections.deque[Event] = collections.deque()
         self._plan, self._boundary, self._init, self._link = plan, boundary, init, link
@@ -97,14 +99,13 @@ class Monitor:
         self._heard.extend(events)
         os.eventfd_write(self._wake, 1)
 
-    def hand_over(self, deadline: float) -> None:
+    def hand_over(self, deadline: float, command: Sequence[str]) -> None:
         """From now on refusals are the command's, and it lives until `deadline` (monotonic)."""
         with self._live():
             self._link.hand_over()
             self._boundary.hand_over()
-            self._note(
-                "start", "allow", "sandbox handed over", {"runtime": self._plan.policy.runtime}
-            )
+            for event in opening(self._plan.policy, command):
+                self._log.record(event)
             self._handed_over_at = time.time()
             self._deadline = deadline
         os.eventfd_write(self._wake, 1)
@@ -395,7 +396,7 @@ class Monitor:
         self._drop_relink()
         if self.ending and self.ending.reason == "time-limit":
             self._note("limit", "deny", self.ending.message)
-        self._note("end", "allow", self.ending.reason if self.ending else "finished")
+        self._note("end", "allow", self.ending.reason if self.ending else "finished", self.outcome)
         self.audit_hash = self._log.seal(gateway_hash)
 
 

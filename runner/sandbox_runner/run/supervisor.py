@@ -40,6 +40,7 @@ _CHECKLIST_SECONDS = 600  # The probes give up sooner. This is for an init that 
 class Options(NamedTuple):
     gateway: str | None = None
     audit_log: str | None = None
+    audit_key: str | None = None
     keep_log: bool = False  # With no `audit_log`, keep one if something was refused.
     protect: Sequence[str] = ()  # The caller's own files, which the sandbox must not see.
     builtin: bool = False  # Whether the policy is our own, which needs no notices.
@@ -87,7 +88,7 @@ class Supervisor:
             from sandbox_runner.run.outputs import refuse_planted_links  # noqa: PLC0415
 
             refuse_planted_links(audit_log, policy)
-        self.log = own(closing(RunLog(audit_log, self.run, policy.digest)))
+        self.log = own(closing(RunLog(audit_log, self.run, policy.digest, options.audit_key)))
         self._publisher = None
         if policy.network.published:
             from sandbox_runner.run import publish  # noqa: PLC0415
@@ -112,7 +113,9 @@ class Supervisor:
 
         private = link.private_paths()
         self._workspace = self._new_workspace()
-        self.tree = self._new_tree([*filter(None, [audit_log]), *options.protect, *private])
+        self.tree = self._new_tree(
+            [*filter(None, [audit_log, options.audit_key]), *options.protect, *private]
+        )
         self._owned.callback(self.tree.close)
         self._owned.callback(boundary.destroy)  # Before the tree that it stands on.
         if policy.filesystem.image and (options.patch or options.review):
@@ -140,7 +143,7 @@ class Supervisor:
         for notice in self._publisher.notices() if self._publisher else ():
             self._tell.say(notice)  # After a rebuild too: a free port is then another.
 
-    def hand_over(self) -> None:
+    def hand_over(self, command: Sequence[str] = ()) -> None:
         """The time limit starts at the first hand-over, and covers every rebuild."""
         report.require(self.results)
         if self._workspace:
@@ -150,7 +153,7 @@ class Supervisor:
         listener = socket.create_server(store.control_address(self.run.id), family=socket.AF_UNIX)
         self._owned.callback(listener.close)
         self.monitor.until_end.callback(listener.close)
-        self.monitor.hand_over(self._deadline)
+        self.monitor.hand_over(self._deadline, command)
         if self._publisher:
             self._publisher.start(self._init)
             self.monitor.until_end.callback(self._publisher.close)

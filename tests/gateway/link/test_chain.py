@@ -41,7 +41,7 @@ def faults_of(log, lines, **options):
 
 def test_runs_that_share_a_log_verify_and_give_one_hash_each(log):
     hashes = [write_run(log), write_run(log)]
-    assert verify(log, expect=hashes) == (14, hashes, 0, [], [])
+    assert verify(log, expect=hashes)[:5] == (14, hashes, 0, [], [])
     assert log.stat().st_mode & 0o777 == 0o600
 
 
@@ -104,7 +104,7 @@ def test_batched_records_wait_for_a_flush_or_a_full_batch(log):
     assert (len(list(read_events(log))), len(calls)) == (BATCH, 2)
     assert verify(log).faults and not verify(log, live=True).faults
     writer.close()
-    assert verify(log)[::3] == (BATCH + 4, [])
+    assert verify(log)[:4:3] == (BATCH + 4, [])
 
 
 def test_writers_that_share_a_pipe_never_mix_their_lines(log):

@@ -3,21 +3,20 @@
 import argparse
 import contextlib
 import fnmatch
-import functools
 import os
 import re
 import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
-from typing import BinaryIO
 from urllib.parse import urlsplit
 
-from sandbox_gateway.link.audit.reader import events_of, lines_of
+from sandbox_gateway.link.audit.reader import read_events
 from sandbox_gateway.link.events import Event
 from sandbox_policy.errors import printable
 from sandbox_runner.cli.refused.summary import subject
 from sandbox_runner.plan.heal import is_refusal
 from sandbox_tools.reports.outbound import number, size
+from sandbox_tools.reports.tail import Tail
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -90,19 +89,14 @@ def line(event: Event) -> str:
 
 
 def follow(path: str, wait: Callable[[], object] = lambda: time.sleep(0.2)) -> Iterator[Event]:
-    """Each event as it is written, starting again if the log is replaced or emptied."""
-
-    def is_current(file: BinaryIO) -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            now = os.stat(path)
-            if not os.path.samestat(now, os.fstat(file.fileno())) or now.st_size < file.tell():
-                return False
-        wait()
-        return True
-
+    """Each event as it is written, also once the log has been rotated or emptied."""
+    if not os.path.isfile(path):  # Reading a pipe waits by itself.
+        yield from read_events(path)
+        return
+    tail = Tail(path, older=False)
     while True:
-        with open(path, "rb") as file:
-            yield from events_of(lines_of(file, functools.partial(is_current, file)), path)
+        yield from tail.events()
+        wait()
 
 
 def _moment(text: str) -> datetime:

@@ -1,11 +1,13 @@
 """Read the events of an audit log. Their text came from a sandbox: show it with `printable`."""
 
 import codecs
+import gzip
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO, cast
 
 from sandbox_gateway.link.audit.writer import VERSION
@@ -46,21 +48,16 @@ def is_unfinished(line: bytes) -> bool:
     return b'{"v":'.startswith(line[:5]) and not line.endswith(b"\n") and b"\r" not in line
 
 
-def lines_of(file: BinaryIO, wait: Callable[[], bool] = lambda: False) -> Lines:
-    """Numbered lines as they were written, whatever a copy through a shell did to their ends.
-
-    At the end of the file, `wait` says whether to look for more.
-    """
-    number, line = 0, b""
+def lines_of(file: BinaryIO) -> Lines:
+    """Numbered lines as they were written, whatever a copy through a shell did to their ends."""
+    number = 0
     while True:
-        line += file.readline(MAX_LINE + 1 - len(line))
+        line = file.readline(MAX_LINE + 1)
         if len(line) > MAX_LINE:
             cause = f"this line is longer than {MAX_LINE >> 20} MiB, the limit for an audit event"
             raise PolicyError(cause, _FIX, str(file.name), number + 1)
-        if not (ended := line.endswith(b"\n")) and wait():
-            continue
         number += 1
-        text, line = line.rstrip(b"\r\n"), b""
+        text, ended = line.rstrip(b"\r\n"), line.endswith(b"\n")
         if number == 1:
             text = text.removeprefix(codecs.BOM_UTF8)
         if (start := text.rfind(_START)) > 0 and b'{"v":'.startswith(text[: min(start, 5)]):
@@ -73,9 +70,26 @@ def lines_of(file: BinaryIO, wait: Callable[[], bool] = lambda: False) -> Lines:
             return
 
 
+def open_any(path: str | os.PathLike[str]) -> BinaryIO:
+    return cast(BinaryIO, (gzip.open if os.fspath(path).endswith(".gz") else open)(path, "rb"))
+
+
 def read_lines(path: str | os.PathLike[str]) -> Lines:
-    with open(path, "rb") as file:
-        yield from lines_of(file)
+    try:
+        with open_any(path) as file:
+            yield from lines_of(file)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        fix = "copy it again; `zcat` gives what is left of it"
+        raise PolicyError(f"this is no whole gzip file: {error}", fix, os.fspath(path)) from None
+
+
+def in_order(paths: Sequence[str]) -> list[str]:
+    """The files of a rotated log, the oldest first."""
+
+    def began(path: str) -> bytes:
+        return next((line for _, line in read_lines(path) if line.startswith(_START)), b"~")
+
+    return sorted(paths, key=began) if len(paths) > 1 else list(paths)
 
 
 def read_events(path: str | os.PathLike[str]) -> Iterator[Event]:
@@ -98,10 +112,10 @@ def events_of(lines: Iterable[tuple[int, bytes]], file: str) -> Iterator[Event]:
                 if bad >= MOST_NAMED:
                     break
             elif bad <= MOST_NAMED:
-                _skip(error)
+                skip(error)
             continue
         for each in early or ():
-            _skip(each)
+            skip(each)
         early = None
         yield event
     if early:
@@ -110,7 +124,7 @@ def events_of(lines: Iterable[tuple[int, bytes]], file: str) -> Iterator[Event]:
         _say(f"{file}: {bad} bad lines were skipped in all")
 
 
-def _skip(error: PolicyError) -> None:
+def skip(error: PolicyError) -> None:
     _say(f"{error.file}:{error.line}: {error.cause}; skipped")
 
 

@@ -112,7 +112,7 @@ class AuditWriter:
         self.error = None
         return True
 
-    def close(self, *chains: str) -> str:
+    def close(self, *chains: str, sign: Callable[[str, list[str]], str] | None = None) -> str:
         """End the chain and return its last hash. `chains` are closing hashes that it vouches for.
 
         Raises OSError if the log is left incomplete.
@@ -121,6 +121,9 @@ class AuditWriter:
         event["kind"] = "close"
         if any(chains):
             event["chains"] = [chain for chain in chains if chain]
+        if sign is not None:
+            self.flush()
+            event["signature"] = sign(self.hash, event.get("chains", []))
         self._waiting.append((time.time(), self._label, event))
         self.flush()
         if self.error:
