@@ -136,7 +136,8 @@ class Call:
     def reply_data(self, data: bytes) -> bytes:
         if cost := self._reading.cost:
             data = self._meter.feed(data)
-            self._remember_ids(cost)
+            if self._meter.ids:
+                self._remember_ids(cost)
         return data
 
     def reply_end(self) -> bytes:

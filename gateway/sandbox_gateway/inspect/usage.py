@@ -48,6 +48,8 @@ class Meter:
             self._is_stream = start not in b"{["  # Compatible servers mislabel their replies.
         if not self._is_stream:
             return self._feed_lines(data)
+        if not self._pending and data.endswith(b"\n"):
+            return self._whole_lines(data)
         # The end of a line that has begun, whole lines, and the start of one more.
         first, last = data.find(b"\n") + 1 if self._pending else 0, data.rfind(b"\n") + 1
         head, lines, tail = data[:first], data[first:last], data[last:]

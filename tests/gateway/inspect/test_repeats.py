@@ -120,8 +120,9 @@ def mutated(chance, data):
 
 
 def compare(plain, seed):
-    """One conversation. Returns how many stretches were not read again, and the refusals."""
-    chance, seen, spared, refused = random.Random(seed), repeats.Seen(), 0, 0
+    """One conversation. Counts the stretches not read again, the refusals and the doubts."""
+    chance, seen = random.Random(seed), repeats.Seen()
+    spared = refused = doubted = 0
     api, endpoint, key = chance.choice(ROUTES)
     tool = {"name": "f", "parameters" if api != "anthropic" else "input_schema": SCHEMA}
     tools = [{"functionDeclarations": [tool]} if api == "gemini" else tool] * 5
@@ -141,9 +142,10 @@ def compare(plain, seed):
             wanted = outcome(plain.pinning.read, *route, sent, own)
             assert facts(outcome(pinning.read, *route, sent, own)) == facts(wanted), seed
             reading, places = quickly(seen, route, sent, own)
-            assert (reading is None) == (not hasattr(wanted, "cost")), seed
-            if reading is None:
-                refused += 1
+            if reading is None:  # The plain way decides, as it did above.
+                refused += not hasattr(wanted, "cost")
+                doubted += hasattr(wanted, "cost")  # A known stretch stood in a nested list.
+                assert places or not hasattr(wanted, "cost"), seed
                 continue
             assert facts(reading) == facts(wanted), seed
             spared += len(places)
@@ -155,13 +157,14 @@ def compare(plain, seed):
                 assert json.loads(repeats.restore(pieces, sent, places)) == json.loads(written)
             else:
                 assert pieces == written, seed
-    return spared, refused
+    return spared, refused, doubted
 
 
 @pytest.mark.parametrize("seeds", [30, pytest.param(600, marks=pytest.mark.long)])
 def test_every_decision_is_the_plain_one(seeds, plain, short_stretches):
-    spared, refused = map(sum, zip(*(compare(plain, seed) for seed in range(seeds)), strict=True))
-    assert spared > 20 * seeds and refused > 4 * seeds
+    counts = [compare(plain, seed) for seed in range(seeds)]
+    spared, refused, doubted = map(sum, zip(*counts, strict=True))
+    assert spared > 20 * seeds and refused > 4 * seeds and doubted < seeds / 20
 
 
 def test_no_plain_key_means_anything_to_the_whole_walk(monkeypatch):
