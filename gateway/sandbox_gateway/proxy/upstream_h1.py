@@ -67,9 +67,14 @@ class UpstreamH1(asyncio.Protocol):
             head.append(b"Expect: 100-continue")
         if fields.websocket:
             head.append(b"Upgrade: websocket\r\nConnection: Upgrade")
-        message = b"%b\r\n%b\r\n%b" % (b"\r\n".join(head), self._via or b"", data)
+        is_large = len(data) > _PIECE  # Then it follows the head, and is not copied.
+        first = b"" if is_large else data
+        message = b"%b\r\n%b\r\n%b" % (b"\r\n".join(head), self._via or b"", first)
         pipeline = exchange.pipeline
-        if end and len(message) <= SMALL and len(pipeline.table.exchanges) > 1:
+        if is_large:
+            self.transport.write(message)
+            self._queue(data)
+        elif end and len(message) <= SMALL and len(pipeline.table.exchanges) > 1:
             pipeline.outbox.put(self.transport, message)
         elif len(message) > _PIECE:
             self._queue(message)
