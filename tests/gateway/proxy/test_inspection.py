@@ -60,7 +60,8 @@ def test_an_inspection_edits_the_request_and_its_reply_and_no_other(inspected, o
     assert inspected.request("POST", origin.url("/"), iter([b"a", b"b"])).body == b"xx."
     assert inspected.request("POST", origin.url("/free"), iter([b"a", b"b"])).body == b"x"
     assert [(s.body, s.headers["x-key"]) for s in origin.seen] == [(b"AB!", "k"), (b"ab", None)]
-    assert [event.get("tokens") for event in inspected.events] == [7, None]
+    requests = [event for event in inspected.events if event["kind"] == "request"]
+    assert [event.get("tokens") for event in requests] == [7, None]
 
 
 def test_an_inspection_may_read_only_the_start_of_a_body_that_is_over_the_limit(inspected, origin):
