@@ -18,7 +18,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 # Fields newer than the first release. Each is left out of the JSON while it has its default, so
 # that a policy which does not use it keeps its digest.
 _NEWER = {"root", "pass_own", "headers", "mounts", "mapped", "tunnel_send", "any_daemon", "debug"}
-_NEWER |= {"leaks", "locked", "disk", "clipboard"}
+_NEWER |= {"leaks", "locked", "disk", "clipboard", "require", "ceilings"}
 
 Api = Literal["anthropic", "openai", "gemini"]
 Runtime = Literal["namespaces", "gvisor", "microvm"]
@@ -53,6 +53,10 @@ class KeySource(NamedTuple):
     command: tuple[str, ...] = ()
     ttl: float = 300.0  # Seconds before a file or command is read again.
 
+    @property
+    def place(self) -> object:
+        return self.env, self.file, self.command
+
 
 class Credential(NamedTuple):
     env: str  # The variable that holds the placeholder inside.
@@ -61,6 +65,11 @@ class Credential(NamedTuple):
     header: str = "authorization"
     user: str | None = None  # If set, the secret goes as this user's basic password.
     pass_own: bool = False  # A credential that the command brings is sent as it is.
+
+    @property
+    def identity(self) -> object:
+        """Which secret goes, and how. A ceiling must list the same."""
+        return self.env, self.key.place, self.header, self.user
 
 
 class Endpoint(NamedTuple):
@@ -179,6 +188,9 @@ class Policy(NamedTuple):
     on_violation: OnViolation = OnViolation()
     digest: str = ""  # Set by `seal`.
     source: str | None = None  # The file it came from, which is not part of the seal.
+    require: tuple[str, ...] = ()  # Of "cgroup", "landlock" and "log".
+    ceilings: tuple[tuple[str, str], ...] = ()  # Each one's file, and its sealed JSON.
+    bases: tuple[str, ...] = ()  # The files that it extends. No part of the seal either.
 
     @property
     def keys(self) -> list[KeySource]:
@@ -195,7 +207,7 @@ def seal(policy: Policy) -> Policy:
 def to_json(policy: Policy) -> str:
     """The canonical text of a policy: the bytes that its digest covers."""
     fields = _plain(policy)
-    del fields["digest"], fields["source"]
+    del fields["digest"], fields["source"], fields["bases"]
     return json.dumps({"v": SEAL_VERSION, **fields}, sort_keys=True, separators=(",", ":"))
 
 

@@ -58,21 +58,39 @@ def parse_policy(
     """Seal a policy given as YAML or JSON text. `name` stands for its file in errors."""
     with paused_collector():
         document = Document(text, name)
-        if amend and isinstance(document.data, dict):
-            amend(document.data)
-        try:
-            return _seal(document.data, workdir, worktree)
-        except PlacedError as error:
-            raise document.error_at(error.place, _describe(error), error.fix) from None
+        return _load(document.data, document, name, workdir, worktree, amend)
 
 
 def policy_from_dict(data: Mapping[str, Any], *, workdir: StrPath | None = None) -> Policy:
     """Seal a policy given as the data that its file would hold."""
+    with paused_collector():
+        return _load(dict(data), None, "", workdir, None, None)
+
+
+def _load(
+    data: Any,
+    document: Document | None,
+    name: str,
+    workdir: StrPath | None,
+    worktree: Worktree | None,
+    amend: Amendment | None,
+) -> Policy:
+    extended = None
+    if isinstance(data, dict) and data.get("extends"):
+        from sandbox_policy.load.bases import Extended  # noqa: PLC0415
+
+        extended = Extended(data, document, name)
+        data = extended.data
+    if amend and isinstance(data, dict):
+        amend(data)
     try:
-        with paused_collector():
-            return _seal(dict(data), workdir)
+        policy = _seal(data, workdir, worktree)
     except PlacedError as error:
-        raise PolicyError(_describe(error), error.fix) from None
+        document, place = extended.origin(error.place) if extended else (document, error.place)
+        if document is None:
+            raise PolicyError(_describe(error), error.fix) from None
+        raise document.error_at(place, _describe(error), error.fix) from None
+    return policy._replace(bases=tuple(extended.bases)) if extended else policy
 
 
 def _seal(data: Any, workdir: StrPath | None, worktree: Worktree | None = None) -> Policy:

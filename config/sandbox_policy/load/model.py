@@ -63,7 +63,7 @@ def _ports(value: Any) -> tuple[int, int]:
     )
 
 
-def _variables(value: Any) -> Any:
+def variables(value: Any) -> Any:
     """`{CI: 1}`, alone or as an item of the list, is another spelling of `CI=1`."""
     if not isinstance(value, list | dict):
         return value
@@ -76,7 +76,7 @@ def _variables(value: Any) -> Any:
     return found
 
 
-def _by_domain(value: Any) -> Any:
+def by_domain(value: Any) -> Any:
     return dict.fromkeys(OnViolation.model_fields, value) if isinstance(value, str) else value
 
 
@@ -236,7 +236,7 @@ class Process(Section):
     env: Annotated[
         list[Text],
         BeforeValidator(
-            _variables, json_schema_input_type=list[str | dict[str, Any]] | dict[str, Any]
+            variables, json_schema_input_type=list[str | dict[str, Any]] | dict[str, Any]
         ),
     ] = Field([], description="`NAME` passes the host's value in, and `NAME=value` sets one.")
     user: Annotated[Literal["sandbox", "root"], BeforeValidator(_lower)] = Field(
@@ -288,11 +288,16 @@ class PolicyFile(Section):
     lock_at_creation: AlwaysTrue = True
     runtime: Annotated[sealed.Runtime, BeforeValidator(_lower)] = "namespaces"
     project: Text | None = Field(None, description="Below it, relative paths start at this folder.")
+    extends: Texts = Field([], description="Bases, named from this file's folder, to merge in.")
+    require: Annotated[
+        list[Annotated[Literal["cgroup", "landlock", "log"], BeforeValidator(_lower)]],
+        BeforeValidator(_listed, json_schema_input_type=list[str] | str),
+    ] = Field([], description="What a run must have, or not start.")
     filesystem: Filesystem
     network: Network
     process: Process
     inference: Inference
     on_violation: Annotated[
         OnViolation | None,
-        BeforeValidator(_by_domain, json_schema_input_type=OnViolation | Response),
+        BeforeValidator(by_domain, json_schema_input_type=OnViolation | Response),
     ] = None

@@ -23,7 +23,7 @@ def resolve_in_project(file: model.PolicyFile, spelled: str, worktree: Worktree 
     here, project = working_directory(None), _folder(spelled)
     if worktree and project in (worktree.top, worktree.main):
         if project == worktree.top or not within(here, project):
-            return _with_repository(resolve(file, worktree.top), worktree)
+            return with_repository(resolve(file, worktree.top), worktree)
     return resolve(file, project if within(here, project) else here)
 
 
@@ -36,7 +36,7 @@ def _folder(spelled: str) -> str:
     return os.path.normpath(spelled)
 
 
-def _with_repository(policy: Policy, worktree: Worktree) -> Policy:
+def with_repository(policy: Policy, worktree: Worktree) -> Policy:
     """The shared repository gets the right that the policy gives to `.git`."""
     files, pointer = policy.filesystem, f"{worktree.top}/.git"
     covering = [

@@ -53,6 +53,7 @@ def resolve(file: model.PolicyFile, workdir: str) -> sealed.Policy:
         _process(file.process),
         _inference(file.inference, workdir),
         sealed.OnViolation(**_written(file.on_violation)),
+        require=_set(file.require),
     )
     _check_exits(policy)
     _check_root(policy)

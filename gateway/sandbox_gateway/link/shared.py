@@ -26,6 +26,9 @@ class SharedLink(Link):
 
     def _attach(self, message: Attach, fds: list[int]) -> None:
         hello = self._reply("hello", keep=True)
+        if '"ceilings":[' in message["policy"] and not hello.get("ceilings"):
+            cause = f"the gateway at {self._address} is too old to enforce this run's ceiling"
+            raise LinkError(cause, wire.SAME_RELEASE)
         if message.get("tally") and not hello.get("tally"):  # Nor can it read `send=` or `marks=`.
             message["tally"], fds = False, fds[:-1]
         if hello.get("relinks"):

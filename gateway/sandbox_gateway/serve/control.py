@@ -38,7 +38,7 @@ async def serve_run(gateway: Gateway, sock: socket.socket, inbox: Inbox | None =
     channel.inbox = inbox or channel.inbox  # What has been read already.
     with channel, contextlib.ExitStack() as owned:
         can = {"relinks": bool(gateway.policy), "seeks_hidden": "hidden" in gateway.sought}
-        channel.send("hello", private=gateway.private_paths, tally=True, **can)
+        channel.send("hello", private=gateway.private_paths, tally=True, ceilings=True, **can)
         message = cast("Attach", await channel.expect("attach"))
         fds = channel.inbox.fds  # What is left there closes with the channel.
         kinds = message["listeners"]

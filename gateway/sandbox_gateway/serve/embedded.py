@@ -18,6 +18,7 @@ def main() -> None:
     from sandbox_gateway.proxy.box import confine  # noqa: PLC0415
     from sandbox_gateway.sandbox.gateway import Gateway, compile_policy  # noqa: PLC0415
     from sandbox_gateway.serve.control import files_for, serve_run  # noqa: PLC0415
+    from sandbox_policy.ceiling import Bounded  # noqa: PLC0415
     from sandbox_policy.errors import PolicyError  # noqa: PLC0415
 
     gc.freeze()
@@ -38,10 +39,11 @@ def main() -> None:
                 os._exit(0)
         policy, decider = compile_policy(attach["policy"])
     try:
-        if policy and (decider.ports or decider.inspects or policy.keys):
+        inspects = bool(policy and (Bounded(decider).needs_inspector() or policy.keys))
+        if policy and (decider.ports or inspects):
             from sandbox_gateway.serve.outfit import outfit  # noqa: PLC0415
 
-            on_loop = outfit(gateway, policy, decider.inspects or bool(policy.keys))
+            on_loop = outfit(gateway, policy, inspects)
         else:
             confine()
     except wire.LinkError as error:

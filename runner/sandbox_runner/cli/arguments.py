@@ -7,6 +7,7 @@ from typing import NoReturn
 from sandbox_runner.cli.flags import Parser
 from sandbox_runner.plan.exits import FAILED
 
+_OF_A_RUN = ("policy", "ceiling", "gateway", "audit_log", "result_json")
 _EXAMPLES = """\
 examples:
   sandbox-run make test                            this directory writable, no network
@@ -38,6 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     for flag, value, text in (
         ("--policy", "F", "the policy (default: the saved one, or else the built-in one)"),
+        ("--ceiling", "F", "hold the policy under F, as well as under the machine's ceiling"),
         ("--gateway", "ADDR", "a running `sandbox-gateway serve` (default: an embedded one)"),
         ("--audit-log", "F", "append every decision to F (default: keep a log only on a refusal)"),
         ("--result-json", "F", "write how the run ended to F"),
@@ -69,7 +71,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.command[:1] == ["--"]:
         del args.command[0]
-    for name in ("policy", "gateway", "audit_log", "result_json", "patch_out", "check_evidence"):
+    for name in (*_OF_A_RUN, "patch_out", "check_evidence"):
         if getattr(args, name) == "":  # An unset shell variable must not select the default.
             parser.error(f"{_flag(name)} is empty")
     if args.verify or args.doctor or args.check_evidence:
@@ -81,11 +83,11 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("--keep-ignored goes with --review or --patch-out")
     if args.json and not (args.verify or args.doctor):
         parser.error("--json goes with --verify or --doctor; for a run, use --result-json F")
-    for name in ("policy", "gateway", "audit_log", "result_json"):
+    for name in _OF_A_RUN:
         if getattr(args, name) and (args.doctor or args.check_evidence):
             parser.error(f"{_flag(name)} does nothing with --doctor or --check-evidence")
     files: dict[str, str] = {}
-    for name in ("policy", "audit_log", "result_json", "patch_out"):
+    for name in ("policy", "ceiling", "audit_log", "result_json", "patch_out"):
         path = getattr(args, name)
         if path and (os.path.isfile(path) or not os.path.exists(path)) and path[:5] != "/dev/":
             if (other := files.setdefault(os.path.realpath(path), name)) != name:

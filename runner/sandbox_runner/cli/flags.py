@@ -3,10 +3,7 @@
 import argparse
 from typing import Any
 
-_TWO_POLICIES = (
-    "; merge the two files, or put one under the other with `sandbox-gateway serve --policy` and "
-    "`sandbox-run --gateway` (there is no `extends` or `--ceiling` yet)"
-)
+_TWO_POLICIES = "; add one to the other with `extends`, or hold one under the other with --ceiling"
 
 
 class Parser(argparse.ArgumentParser):

@@ -60,7 +60,7 @@ class Invocation:
                 review=self._review if args.review else None,
             )
             tell = self._console.listeners(policy.source)
-            supervisor = supervise(policy, options, tell, outcome)
+            supervisor = supervise(policy, options, tell, outcome, args.ceiling)
             self._use(stack.enter_context(closing(supervisor)), launch)
         if result:
             outcome.seconds = round(time.monotonic() - began, 3)

@@ -10,8 +10,7 @@ from contextlib import suppress
 from sandbox_policy.builtin import working_directory
 from sandbox_policy.errors import PolicyError, printable
 from sandbox_policy.paths import ancestors, within
-from sandbox_runner.cli import worktree
-from sandbox_runner.host import history, paths, rundir
+from sandbox_runner.host import history, paths, rundir, worktree
 
 FOLDER = "policies-v1"
 

@@ -59,6 +59,11 @@ class Files:
     def guard(self, protect: Iterable[str], views: list[str]) -> None:
         """Complete the grants, then take back from them. `views` are more trees that show at /."""
         policy, grants = self.policy, self.grants
+        held = None
+        if policy.ceilings:
+            from sandbox_runner.host.ceiling import Held  # noqa: PLC0415
+
+            held = Held(policy, grants)
         if policy.filesystem.programs:
             from sandbox_runner.host.programs import grant_programs  # noqa: PLC0415
 
@@ -74,6 +79,8 @@ class Files:
         private = [*protect, *filter(None, [policy.source])]
         private += [rundir.state_directory(), rundir.runs_directory()]
         self.guards = Guards(policy, grants, private, roots + views)
+        if held:
+            held.keep_protected(self.guards.trusted)
         if policy.filesystem.mounts:
             from sandbox_runner.host import shown  # noqa: PLC0415
 
@@ -140,6 +147,10 @@ class Files:
     def show_caps(self, lent: set[str]) -> None:
         """`lent` are the controllers in which the run has a cgroup of its own."""
         limits, runtime, grants = self.policy.process.limits, self.policy.runtime, self.grants
+        if self.policy.require:
+            from sandbox_runner.host.required import check_host  # noqa: PLC0415
+
+            check_host(self.policy, lent)
         count = sizing.cpus(limits, lent, len(os.sched_getaffinity(0)))
         steps: list[Mount] = []
         if runtime == "namespaces":  # A guest has its own /proc and /sys.

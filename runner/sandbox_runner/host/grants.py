@@ -9,7 +9,7 @@ from sandbox_runner.host import history, paths
 from sandbox_runner.host.paths import Resolved
 from sandbox_runner.plan.rights import Rights, check
 
-_BESIDE_USR = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
+BESIDE_USR = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 
 
 class Grants(Rights):
@@ -53,7 +53,7 @@ class Grants(Rights):
         if nearest("/usr", self.rights) and not (
             policy.filesystem.image or policy.filesystem.rootfs
         ):
-            for path in _BESIDE_USR:
+            for path in BESIDE_USR:
                 self.add(paths.resolve(path), False, alone=True)
 
     def planted(self, found: Resolved) -> str | None:

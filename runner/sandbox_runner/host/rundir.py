@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host.streams import closed
 
+MACHINE_CEILING = "/etc/sandbox-gateway/ceiling.yaml"
 LENT = "lent.json"  # In a run's directory: see `ranges.lend`.
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -22,6 +23,17 @@ def state_directory() -> str:
     if not os.path.isabs(base):
         base = os.path.expanduser("~/.local/state")
     return os.path.join(base, "sandbox-gateway")
+
+
+def ceilings(named: str | None = None) -> list[str]:
+    """The files that bind a run. The machine's does unless it surely does not exist."""
+    found = [] if named is None else [named]
+    try:
+        os.lstat(MACHINE_CEILING)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            return found
+    return [MACHINE_CEILING, *found]
 
 
 def runs_directory() -> str:

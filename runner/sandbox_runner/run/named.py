@@ -68,14 +68,20 @@ echo
 """
 
 
+def whole_project(policy: Policy, options: Options) -> Policy:
+    """From a subfolder too, the built-in policy's checkout is the whole project."""
+    if not options.builtin:
+        return policy
+    _check(options.workspace or "", policy, options)
+    top = _repository(policy.workdir).top
+    return seal(builtin_policy(top)._replace(workdir=policy.workdir))
+
+
 class NamedSupervisor(Supervisor):
     def __init__(self, policy: Policy, options: Options, tell: Listeners, outcome: Outcome) -> None:
         self._name = options.workspace or ""
         _check(self._name, policy, options)
         self._repository = _repository(policy.workdir)
-        if options.builtin:  # From a subfolder too, the checkout is the whole project.
-            policy = seal(builtin_policy(self._repository.top)._replace(workdir=policy.workdir))
-            outcome.policy = policy.digest
         super().__init__(policy, options, tell, outcome)
         self._checkout: Workspace | None = None
 

@@ -23,7 +23,8 @@ def test_a_mistaken_command_line_runs_nothing(user, words):
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("--policy a --policy b true", "there is no `extends` or `--ceiling` yet"),
+        ("--policy a --policy b true", "with `extends`, or hold one under the other"),
+        ("--policy a --ceiling b --audit-log b true", "would write over the file of --ceiling"),
         *((f"--{flag} a --{flag}=b true", "given twice") for flag in ("gateway", "audit-log")),
         ("--doctor --policy a", "--policy does nothing"),
         ("--check-evidence a --result-json b", "--result-json does nothing"),

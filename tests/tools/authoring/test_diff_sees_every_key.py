@@ -31,6 +31,7 @@ def process(**keys):
 # Each is wider from left to right, and not from right to left.
 ONE_WAY = [
     ({"runtime": "microvm"}, {"runtime": "gvisor"}, "kernel"),
+    ({"require": ["log"]}, {}, "run with no log"),
     (files(read=["."]), files(write=["."]), "write /project"),
     (files(write=["."], read=["vendor"]), files(write=["."]), "write /project/vendor"),
     (files(read=["."], absent=["**/.env"]), files(read=["."], absent=[".env"]), "/x/.env"),
@@ -189,6 +190,8 @@ def test_a_new_key_cannot_be_added_without_teaching_diff():
         "workdir",
         "digest",
         "source",
+        "bases",
+        "ceilings",  # No file sets it.
     }
     assert types.Credential._fields == ("env", "key", "scopes", "header", "user", "pass_own")
     assert types.KeySource._fields == ("env", "file", "command", "ttl")

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from sandbox_policy.builtin import SYSTEM_PATHS
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.paths import ancestors
-from sandbox_runner.cli import worktree
+from sandbox_runner.host import worktree
 from sandbox_tools.authoring import agents, document, secrets, toolchains
 from sandbox_tools.authoring.discover import Host, tilde
 from sandbox_tools.authoring.document import Document, Noted

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sandbox_gateway.link.events import Event
 from sandbox_policy.canonical import parse_url
+from sandbox_policy.ceiling import CEILING
 from sandbox_policy.decider import Decider
 from sandbox_policy.errors import PolicyError, UrlError
 from sandbox_policy.matching import NO_RULE
@@ -97,6 +98,8 @@ def _by_hand(event: Event) -> str:
 def _objection(event: Event, request: Sample, decider: Decider) -> str:
     """Why a request gets no rule, whatever the others in the log."""
     decision, network = decider.decide(*request), decider.policy.network
+    if event["decision"] == "deny" and event["reason"].startswith(CEILING):
+        return event["reason"]
     if event["decision"] == "deny" and event.get("rule") and not decider.policy.digest:
         return f"{event['reason']} ({event['rule']})"
     if event["decision"] == "allow" and (rule := _rule(event.get("rule"))) and rule.inspected:

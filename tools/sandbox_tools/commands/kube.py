@@ -43,12 +43,16 @@ def run(args: argparse.Namespace) -> int:
     from sandbox_policy.load.document import Document  # noqa: PLC0415
     from sandbox_policy.load.loader import parse_policy  # noqa: PLC0415
     from sandbox_policy.load.source import read_text  # noqa: PLC0415
+    from sandbox_runner.host import rundir  # noqa: PLC0415
     from sandbox_tools.kube import enforceable, services  # noqa: PLC0415
     from sandbox_tools.kube.manifests import manifests  # noqa: PLC0415
     from sandbox_tools.kube.run import HOME, Run  # noqa: PLC0415
 
     if args.replicas < 1 or not os.path.isabs(args.workdir):
         raise PolicyError("an option is out of range", "give --replicas 1 or more, --workdir /DIR")
+    for ceiling in rundir.ceilings():
+        cause = "this machine's ceiling binds every run, and a pod cannot enforce it"
+        raise PolicyError(cause, "write the manifests on a machine that has none", ceiling)
     text, host = read_text(args.policy), dict(os.environ)
     os.environ["HOME"] = HOME  # In a pod's policy, `~` is the pod's.
     policy = parse_policy(text, name=args.policy, workdir=args.workdir)

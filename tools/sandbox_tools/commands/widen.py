@@ -28,8 +28,9 @@ from sandbox_policy.load.source import read_text
 from sandbox_policy.sealed import Policy, from_json, to_json
 from sandbox_runner.cli.arguments import parse
 from sandbox_runner.cli.confirm import PLAIN, confirmed
-from sandbox_runner.cli.worktree import believed
-from sandbox_runner.host import last_runs, store
+from sandbox_runner.host.worktree import believed
+from sandbox_runner.host import last_runs, rundir, store
+from sandbox_runner.host.ceilings import held
 from sandbox_runner.run.outputs import open_output, refuse_planted_links
 from sandbox_tools.authoring import document
 from sandbox_tools.authoring.diff import widenings
@@ -64,12 +65,13 @@ def run(args: argparse.Namespace) -> int:
         raise PolicyError(cause, "apply or move that patch first")
     path = last.source or os.path.join(store.directory("widened-v1"), f"{last.sandbox}.yaml")
     before = _text_of(last.source, old)
-    current = _sealed(before, path) if last.source else old
+    current = _bound(_sealed(before, path), flags.ceiling) if last.source else old
     # With several agents under one policy, each widening changes the rules for the others.
     may_add = _without_rules(current) == _without_rules(old)
     found = _suggest(last, current, args.host) if may_add else Suggestion([], Counter())
     text = document.add_rules(before, found.rules) if found.rules else before
-    new = _sealed(text, path)
+    asked = _sealed(text, path)
+    new = _bound(asked, flags.ceiling)
 
     print(PLAIN, end="")
     if current.digest != old.digest:
@@ -98,13 +100,19 @@ def run(args: argparse.Namespace) -> int:
     os.unlink(last_runs.path_of(last.sandbox))
     sys.stdout.flush()
     # The run reads the file for itself, and stops if it is no longer what was shown.
-    return os.execve(program, [program, *arguments], os.environ | {"SANDBOX_RUN_SEAL": new.digest})
+    return os.execve(program, [program, *arguments], os.environ | {"SANDBOX_RUN_SEAL": asked.digest})
 
 
 def _sealed(text: str, path: str) -> Policy:
     """As `sandbox-run` will seal it in this folder, which may be a subfolder or a worktree."""
     found = believed(os.getcwd())
-    return parse_policy(text, name=path, worktree=found and Worktree(*found))
+    policy = parse_policy(text, name=path, worktree=found and Worktree(*found))
+    return policy._replace(source=path)
+
+
+def _bound(policy: Policy, ceiling: str | None) -> Policy:
+    """As it will run. What the last run's seal holds is under its ceilings too."""
+    return held(policy, rundir.ceilings(ceiling))
 
 
 def _without_rules(policy: Policy) -> object:

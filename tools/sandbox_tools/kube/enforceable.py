@@ -17,6 +17,10 @@ _IN_THE_IMAGE = "remove it, and put only what the command may read in --image"
 def faults(policy: Policy) -> Iterator[Fault]:
     yield from _filesystem(policy)
     yield from _network(policy)
+    if policy.require:
+        yield ("require",), "a pod's log, cgroup and kernel are the cluster's", "remove it"
+    if policy.bases:
+        yield ("extends",), "the gateway's pod has no bases to read", "merge them into this file"
     if "pids" in policy.process.limits.written:
         yield (
             ("process", "limits", "pids"),

@@ -1,10 +1,10 @@
 """The keys whose values compare directly: lists of grants, limits and modes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
 from typing import Any
 
 from sandbox_policy.canonical import join_authority
+from sandbox_policy.ceiling_keys import RUNTIMES, as_written, value_at
 from sandbox_policy.sealed import (
     Backend,
     Budget,
@@ -123,7 +123,8 @@ def _leaks(old: Leaks | None, new: Leaks | None) -> _Found:
 
 # By the path of each field in a sealed policy.
 COMPARED: dict[str, _Compare] = {
-    "runtime": _weaker("reach more of the host's kernel", "namespaces", "gvisor", "microvm"),
+    "runtime": _weaker("reach more of the host's kernel", *RUNTIMES),
+    "require": _removed("run with no {}", "required", "not required"),
     "filesystem.programs": _added("run {}"),
     "filesystem.rootfs": _changed("read the files of {}", "another root"),
     "filesystem.image": _changed("read the files of {}", "another root"),
@@ -157,21 +158,14 @@ COMPARED: dict[str, _Compare] = {
         for name in OnViolation._fields
     },
 }
-_AS_WRITTEN = {
+_IN_PART = {
     "network.credentials": "network.credentials.pass-own",
     "inference.backends": "inference.backends.headers",
-    "network.mapped": "network.publish",
-    "process.any_daemon": "process.daemons",
-    "process.root": "process.user",
-    "process.values": "process.env",
-    "process.allow_syscalls": "process.syscalls.allow",
-    "process.deny_syscalls": "process.syscalls.deny",
-    "process.limits.written": "process.limits",
 }
 
 
 def widenings(old: Policy, new: Policy) -> Iterator[Widening]:
     for field, compare in COMPARED.items():
-        values = (reduce(getattr, field.split("."), policy) for policy in (old, new))
+        values = value_at(old, field), value_at(new, field)
         for found in compare(*values):
-            yield Widening(_AS_WRITTEN.get(field, field.replace("_", "-")), *found)
+            yield Widening(_IN_PART.get(field) or as_written(field), *found)
