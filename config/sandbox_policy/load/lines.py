@@ -15,6 +15,7 @@ from sandbox_policy.rules import parse_rule
 from sandbox_policy.sealed import Policy
 
 _WORD = re.compile(r"[^\s,()`$]+")
+_MOST_WORDS = 24
 
 
 class Lines:
@@ -30,12 +31,19 @@ class Lines:
 
     def error(self, key: str, about: str, cause: str, fix: str) -> PolicyError:
         """On the item of `key` that `about` names, else on the key, else on no line."""
-        items, words = self._items(key), set(_WORD.findall(about))
-        words |= {word.rstrip(":") for word in words}
-        named = [text for text in items if text in words or (" " in text and text in about)]
+        items = self._items(key)
+        words = [word.rstrip(":") for word in _WORD.findall(about)[:_MOST_WORDS]]
+        # A rule or a path may have spaces in it, and the longest spelling is the surest.
+        runs = (words[a:b] for a in range(len(words)) for b in range(a + 1, len(words) + 1))
+        named = [text for text in map(" ".join, runs) if text in items]
         if found := items.get(max(named, key=len, default="")):
             return found[0].error_at(found[1], cause, fix)
         return PolicyError(cause, fix)
+
+    def item(self, key: str, path: str) -> PolicyError | None:
+        """The place of the item of `key` that is `path`, if one is."""
+        found = self._items(key).get(path)
+        return found[0].error_at(found[1], "", "") if found else None
 
     def _items_under(self, key: str) -> dict[str, tuple[Document, Place]]:
         """By each way to spell it. The key itself is under "", if a file has it."""
@@ -50,7 +58,9 @@ class Lines:
                 found.setdefault("", (document, place))
             for index, item in enumerate(value) if isinstance(value, list) else ():
                 for text in self._spellings(item):
-                    found.setdefault(text, (document, (*place, index)))
+                    words = (word.rstrip(":") for word in _WORD.findall(text))
+                    for spelt in filter(None, (text, " ".join(words))):
+                        found.setdefault(spelt, (document, (*place, index)))
         return found
 
     def _spellings(self, item: Any) -> Iterator[str]:

@@ -18,11 +18,11 @@ from sandbox_runner.host.ceiling import Reach, placed
 _ANY_IMAGE = "docker://listed"  # It stands for the globs, so that `user: root` finds an image.
 
 
-def held(policy: Policy, files: Sequence[str], builtin: bool = False) -> Policy:
+def held(policy: Policy, files: Sequence[str], builtin: bool = False, vouch: bool = True) -> Policy:
     """`policy` under each of `files`. Its paths are checked later, by `ceiling.Held`."""
     for file in files:
         ceiling = read(file, policy, builtin)
-        for each in (file, *ceiling.policy.bases):
+        for each in (file, *ceiling.policy.bases) if vouch else ():
             vouching.refuse_writable(each, "ceiling", policy)
             if file == rundir.MACHINE_CEILING:
                 vouching.refuse_unless_roots(each)

@@ -257,10 +257,10 @@ def test_a_file_that_a_sandbox_could_have_written_binds_nothing(anyone):
     assert done.returncode == 125 and "a sandbox could have written" in done.stderr, done.stderr
 
 
-def test_the_api_takes_a_ceiling(anyone, plan):
+def test_the_api_takes_a_ceiling(anyone, plan, caplog):
     debug = policy_of({"process": {"debug": True, "limits": {"pids": 500}}})
     with pytest.raises(PolicyError, match="tracing is beyond"):
         Sandbox(debug, ceiling=under(anyone)[1])
     ceiling = under(anyone, {"process": {"debug": True, "limits": {"pids": 99}}})[1]
-    with pytest.warns(match="lowers process.limits: pids"):
-        assert Sandbox(debug, ceiling=ceiling).policy.process.limits.pids == 99
+    assert Sandbox(debug, ceiling=ceiling).policy.process.limits.pids == 99
+    assert "lowers process.limits: pids" in caplog.text

@@ -11,9 +11,13 @@ import argparse
 import sys
 
 from sandbox_policy.errors import PolicyError, printable
+from sandbox_policy.load.bases import Extended
 from sandbox_policy.load.document import Document
 from sandbox_policy.load.loader import parse_policy
 from sandbox_policy.load.source import read_text
+from sandbox_policy.sealed import Policy
+from sandbox_runner.errors import SandboxError
+from sandbox_runner.host import rundir
 from sandbox_tools.authoring import bounds, packages
 from sandbox_tools.authoring.lint import decimal_sizes, findings
 
@@ -21,6 +25,7 @@ from sandbox_tools.authoring.lint import decimal_sizes, findings
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", metavar="F", nargs="+")
     parser.add_argument("--strict", action="store_true", help="exit 2 on a warning too")
+    parser.add_argument("--ceiling", metavar="F", help="exit 2 if it has a right beyond F")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -29,14 +34,18 @@ def run(args: argparse.Namespace) -> int:
         try:
             text = read_text(name)
             policy = parse_policy(text, name=name)
-        except PolicyError as error:
+            if rundir.ceilings(args.ceiling):
+                _hold(policy._replace(source=name), args.ceiling)
+        except (PolicyError, SandboxError) as error:
             print(error, file=sys.stderr)
             status = 2
             continue
         found = [*findings(policy), *packages.findings(policy)]
         source = Document(text, name)
+        extended = Extended(source.data, source, name) if policy.bases else None
         for place, cause, fix in found:
-            print(source.error_at(place, f"warning: {cause}", fix), file=sys.stderr)
+            origin, where = extended.origin(place) if extended else (source, place)
+            print((origin or source).error_at(where, f"warning: {cause}", fix), file=sys.stderr)
         for note in (*decimal_sizes(source.data), *bounds.notes(policy), *packages.notes(policy)):
             print(printable(f"{name}: note: {note}"), file=sys.stderr)
         warned = f", {len(found)} warning{'s' * (len(found) != 1)}" if found else ""
@@ -44,3 +53,9 @@ def run(args: argparse.Namespace) -> int:
         if found and args.strict:
             status = 2
     return status
+
+
+def _hold(policy: Policy, ceiling: str | None) -> None:
+    from sandbox_tools.authoring.inside import Inside, as_it_runs  # noqa: PLC0415
+
+    Inside(as_it_runs(policy, ceiling)).plan()

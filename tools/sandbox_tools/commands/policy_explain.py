@@ -1,10 +1,12 @@
-"""Show the decision on one request, and the rule behind it. Nothing is resolved or sent.
+"""Show the decision on one request or path, and the line behind it. Nothing is resolved or sent.
 
-Exits 0 if the request is allowed, 1 if it is refused or needs approval, 2 on a bad policy.
+Exits 0 if it is allowed, 1 if it is refused or needs approval, 2 on a bad policy.
 
 examples:
   sandbox-gateway policy explain policy.yaml GET https://api.example.com/v1/models
   sandbox-gateway policy explain policy.yaml WS https://api.example.com/live
+  sandbox-gateway policy explain policy.yaml write .git/hooks/pre-commit
+  sandbox-gateway policy explain policy.yaml env AWS_PROFILE --ceiling ceiling.yaml
 """
 
 import argparse
@@ -28,51 +30,74 @@ from sandbox_gateway.http.screen import (
 from sandbox_gateway.inspect.packages.gate import Offline
 from sandbox_gateway.inspect.stage import Inspector
 from sandbox_policy.canonical import Url, as_sent, parse_url
-from sandbox_policy.ceiling import Bounded
+from sandbox_policy.ceiling import CEILING, Bounded
 from sandbox_policy.decider import Decider, Decision
-from sandbox_policy.errors import UrlError, printable
+from sandbox_policy.errors import PolicyError, UrlError, printable
 from sandbox_policy.load.loader import load_policy
 from sandbox_policy.options import OPTIONS, format_age
 from sandbox_policy.rules import Rule
+from sandbox_policy.sealed import Policy
 from sandbox_policy.units import format_duration, format_size
+from sandbox_tools.authoring.inside import VERBS, Answer, Inside, as_it_runs
+
+_VERBS = "GET, POST, … or WS; `read` or `write` for a path; `env`; `call`"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("policy", metavar="F", help="the policy file")
-    parser.add_argument("method", metavar="METHOD", type=str.upper, help="GET, POST, … or WS")
-    parser.add_argument("url", metavar="URL", help="https:// is assumed if it has no scheme")
+    parser.add_argument("method", metavar="METHOD", type=str.upper, help=_VERBS)
+    parser.add_argument("url", metavar="URL", help="https:// is assumed; or a path, or a name")
+    parser.add_argument("--ceiling", metavar="F", help="as under `sandbox-run --ceiling F`")
     parser.add_argument(
         "--header", metavar="'NAME: VALUE'", action="append", default=[], help="a field to send"
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    policy = Bounded(Decider(load_policy(args.policy)))
-    text = args.url if "://" in args.url.partition("?")[0] else f"https://{args.url}"
-    try:
-        url = parse_url(text)
-    except UrlError as error:
-        fault = too_long(_after_host(text), policy) or unreadable(error)
-        print(printable(f"deny: {fault.reason}"))
-        return 1
-    if url.scheme == "https" and policy.tunnel(url.host, url.port):
-        action, lines = "allow", ["why: it is in network.tunnels, so it passes unread"]
-        for *place, most in policy.own.policy.network.tunnel_send:
-            lines += [_bound(most)] if place == [url.host, url.port] else []
-    else:
-        try:
-            decision = _screen(policy, args.method, url, text, args.header)
-            action, lines = decision.action, _passed(decision)
-        except Refusal as refusal:
-            action = "drop" if refusal.event.get("quiet") else "deny"
-            lines = _refused(refusal, policy)
-    print(printable(f"{action}: {args.method} {url}"))
+    explainer = Explainer(as_it_runs(load_policy(args.policy), args.ceiling))
+    action, (what, *lines) = explainer.explain(args.method, args.url, args.header)
+    print(printable(f"{action}: {what}"))
     for line in lines:
         print(printable(f"  {line}"))
     return 0 if action == "allow" else 1
 
 
-def _screen(policy: Bounded, method: str, url: Url, text: str, headers: list[str]) -> Decision:
+class Explainer:
+    def __init__(self, policy: Policy) -> None:
+        self._bounded, self._inside = Bounded(Decider(policy)), Inside(policy)
+
+    def explain(self, verb: str, what: str, headers: list[str]) -> Answer:
+        """The action, then what was judged and a line for each reason."""
+        if verb not in VERBS:
+            return _request(self._bounded, verb, what, headers)
+        if headers:
+            raise PolicyError(f"--header does nothing with `{verb.lower()}`", "leave it out")
+        action, lines = self._inside.answer(verb, what)
+        return action, [f"{verb.lower()} {what}", *lines]
+
+
+def _request(policy: Bounded, method: str, given: str, headers: list[str]) -> Answer:
+    text = given if "://" in given.partition("?")[0] else f"https://{given}"
+    try:
+        url = parse_url(text)
+    except UrlError as error:
+        return "deny", [(too_long(_after_host(text), policy) or unreadable(error)).reason]
+    if url.scheme == "https" and policy.tunnel(url.host, url.port):
+        action, lines = "allow", ["why: it is in network.tunnels, so it passes unread"]
+        for *place, most in (row for it in policy.policies for row in it.network.tunnel_send):
+            lines += [_bound(most)] if place == [url.host, url.port] else []
+    else:
+        try:
+            own, *above = decisions = _screen(policy, method, url, text, headers)
+            action = "ask" if any(each.action == "ask" for each in decisions) else "allow"
+            lines = _passed(own) + [CEILING + line for each in above for line in _passed(each)[1:]]
+        except Refusal as refusal:
+            action = "drop" if refusal.event.get("quiet") else "deny"
+            lines = _refused(refusal, policy)
+    return action, [f"{method} {url}", *lines]
+
+
+def _screen(policy: Bounded, method: str, url: Url, text: str, headers: list[str]) -> list[Decision]:
     """Take the request through the gateway's own checks, as a client would send it there."""
     if method == "WS":
         method, headers = "GET", [*headers, "Upgrade: websocket"]
@@ -99,7 +124,7 @@ def _screen(policy: Bounded, method: str, url: Url, text: str, headers: list[str
         with suppress(_NeedsBody, Offline):
             empty = request.method in BODILESS and request.length == 0
             asyncio.run(inspection.admit(request, _NoBody(empty)))
-    return decisions[0]
+    return decisions
 
 
 class _Nowhere:
