@@ -142,7 +142,10 @@ def test_the_ceilings_restrictions_are_added():
     assert held.network.leaks == sealed.Leaks(("hidden", "patterns"), "deny")
     assert (limits.memory >> 30, limits.pids, limits.cpu, limits.disk >> 30) == (1, 50, 2, 2)
     assert limits.scratch < limits.memory and "cpu" in limits.written
-    assert (held.process.deny_syscalls, held.process.values) == (("mkdir",), (("A", "1"), ("B", "2")))
+    assert (held.process.deny_syscalls, held.process.values) == (
+        ("mkdir",),
+        (("A", "1"), ("B", "2")),
+    )
     assert held.on_violation == ("quarantine", "quarantine", "rebuild", "log")
     assert sealed.from_json(sealed.to_json(held)) == held
     assert under(held, ceiling(above)) == held

@@ -57,6 +57,7 @@ class BlockingSandbox:
         copy_on_write: bool = False,
         base: Snapshot | None = None,
         workspace: str | None = None,
+        ceiling: StrPath | None = None,
     ) -> None:
         self.policy = _sealed(policy, workdir)
         options = Options(
@@ -68,7 +69,8 @@ class BlockingSandbox:
             workspace=workspace,
             throwaway=copy_on_write or bool(base and base.workspace),
         )
-        self._supervisor = supervise(self.policy, options, Listeners(_warn), Outcome())
+        above = None if ceiling is None else os.fspath(ceiling)
+        self._supervisor = supervise(self.policy, options, Listeners(_warn), Outcome(), above)
         self.policy = self._supervisor.policy
         self._state = threading.Condition()
         self._calls = 0  # Under way. They use the supervisor, so it is closed only after them.

@@ -52,9 +52,10 @@ def _start(path: str) -> Callable[[], Policy]:
     if pid == 0:
         try:
             os.close(reader)
+            policy = source.seal()
             with open(writer, "wb", closefd=False) as pipe:
-                pipe.write(to_json(source.seal()).encode())
-            os._exit(0)
+                pipe.write(to_json(policy).encode())
+            os._exit(bool(policy.bases))  # The seal leaves them out, and the run must judge them.
         finally:
             os._exit(1)
     os.close(writer)
@@ -65,5 +66,5 @@ def _receive(source: Source, reader: int, pid: int) -> Policy:
     with open(reader, "rb") as pipe:
         text = pipe.read()
     if os.waitpid(pid, 0)[1]:
-        return source.seal()  # To raise the same error here.
+        return source.seal()  # To raise the same error here, or to learn its bases.
     return from_json(text)._replace(source=os.path.abspath(source.path))

@@ -21,9 +21,9 @@ from sandbox_policy.builtin import working_directory
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.load.source import read_text
 from sandbox_policy.sealed import Policy, from_json, to_json
-from sandbox_runner.cli.worktree import believed
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host import paths, rundir, store
+from sandbox_runner.host.worktree import believed
 
 FOLDER = "seals-v1"
 _MOST, _LARGEST = 128, 64 << 20
@@ -57,7 +57,11 @@ class Source:
         worktree = self._worktree and Worktree(*self._worktree)
         policy = parse_policy(self.text, name=self.path, worktree=worktree, amend=seen.append)
         reads_more = any(rule.lock for rule in policy.network.rules) or _names_a_user(seen)
-        if not reads_more and os.path.isfile(self.path) and self._inputs() == self._key:
+        if (
+            not (reads_more or policy.bases)
+            and os.path.isfile(self.path)
+            and self._inputs() == self._key
+        ):
             with contextlib.suppress(OSError, SandboxError):  # The next run seals it again.
                 self._keep(to_json(policy))
         return policy._replace(source=os.path.abspath(self.path))

@@ -15,7 +15,11 @@ MS_BIND, MS_MOVE, MS_REC, MS_PRIVATE = 0x1000, 0x2000, 0x4000, 0x40000
 if uid := os.geteuid():
     gid = os.getegid()
     linux.unshare(0x10000000)  # CLONE_NEWUSER
-    for name, text in {"setgroups": "deny", "uid_map": f"0 {uid} 1", "gid_map": f"0 {gid} 1"}.items():
+    for name, text in {
+        "setgroups": "deny",
+        "uid_map": f"0 {uid} 1",
+        "gid_map": f"0 {gid} 1",
+    }.items():
         with open(f"/proc/self/{name}", "w") as file:
             file.write(text)
 linux.unshare(linux.CLONE_NEWNS)

@@ -93,7 +93,9 @@ def rights(policy, project):
     for path in (os.path.normpath(project / name) for name in FILES):
         shown = files.grants.covers(path) and not nearest(path, files.guards.hidden)
         mounts = [it for it in policy.filesystem.mounts if within(path, it.source)]
-        found[path] = max([shown and 1 + files.grants.writable(path), *(1 + m.write for m in mounts)])
+        found[path] = max(
+            [shown and 1 + files.grants.writable(path), *(1 + m.write for m in mounts)]
+        )
     return found
 
 
@@ -115,7 +117,9 @@ def test_no_file(project, examples):
 def test_no_variable_or_call(project):
     def got(policy):
         facts = SimpleNamespace(env={}, host_env=dict.fromkeys(NAMES, "the host's"))
-        names = {name for name, text in environment(policy, facts, {}).items() if text == "the host's"}
+        names = {
+            name for name, text in environment(policy, facts, {}).items() if text == "the host's"
+        }
         return names | {it.call for it in filters.rules(policy.process) if it.action == "allow"}
 
     def check(own, above):

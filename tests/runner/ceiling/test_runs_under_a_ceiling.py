@@ -221,7 +221,10 @@ def test_the_machines_ceiling_binds_every_way_in_and_must_be_roots(anyone):
 
 
 def test_it_can_require_a_log(anyone):
-    logs, flags = anyone.home / ".local/state/sandbox-gateway/logs", under(anyone, {"require": "log"})
+    logs, flags = (
+        anyone.home / ".local/state/sandbox-gateway/logs",
+        under(anyone, {"require": "log"}),
+    )
     done = anyone.run("true", flags=[*flags, "--audit-log", "/dev/null"], log=False)
     assert done.returncode == 125 and "would not keep one" in done.stderr
     assert anyone.run("true", log=False).returncode == 0 and not logs.exists()
@@ -231,7 +234,9 @@ def test_it_can_require_a_log(anyone):
 
 
 def test_it_can_require_a_cgroup_and_landlock(monkeypatch):
-    plain, strict = (policy_from_dict(policy_of({"require": it})) for it in ([], ["cgroup", "landlock"]))
+    plain, strict = (
+        policy_from_dict(policy_of({"require": it})) for it in ([], ["cgroup", "landlock"])
+    )
     every = {"cpu", "memory", "pids"}
     required.check_host(strict, every)
     with pytest.raises(SandboxError, match="none for memory"):

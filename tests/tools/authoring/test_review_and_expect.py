@@ -43,7 +43,9 @@ def test_diff_puts_the_riskiest_first_with_its_line(run):
         *[("low", 2), ("low", 2), ("low", 12), ("low", 10)],
     ]
     table = run("diff", "../old", "../new", "--markdown").stdout.split("\n\n")[1].splitlines()
-    assert table[2].startswith("| **high** | `../new:8` | `network.rules` | `POST https://b.test/in")
+    assert table[2].startswith(
+        "| **high** | `../new:8` | `network.rules` | `POST https://b.test/in"
+    )
     assert "| `` start with A=`x\\x7c<b> `` |" in table[-2]
     assert {row.count("|") for row in table} == {7}
 

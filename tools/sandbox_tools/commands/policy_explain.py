@@ -97,7 +97,9 @@ def _request(policy: Bounded, method: str, given: str, headers: list[str]) -> An
     return action, [f"{method} {url}", *lines]
 
 
-def _screen(policy: Bounded, method: str, url: Url, text: str, headers: list[str]) -> list[Decision]:
+def _screen(
+    policy: Bounded, method: str, url: Url, text: str, headers: list[str]
+) -> list[Decision]:
     """Take the request through the gateway's own checks, as a client would send it there."""
     if method == "WS":
         method, headers = "GET", [*headers, "Upgrade: websocket"]

@@ -28,9 +28,9 @@ from sandbox_policy.load.source import read_text
 from sandbox_policy.sealed import Policy, from_json, to_json
 from sandbox_runner.cli.arguments import parse
 from sandbox_runner.cli.confirm import PLAIN, confirmed
-from sandbox_runner.host.worktree import believed
 from sandbox_runner.host import last_runs, rundir, store
 from sandbox_runner.host.ceilings import held
+from sandbox_runner.host.worktree import believed
 from sandbox_runner.run.outputs import open_output, refuse_planted_links
 from sandbox_tools.authoring import document
 from sandbox_tools.authoring.diff import widenings
@@ -100,7 +100,9 @@ def run(args: argparse.Namespace) -> int:
     os.unlink(last_runs.path_of(last.sandbox))
     sys.stdout.flush()
     # The run reads the file for itself, and stops if it is no longer what was shown.
-    return os.execve(program, [program, *arguments], os.environ | {"SANDBOX_RUN_SEAL": asked.digest})
+    return os.execve(
+        program, [program, *arguments], os.environ | {"SANDBOX_RUN_SEAL": asked.digest}
+    )
 
 
 def _sealed(text: str, path: str) -> Policy:
