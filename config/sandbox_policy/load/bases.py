@@ -31,6 +31,7 @@ class Extended:
         self._seen: set[str] = set()
         file = os.path.abspath(name if os.path.isfile(name) else "policy")
         self._add(_Layer(data, document), file, (os.path.realpath(file),))
+        self._layers.reverse()  # Now each comes before all that it extends.
         self.data = _merged([layer.data for layer in self._layers], ())
         del self.data["extends"]
 
@@ -55,9 +56,8 @@ class Extended:
         return found[0][0], place
 
     def _add(self, layer: _Layer, file: str, way: tuple[str, ...]) -> None:
-        self._layers.append(layer)
         names = layer.data.get("extends") or []
-        for index, name in reversed([*enumerate(names if isinstance(names, list) else [names])]):
+        for index, name in enumerate(names if isinstance(names, list) else [names]):
             try:
                 self._add_base(name, os.path.dirname(file), way)
             except PlacedError as error:
@@ -65,6 +65,7 @@ class Extended:
                 if layer.document is None:
                     raise PolicyError(cause, error.fix) from None
                 raise layer.document.error_at(("extends", index), cause, error.fix) from None
+        self._layers.append(layer)
 
     def _add_base(self, name: object, folder: str, way: tuple[str, ...]) -> None:
         if not isinstance(name, str) or "\0" in name:

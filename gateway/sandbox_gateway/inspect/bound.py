@@ -19,14 +19,14 @@ def head_charge(head: int, request: Request) -> int:
 
 
 class Bound(Check):
-    """`rule` is the policy's line, `ceiling` says whose, and a tunnel has no `request`."""
+    """`rule` is the policy's line, `level` and `whose` say which, and a tunnel has no `request`."""
 
     def __init__(
-        self, tally: Tally, rule: str, ceiling: bool, most: int, request: Request | None
+        self, tally: Tally, rule: str, level: int, whose: str, most: int, request: Request | None
     ) -> None:
         self._tally, self._most, self._request = tally, most, request
-        self._rule, self._ceiling = rule, ceiling
-        self._key = key_for(f"send {ceiling} {rule}")
+        self._rule, self._whose = rule, whose
+        self._key = key_for(f"send {level} {rule}")
         self._paid = 0  # For the part of the body that has not come yet.
 
     def see(self, part: Part, data: bytes, end: bool) -> bytes | Awaitable[bytes]:
@@ -51,9 +51,8 @@ class Bound(Check):
     def _judge(self, before: int, size: int, data: bytes) -> bytes:
         if before + size <= self._most:
             return data
-        whose = "the gateway's own policy: " if self._ceiling else ""
         reason = (
-            f"{whose}send={format_size(self._most)} is the most that may leave in this run:"
+            f"{self._whose}send={format_size(self._most)} is the most that may leave in this run:"
             f" {self._most - before} bytes are left, and this needs {size}"
         )
         raise Refusal(reason, violation=False, event={"rule": self._rule})

@@ -111,7 +111,7 @@ def _checked_model(backends: Sequence[Backend], model: object) -> str:
 
 
 def _whose(backends: Sequence[Backend], backend: Backend) -> str:
-    return "the backend's" if backend is backends[0] else "the shared gateway's"
+    return "the backend's" if backend is backends[0] else "the ceiling's"
 
 
 def _ask_for_usage(document: dict[str, Any]) -> bool:

@@ -14,7 +14,7 @@ from sandbox_gateway.inspect.tally import MemoryTally, Tally
 from sandbox_gateway.proxy.inspection import Inspection
 from sandbox_gateway.proxy.outflow import Check, Outflow
 from sandbox_policy.canonical import is_address, join_authority
-from sandbox_policy.ceiling import Bounded
+from sandbox_policy.ceiling import CEILING, Bounded
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.rules import covers_host, rule_for
 from sandbox_policy.sealed import Credential
@@ -34,7 +34,7 @@ _text = lru_cache(maxsize=4096)(str)  # Of a rule.
 class Inspector:
     """One sandbox's inspector.
 
-    `keys` are those of the ceiling if there is one, else its own; a client that has not
+    `keys` are those of a shared gateway if there is one, else its own; a client that has not
     authenticated is not `keyed`, so they are only scrubbed for it. Without a `store`, the
     budget is counted in this object, and so are bounds and marks without a `tally`.
     """
@@ -73,7 +73,7 @@ class Inspector:
             or any(rule.inspected for rule in each.network.rules)
             for each in policy.policies
         )
-        owner = policy.policies[-1]
+        owner = policy.policies[policy.keeper]
         hosts = {(b.host, b.key) for b in owner.inference.backends if b.key}
         hosts |= {(s.host, c.key) for c in owner.network.credentials for s in c.scopes}
         self._key_hosts = [(host, keys[source]) for host, source in hosts] if keys else []
@@ -93,7 +93,7 @@ class Inspector:
 
         self._keep_any_host_public(request, decisions)
         call = self._call(decisions) if is_call else None
-        backend = decisions[-1].backend
+        backend = decisions[self._policy.keeper].backend
         key = self._keys[backend.key] if self._keys and backend and backend.key else None
         limit = self._policy.limits.body
         answers, thread = self._answers, self._thread
@@ -111,7 +111,7 @@ class Inspector:
         self, request: Request, decisions: list[Decision], inspection: Inspection | None
     ) -> Outflow | None:
         """Bounds come last, so that they are charged only what the other checks let pass."""
-        rules = [(bool(n), d.rule) for n, d in enumerate(decisions) if d.rule and d.rule.send]
+        rules = [(n, d.rule) for n, d in enumerate(decisions) if d.rule and d.rule.send]
         marking = getattr(inspection, "marking", None) if request.method == "WS" else None
         look = None if self._lookout and self._lookout.is_clean(request) else self._look
         if not (rules or marking or look):
@@ -120,19 +120,22 @@ class Inspector:
         def checks() -> list[Check]:
             found: list[Check] = [look(request, decisions[0])] if look else []
             found += [marking] if marking else []
-            return found + [Bound(self._tally, _text(r), up, r.send, request) for up, r in rules]
+            return found + [self._bound(_text(r), level, r.send, request) for level, r in rules]
 
         return Outflow(checks)
 
     def tunnel_outflow(self, host: str, port: int) -> Outflow | None:
         name = f"tunnel {join_authority(host, port)}"
         checks: list[Check] = [
-            Bound(self._tally, name, bool(level), most, None)
+            self._bound(name, level, most, None)
             for level, policy in enumerate(self._policy.policies)
             for *place, most in policy.network.tunnel_send
             if place == [host, port]
         ]
         return Outflow(lambda: checks) if checks else None
+
+    def _bound(self, rule: str, level: int, most: int, request: Request | None) -> Bound:
+        return Bound(self._tally, rule, level, self._policy.whose[level], most, request)
 
     def _keep_any_host_public(self, request: Request, decisions: list[Decision]) -> None:
         """Connections are kept by host, so `*` must not use one that another rule may open."""
@@ -153,19 +156,23 @@ class Inspector:
             [item for item, scopes in policy if scopes.decide("GET", *place).action == "allow"]
             for policy in self._scopes
         ]
-        found = []
+        found, keeper = [], self._policy.keeper
         for wanted in named[0]:
-            offered = [item for item in named[-1] if item.env == wanted.env]
+            for listed in named[1 : keeper or None]:
+                if all(item.identity != wanted.identity for item in listed):
+                    reason = f"{CEILING}it has no credential {wanted.env} for this URL"
+                    raise Refusal(reason, violation=False)
+            offered = [item for item in named[keeper] if item.env == wanted.env]
             if not offered:
                 raise Refusal(
                     f"the shared gateway's policy has no credential {wanted.env} for this URL,"
                     " and keys come from that policy alone",
                     violation=False,
                 )
-            owned = wanted if len(named) == 1 else offered[0]
+            owned = offered[0] if keeper else wanted
             found.append((wanted, owned, self._keys[owned.key] if self._keys else None))
-        # Where only the ceiling names one, the command still may not bring its own.
-        return found + [(item, item, None) for item in named[-1] if len(named) > 1]
+        # Where only a ceiling names one, the command still may not bring its own.
+        return found + [(item, item, None) for listed in named[1:] for item in listed]
 
     def _call(self, decisions: list[Decision]) -> Call:
         from sandbox_gateway.inspect.budget import MemoryLedger  # noqa: PLC0415
@@ -173,13 +180,13 @@ class Inspector:
         from sandbox_gateway.inspect.repeats import Seen  # noqa: PLC0415
 
         backends = [each.backend for each in decisions if each.backend]
-        if len(backends) != len(decisions) or backends[0].api != backends[-1].api:
-            reason = "the sandbox's policy and the shared gateway's must both name this backend"
+        if len(backends) != len(decisions) or len({each.api for each in backends}) > 1:
+            reason = "the sandbox's policy and its ceiling must both name this backend"
             raise Refusal(reason, violation=False, event={"domain": "inference"})
         if self._account is None:
             ledger = self._store(self._sandbox_id) if self._store else MemoryLedger()
             budget, patience = self._policy.budget, self._policy.limits.reply
             self._account = Account(ledger, budget, patience, {}, Seen())
         # If the two policies differ on the route, its stricter reading is the built-in one.
-        endpoint = decisions[-1].endpoint or decisions[0].endpoint
+        endpoint = next((each.endpoint for each in reversed(decisions) if each.endpoint), None)
         return Call(backends, endpoint, self._account, self._policy.limits.body)

@@ -21,7 +21,7 @@ def refuse_writable(file: str, role: str, policy: Policy) -> None:
             why = f"a sandbox could have written {path}"
         else:
             continue
-        fix = "read it, and move it to a folder that no sandbox writes, such as ~/.config"
+        fix = "read it, and move it to a folder that no sandbox writes"
         raise PolicyError(f"this cannot be a {role}: {why}", fix, file)
 
 
