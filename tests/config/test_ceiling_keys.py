@@ -95,7 +95,8 @@ def test_a_right_stops_the_run_unless_the_ceiling_has_it_too(key, wanted, above)
         under(policy(wanted), ceiling(above))
     assert (refused.value.key, refused.value.ceiling) == (key, "c.yaml")
     held = under(policy(wanted), ceiling(wanted))
-    assert sealed.seal(held._replace(ceilings=())) == policy(wanted)
+    files = held.filesystem._replace(absent=())  # It has the ceiling's key file.
+    assert sealed.seal(held._replace(ceilings=(), filesystem=files)) == policy(wanted)
 
 
 @pytest.mark.parametrize(

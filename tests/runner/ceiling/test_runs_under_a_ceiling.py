@@ -152,7 +152,11 @@ def test_a_request_must_pass_both_and_gets_the_key_only_in_both_scopes(anyone, g
         own, env = network("/", "/"), origin.env | {"TOKEN": "made-up-secret"}
         urls = [origin.url(path) for path in ("/a/key", "/a/plain", "/b")]
         script = "; ".join(f"{STATUS} {url}" for url in urls)
-        flags = under(anyone, network("/a", "/a/key"))
+        above = network("/a", "/a/key")
+        # Neither this key nor that `ttl` is the policy's, and the policy's keys are the ones read.
+        above["network"]["credentials"][0]["key"] = {"env": "TOKEN", "ttl": "1m"}
+        above["network"]["credentials"].append({"env": "UNSET", "for": "other.example.com/"})
+        flags = under(anyone, above)
         if gateway == "shared":
             with Gateway(anyone.base / "g", json.dumps(policy_of(own)), env=env) as served:
                 done = anyone.sh(script, policy=own, flags=[*flags, "--gateway", served.address])
@@ -184,7 +188,7 @@ def test_a_model_must_be_in_both_and_the_lower_budget_holds(anyone):
 
 
 @pytest.mark.parametrize("knows", [False, True])
-def test_a_gateway_that_knows_no_ceilings_is_refused(anyone, knows):
+def test_a_gateway_that_knows_no_ceilings_is_refused(anyone, plan, knows):
     policy = held(policy_from_dict(policy_of(), workdir=anyone.work), [str(under(anyone)[1])])
     ours, theirs = socket.socketpair()
     with ours, theirs:
