@@ -56,12 +56,9 @@ class Source:
         seen: list[dict[str, Any]] = []
         worktree = self._worktree and Worktree(*self._worktree)
         policy = parse_policy(self.text, name=self.path, worktree=worktree, amend=seen.append)
-        reads_more = any(rule.lock for rule in policy.network.rules) or _names_a_user(seen)
-        if (
-            not (reads_more or policy.bases)
-            and os.path.isfile(self.path)
-            and self._inputs() == self._key
-        ):
+        locks = any(rule.lock for rule in policy.network.rules)
+        reads_more = locks or policy.bases or _names_a_user(seen)
+        if not reads_more and os.path.isfile(self.path) and self._inputs() == self._key:
             with contextlib.suppress(OSError, SandboxError):  # The next run seals it again.
                 self._keep(to_json(policy))
         return policy._replace(source=os.path.abspath(self.path))
