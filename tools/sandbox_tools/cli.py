@@ -45,6 +45,7 @@ _COMMANDS = {
     "policy schema": "print the JSON Schema for editors",
     "audit show": "list and filter events",
     "audit report": "write one HTML page about a log",
+    "audit export": "export events as OCSF, or send them over OTLP",
     "audit verify": "check a log's hash chains",
     "workspaces list": "list the copies that are kept",
     "workspaces diff": "show what one would change",

@@ -54,6 +54,7 @@ class BlockingSandbox:
         workdir: StrPath | None = None,
         gateway: str | None = None,
         audit_log: StrPath | None = None,
+        audit_key: StrPath | None = None,
         copy_on_write: bool = False,
         base: Snapshot | None = None,
         workspace: str | None = None,
@@ -63,6 +64,7 @@ class BlockingSandbox:
         options = Options(
             gateway=gateway,
             audit_log=None if audit_log is None else os.path.abspath(audit_log),
+            audit_key=None if audit_key is None else os.path.abspath(audit_key),
             builtin=policy is None,
             template=True,
             base=base,

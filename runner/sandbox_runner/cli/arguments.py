@@ -7,7 +7,7 @@ from typing import NoReturn
 from sandbox_runner.cli.flags import Parser
 from sandbox_runner.plan.exits import FAILED
 
-_OF_A_RUN = ("policy", "ceiling", "gateway", "audit_log", "result_json")
+_OF_A_RUN = ("policy", "ceiling", "gateway", "audit_log", "audit_key", "result_json")
 _EXAMPLES = """\
 examples:
   sandbox-run make test                            this directory writable, no network
@@ -42,6 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("--ceiling", "F", "hold the policy under F, as well as under the machine's ceiling"),
         ("--gateway", "ADDR", "a running `sandbox-gateway serve` (default: an embedded one)"),
         ("--audit-log", "F", "append every decision to F (default: keep a log only on a refusal)"),
+        ("--audit-key", "F", "sign the log's closing record with this Ed25519 key"),
         ("--result-json", "F", "write how the run ended to F"),
         ("--workspace", "NAME", "work in a private checkout; commits come back as sandbox/NAME"),
         ("--patch-out", "F", "work on a copy of the workspace, and write the changes to F"),
@@ -87,7 +88,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         if getattr(args, name) and (args.doctor or args.check_evidence):
             parser.error(f"{_flag(name)} does nothing with --doctor or --check-evidence")
     files: dict[str, str] = {}
-    for name in ("policy", "ceiling", "audit_log", "result_json", "patch_out"):
+    for name in ("policy", "ceiling", "audit_log", "audit_key", "result_json", "patch_out"):
         path = getattr(args, name)
         if path and (os.path.isfile(path) or not os.path.exists(path)) and path[:5] != "/dev/":
             if (other := files.setdefault(os.path.realpath(path), name)) != name:

@@ -51,6 +51,7 @@ class Invocation:
             options = Options(
                 gateway=args.gateway,
                 audit_log=args.audit_log and os.path.abspath(args.audit_log),
+                audit_key=args.audit_key and os.path.abspath(args.audit_key),
                 keep_log=True,
                 builtin=not args.policy,
                 protect=[os.path.abspath(f) for f in (args.result_json, args.patch_out) if f],
@@ -91,7 +92,7 @@ class Invocation:
         with suppress(OSError):  # Only a file can be read again.
             input_start = os.lseek(0, 0, os.SEEK_CUR)
         while True:
-            supervisor.hand_over()
+            supervisor.hand_over(self._args.command)
             self._run_command(supervisor)
             supervisor.end()
             if not supervisor.may_rebuild():
