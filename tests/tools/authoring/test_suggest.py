@@ -220,3 +220,10 @@ def test_the_exit_summary_offers_rules_only_if_one_would_help():
     assert summary.lines("log")[2:] == [details]
     summary.add(refused(f"GET {H}/a", hint="GET api.example.com/a -> allow"))
     assert summary.lines("log")[-2] == details and "policy suggest" in summary.lines("log")[-1]
+
+
+def test_a_stopped_leak_gets_no_rule():
+    plain = refused(f"POST {H}/up", reason="it holds a secret")
+    assert suggest([plain], sealed()).rules
+    found = suggest([plain | {"leaks": ["/project/.env:1"]}], sealed())
+    assert found == ([], {f"POST {H}/up: it holds a secret": 1})

@@ -42,8 +42,8 @@ def suggest(events: Iterable[Event], policy: Policy, *, allowed_too: bool = Fals
         passed = event["decision"] == "allow" and event.get("kind") == "request"
         if event.get("probe") or not (refused or (allowed_too and passed)):
             continue
-        # No rule refills a budget, and none may overrule a person who said no.
-        if request is None or (refused and not event.get("violation")):
+        # No rule refills a budget, lets a secret out, or may overrule a person who said no.
+        if request is None or (refused and ("leaks" in event or not event.get("violation"))):
             if refused:
                 left[f"{subject(event)}: {_by_hand(event)}"] += 1
         elif why := _objection(event, request, decider):
