@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from sandbox_policy.errors import PolicyError
@@ -6,7 +8,7 @@ from sandbox_policy.sealed import from_json, to_json
 from sandbox_tools.authoring import bounds
 from sandbox_tools.authoring.diff import widenings
 from sandbox_tools.authoring.lint import findings
-from support.authoring import cli, sealed
+from support.authoring import EMPTY, cli, sealed
 from support.gateway import policy
 
 READ, OUT = "GET a.test/ marks=web -> allow", "POST b.test/ ask-after=web -> allow"
@@ -110,3 +112,13 @@ def test_check_names_the_rule_that_undoes_a_bound_or_a_mark():
     assert f"`{other}` has no send=" in list(bounds.notes(sealed(other, SMALL)))[-1]
     (found,) = findings(sealed(other, READ, OUT, filesystem={"read": ["/srv"]}))
     assert f"does not ask after `{other}`, which lacks marks=web" in found.cause
+
+
+def test_explain_takes_a_policy_that_looks_for_leaks_and_reads_no_canary(tmp_path):
+    file, leaks = tmp_path / "p.json", {"canaries": [{"env": "NOT_SET_ANYWHERE"}]}
+    file.write_text(json.dumps(EMPTY | {"network": {"rules": [SMALL], "leaks": leaks}}))
+    done = cli("policy", "explain", file, "GET", "a.test/x")
+    assert done.returncode == 0 and "network.leaks looks for secrets" in done.stdout
+    assert cli("policy", "explain", file, "PUT", "a.test/x").returncode == 1
+    done = cli("policy", "explain", file, "GET", "a.test/x", "--ceiling", file)
+    assert done.returncode == 0 and "network.leaks looks for secrets" in done.stdout

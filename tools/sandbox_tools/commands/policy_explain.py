@@ -36,7 +36,7 @@ from sandbox_policy.errors import PolicyError, UrlError, printable
 from sandbox_policy.load.loader import load_policy
 from sandbox_policy.options import OPTIONS, format_age
 from sandbox_policy.rules import Rule
-from sandbox_policy.sealed import Policy
+from sandbox_policy.sealed import Policy, from_json, to_json
 from sandbox_policy.units import format_duration, format_size
 from sandbox_tools.authoring.inside import VERBS, Answer, Inside, as_it_runs
 
@@ -64,19 +64,29 @@ def run(args: argparse.Namespace) -> int:
 
 class Explainer:
     def __init__(self, policy: Policy) -> None:
-        self._bounded, self._inside = Bounded(Decider(policy)), Inside(policy)
+        self._bounded, self._inside = Bounded(Decider(_without_leaks(policy))), Inside(policy)
+        seeks = any(each.network.leaks for each in Bounded(Decider(policy)).policies)
+        self._later = ["network.leaks looks for secrets in it, when it is sent"] if seeks else []
 
     def explain(self, verb: str, what: str, headers: list[str]) -> Answer:
         """The action, then what was judged and a line for each reason."""
         if verb not in VERBS:
-            return _request(self._bounded, verb, what, headers)
+            return _request(self._bounded, verb, what, headers, self._later)
         if headers:
             raise PolicyError(f"--header does nothing with `{verb.lower()}`", "leave it out")
         action, lines = self._inside.answer(verb, what)
         return action, [f"{verb.lower()} {what}", *lines]
 
 
-def _request(policy: Bounded, method: str, given: str, headers: list[str]) -> Answer:
+def _without_leaks(policy: Policy) -> Policy:
+    """The secrets that it looks for are read only as a run starts."""
+    above = [(file, to_json(_without_leaks(from_json(text)))) for file, text in policy.ceilings]
+    return policy._replace(network=policy.network._replace(leaks=None), ceilings=tuple(above))
+
+
+def _request(
+    policy: Bounded, method: str, given: str, headers: list[str], later: list[str]
+) -> Answer:
     text = given if "://" in given.partition("?")[0] else f"https://{given}"
     try:
         url = parse_url(text)
@@ -91,6 +101,7 @@ def _request(policy: Bounded, method: str, given: str, headers: list[str]) -> An
             own, *above = decisions = _screen(policy, method, url, text, headers)
             action = "ask" if any(each.action == "ask" for each in decisions) else "allow"
             lines = _passed(own) + [CEILING + line for each in above for line in _passed(each)[1:]]
+            lines += later
         except Refusal as refusal:
             action = "drop" if refusal.event.get("quiet") else "deny"
             lines = _refused(refusal, policy)
