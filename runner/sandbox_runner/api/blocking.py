@@ -6,7 +6,6 @@ import resource
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from functools import cache
 from typing import Any, NamedTuple, Self
 
 from sandbox_gateway.link.client import LinkError
@@ -19,7 +18,6 @@ from sandbox_runner.api.capture import Cancel, Capture, Input, Keep, Sink, captu
 from sandbox_runner.api.process import Process, window
 from sandbox_runner.api.result import NotPermitted, Result
 from sandbox_runner.errors import SandboxEnded, SandboxError
-from sandbox_runner.inside import transfer
 from sandbox_runner.plan.exits import TIMED_OUT, exit_code
 from sandbox_runner.run.choice import supervise
 from sandbox_runner.run.monitor import Listeners, Monitor
@@ -233,7 +231,7 @@ class BlockingSandbox:
     def _transfer(
         self, job: str, path: StrPath, data: Input, sink: Sink, user: User = None
     ) -> None:
-        fields = {"job": job, "code": _jobs(), "path": _text(path)} | _as(user)
+        fields = {"job": job, "path": _text(path)} | _as(user)
         ran = self._call(data, (sink, Sink(0)), _TRANSFER_SECONDS, None, fields)
         answer = self._answer(ran)
         if ran.capture.timed_out:
@@ -348,12 +346,6 @@ def _command(
     if any(not name or "=" in name for name in variables):
         raise ValueError("a variable's name cannot be empty or contain `=`")
     return {"argv": words, "env": variables, "cwd": None if cwd is None else _text(cwd)}
-
-
-@cache
-def _jobs() -> str:
-    with open(transfer.__file__, encoding="utf-8") as source:
-        return source.read()
 
 
 def _said(left_out: list[str], source: StrPath) -> list[str]:

@@ -26,7 +26,7 @@ import warnings  # noqa: F401  (C code imports it on demand, when nothing can be
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sandbox_gateway.link import wire
 from sandbox_runner.inside import daemons, oom, spawn
@@ -38,9 +38,9 @@ if TYPE_CHECKING:
 
 
 def _do_job(message: "Spawn") -> None:
-    jobs: dict[str, Any] = {}
-    exec(message["code"], jobs)
-    jobs[message["job"]](message["path"])
+    from sandbox_runner.inside import transfer  # noqa: PLC0415  (Loaded before init began.)
+
+    transfer.JOBS[message["job"]](message["path"])
 
 
 def _start(message: "Spawn", stdio: list[int], terminal: int | None) -> int:

@@ -21,7 +21,6 @@ class Spawn(TypedDict, total=False):
     terminal: dict[str, Any]
     apart: bool  # Its terminal is not init's, but that of a session which it leads.
     job: Literal["read", "write", "pack", "unpack"]  # On `path`, in place of `argv`.
-    code: str  # The text of `transfer`, which defines the jobs.
     path: str
 
 

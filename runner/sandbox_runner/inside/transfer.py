@@ -3,8 +3,8 @@
 These run under every control, so a link planted by a command leads only where it could go itself,
 and they need no program in the sandbox's root.
 
-Only the Python API uses them, and init can import nothing once it serves. So the host sends this
-file's text with each job, and it may import only what init has.
+Only the Python API uses them, and init can import nothing once it serves. So the API's keepers
+import this module, as does a guest's boot.
 
 A folder travels as records, depth first. A name is one component, which `lay` opens from its
 parent's descriptor, so no record can say where else to write. (tarfile is not among init's modules,
@@ -49,6 +49,9 @@ def pack(path: str) -> None:
 def unpack(path: str) -> None:
     with open(0, "rb") as source:
         lay(decode(source.read), os.path.realpath(path), 0)
+
+
+JOBS = {"read": read, "write": write, "pack": pack, "unpack": unpack}
 
 
 def walk(path: str) -> Iterator[Record]:

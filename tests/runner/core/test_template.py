@@ -107,3 +107,16 @@ def test_nothing_outlives_a_program_that_is_killed(user):
             print("none left")
     """
     assert program(user, code) == ["none left"]
+
+
+def test_a_sandbox_moves_files_though_no_template_could_serve_it(user):
+    code = """
+        def fail(self):
+            raise EOFError
+
+        forked._Template.take = fail
+        with Sandbox() as sandbox:
+            sandbox.write_file("/tmp/file", "moved")
+            print(sandbox.read_file("/tmp/file").decode(), forked._template)
+    """
+    assert program(user, code) == ["moved None"]

@@ -15,7 +15,7 @@ from typing import NamedTuple, NoReturn
 
 from sandbox_gateway.link import wire
 from sandbox_runner import linux
-from sandbox_runner.inside import init, processes, root
+from sandbox_runner.inside import init, processes, root, transfer  # noqa: F401  (For init's jobs.)
 from sandbox_runner.inside.confine import confine
 from sandbox_runner.inside.mounts import DEV_LINKS, NODEV, NOEXEC, NOSUID, RDONLY
 from sandbox_runner.runtimes.guest.bridge import Bridge

@@ -91,7 +91,7 @@ def keeper() -> Keeper:
             return _template.take()
         except (EOFError, ValueError):  # It was killed, or is out of processes or descriptors.
             _retire()
-    return Keeper("namespaces")
+    return Keeper("namespaces", "single")
 
 
 def _retire() -> None:

@@ -63,6 +63,8 @@ def _keep(channel: socket.socket, owner: int, entry: str, role: str) -> None:
         return
     # Now, while the host is busy, and while we can still read our own installation.
     first_process: Callable[[socket.socket], None] = importlib.import_module(entry).main
+    if role != "keeper":  # The others are the API's, whose init moves files.
+        importlib.import_module("sandbox_runner.inside.transfer")
     gc.freeze()  # A collection would write to the pages that are shared after a fork.
     gc.enable()
     if role == "template":
