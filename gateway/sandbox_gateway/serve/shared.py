@@ -49,14 +49,18 @@ _VALKEY_FILES = "ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile"
 _GRACE = 5.0  # After the drain, for closing logs.
 
 
-def serve(args: argparse.Namespace, gather: Callable[[Policy], Sought]) -> int:
-    """`gather` reads what a policy's `network.leaks` looks for."""
+def serve(
+    args: argparse.Namespace, gather: Callable[[Policy], Sought], vouch: Callable[[str], None]
+) -> int:
+    """`gather` reads what `network.leaks` looks for. `vouch` raises for a base not to be used."""
     _check_flags(args)
     try:
         bpf.libseccomp()  # No worker starts without it.
     except LinkError as error:
         raise PolicyError(error.cause, error.fix) from None
     policy = load_policy(args.policy)
+    for base in policy.bases:
+        vouch(base)
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     sys.setswitchinterval(0.0005)  # A thread that reads one sandbox's body must yield to the rest.
     gateway = Gateway(Authority.create(args.ca_dir) if args.ca_dir else Authority.ephemeral())
@@ -132,6 +136,7 @@ def _private_paths(args: argparse.Namespace, policy: Policy, address: str) -> li
     paths = [
         address,
         args.policy,
+        *policy.bases,
         args.audit_log,
         args.audit_key,
         *(key.file for key in policy.keys),

@@ -9,11 +9,12 @@ from sandbox_policy.sealed import Policy
 from sandbox_runner.host import history, paths
 
 
-def refuse_writable(file: str, role: str, policy: Policy) -> None:
-    """Raise if this run could change `file`, or a link to it, or an earlier run could have."""
+def refuse_writable(file: str, role: str, policy: Policy | None) -> None:
+    """Raise if `policy` could change `file`, or a link to it, or an earlier run could have."""
     found = paths.resolve(os.path.join(os.getcwd(), file))
-    tops = history.writable_tops(policy)
-    tops.update(os.path.realpath(it.source) for it in policy.filesystem.mounts if it.write)
+    tops = history.writable_tops(policy) if policy else set()
+    mounts = policy.filesystem.mounts if policy else ()
+    tops.update(os.path.realpath(it.source) for it in mounts if it.write)
     for path in (*found.links, found.path):
         if top := nearest(path, tops):
             why = f"it lies in {top}, where a sandbox may write"

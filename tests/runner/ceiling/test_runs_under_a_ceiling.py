@@ -60,13 +60,13 @@ def plan(anyone, monkeypatch):
     return plan
 
 
-def test_what_it_hides_stays_hidden_and_what_it_only_reads_is_read_only(anyone):
-    (anyone.work / "deploy").mkdir()
-    (anyone.work / ".env").write_text("secret\n")
+def test_what_it_hides_stays_hidden_and_what_it_only_reads_is_read_only(user):
+    (user.work / "deploy").mkdir()
+    (user.work / ".env").write_text("secret\n")
     script = "cat .env; touch deploy/x && echo wrote; touch y && echo ok; echo $TERM"
-    ceiling = under(anyone, {"filesystem": {"read": ["/usr", "deploy"], "absent": ["**/.env"]}})
-    assert anyone.sh(script, flags=ceiling).stdout.split() == ["ok"]
-    assert anyone.sh(script).stdout.split() == ["secret", "wrote", "ok", "xterm"]
+    ceiling = under(user, {"filesystem": {"read": ["/usr", "deploy"], "absent": ["**/.env"]}})
+    assert user.sh(script, flags=ceiling).stdout.split() == ["ok"]
+    assert user.sh(script).stdout.split() == ["secret", "wrote", "ok", "xterm"]
 
 
 @pytest.mark.parametrize(
@@ -264,6 +264,8 @@ def test_a_file_that_a_sandbox_could_have_written_binds_nothing(anyone):
     assert anyone.sh("echo >> team.yaml", cwd=shared_).returncode == 0
     done = anyone.run("true", policy=policy)
     assert done.returncode == 125 and "a sandbox could have written" in done.stderr, done.stderr
+    done = anyone.host(SANDBOX_GATEWAY, "serve", "--policy", policy, timeout=30)
+    assert done.returncode == 2 and "a sandbox could have written" in done.stderr
 
 
 def test_the_api_takes_a_ceiling(anyone, plan, caplog):

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         alone = document.blank(network={"rules": found.rules})
         text = document.write(alone, "Suggested rules, for review.")
-    parse_policy(text, name="the suggested policy")
+    parse_policy(text, name=args.policy if policy.bases else "the suggested policy")
     output.save(text, args.output, force=args.force)
 
     count = len(found.rules)

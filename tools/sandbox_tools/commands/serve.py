@@ -53,7 +53,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from sandbox_gateway.serve.shared import serve  # --help and completion need none of it.  # noqa: PLC0415
 
-    return serve(args, _gather)
+    return serve(args, _gather, _vouch)
+
+
+def _vouch(base: str) -> None:
+    from sandbox_runner.host.vouching import refuse_writable  # noqa: PLC0415
+
+    refuse_writable(base, "base", None)  # The runs that link to us have it hidden.
 
 
 def _gather(policy: "Policy") -> "Sought":
