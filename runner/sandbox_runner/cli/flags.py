@@ -3,7 +3,10 @@
 import argparse
 from typing import Any
 
-_TWO_POLICIES = "; add one to the other with `extends`, or hold one under the other with --ceiling"
+_TWO_POLICIES = (
+    "; add one to the other with `extends`, or hold one under the other with "
+    "`sandbox-run --ceiling`"
+)
 
 
 class Parser(argparse.ArgumentParser):

@@ -41,7 +41,7 @@ def test_no_flag_of_a_run_is_ignored(anyone, line, said):
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("serve --policy a --policy b", "merge the two files"),
+        ("serve --policy a --policy b", "with `extends`"),
         ("audit show log --kind dns --kind request", "--kind: given twice"),
         ("init -o a --output b", "given twice"),
         ("init --list -p git", "--preset does nothing"),

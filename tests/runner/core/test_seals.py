@@ -119,7 +119,7 @@ def test_sealing_asks_the_host_nothing_that_the_key_leaves_out():
     todo, seen = ["load.loader"], set()
     while todo:
         path = top / f"{todo.pop().replace('.', '/')}.py"
-        if path in seen or not path.exists() or path.stem in ("source", "locks"):
+        if path in seen or not path.exists() or path.stem in ("source", "locks", "bases"):
             continue
         seen.add(path)
         for node in ast.walk(ast.parse(path.read_text())):

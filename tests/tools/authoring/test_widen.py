@@ -72,6 +72,19 @@ def test_a_saved_policy_is_widened_where_it_lies(user, origin, folder):
     assert "/pkg" in file.read_text() and "# system programs" in file.read_text()
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("path", ["/pkg", "/other"])
+def test_only_what_a_ceiling_allows_is_offered(user, origin, path):
+    rules = [f"GET {origin.url(path, 'localhost')} -> allow"]
+    ceiling = user.write_policy({"network": {"rules": rules}, "filesystem": {"absent": [".env"]}})
+    refused_run(user, origin, policy=user.write_policy({}), flags=["--ceiling", ceiling])
+    with Window(user, SANDBOX_GATEWAY, "widen") as window:
+        if path == "/pkg":
+            window.say_yes()
+        window.expect("got 200" if path == "/pkg" else "no rule for .*the ceiling: ")
+        assert window.process.wait(60) == int(path != "/pkg")
+
+
 def test_the_built_in_policy_is_widened_outside_the_project(user, origin):
     refused_run(user, origin)
     with Window(user, SANDBOX_GATEWAY, "widen") as window:
