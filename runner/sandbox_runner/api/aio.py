@@ -119,13 +119,15 @@ class AsyncSandbox:
     async def write_file(self, path: StrPath, data: bytes | str, *, user: User = None) -> None:
         await in_thread(lambda: self._sandbox.write_file(path, data, user=user))
 
-    async def copy_in(self, source: StrPath, target: StrPath) -> list[str]:
-        return await in_thread(lambda: self._sandbox.copy_in(source, target))
+    async def copy_in(self, source: StrPath, target: StrPath, *, user: User = None) -> list[str]:
+        return await in_thread(lambda: self._sandbox.copy_in(source, target, user=user))
 
     async def copy_out(
-        self, source: StrPath, target: StrPath, *, max_bytes: int = MAX_FOLDER
+        self, source: StrPath, target: StrPath, *, max_bytes: int = MAX_FOLDER, user: User = None
     ) -> list[str]:
-        return await in_thread(lambda: self._sandbox.copy_out(source, target, max_bytes=max_bytes))
+        return await in_thread(
+            lambda: self._sandbox.copy_out(source, target, max_bytes=max_bytes, user=user)
+        )
 
     async def snapshot(self) -> Snapshot:
         return await in_thread(self._sandbox.snapshot)

@@ -58,6 +58,8 @@ class BlockingSandbox:
         workspace: str | None = None,
         ceiling: StrPath | None = None,
     ) -> None:
+        if not isinstance(base, Snapshot | None):
+            raise TypeError("base must be a Snapshot; for a saved one, pass Snapshot.load(path)")
         self.policy = _sealed(policy, workdir)
         options = Options(
             gateway=gateway,
@@ -167,23 +169,23 @@ class BlockingSandbox:
         """Write a file with a command's rights, making its directories if need be."""
         self._transfer("write", path, _as_bytes(data), Sink(0), user)
 
-    def copy_in(self, source: StrPath, target: StrPath) -> list[str]:
+    def copy_in(self, source: StrPath, target: StrPath, *, user: User = None) -> list[str]:
         """Copy a host's file or folder to `target`. Return the paths that were left out."""
         from sandbox_runner.api import folders  # noqa: PLC0415
 
         def send(data: memoryview) -> None:
-            self._transfer("unpack", target, data, Sink(0))
+            self._transfer("unpack", target, data, Sink(0), user)
 
         return _said(folders.copy_in(os.fspath(source), self.policy, send), source)
 
     def copy_out(
-        self, source: StrPath, target: StrPath, *, max_bytes: int = MAX_FOLDER
+        self, source: StrPath, target: StrPath, *, max_bytes: int = MAX_FOLDER, user: User = None
     ) -> list[str]:
         """Copy a file or folder to the host's `target`. Return the paths that were left out."""
         from sandbox_runner.api import folders  # noqa: PLC0415
 
         def receive(sink: Sink) -> None:
-            self._transfer("pack", source, None, sink)
+            self._transfer("pack", source, None, sink, user)
 
         paths = os.fspath(source), os.fspath(target)
         return _said(folders.copy_out(*paths, self.policy, max_bytes, receive), source)

@@ -219,3 +219,28 @@ def test_root_with_more_capabilities_fails_the_checklist(as_root):
         arguments = user.command("true", policy=as_root())[1:]
         done = user.host(sys.executable, "-I", "-c", widened, *arguments)
     assert done.returncode == 125 and "capabilities are held" in done.stderr
+
+
+COPIES = """
+import json, os, sys
+from sandbox_runner import Sandbox
+os.makedirs("given/deep")
+try:
+    Sandbox(base="saved.snapshot")
+except TypeError as error:
+    print("Snapshot.load" in str(error))
+with Sandbox(json.loads(sys.argv[1]), copy_on_write=True) as box:
+    box.copy_in("given", "/tmp/given", user="app")
+    print(int(box.run(["stat", "-c", "%u", "/tmp/given/deep"]).stdout))
+    box.run(["sh", "-c", "umask 77; echo 42 > /tmp/closed"])
+    for who in ("app", "root"):
+        try:
+            print(box.copy_out("/tmp/closed", "out", user=who))
+        except PermissionError:
+            print("refused")
+"""
+
+
+def test_a_copy_has_its_users_rights_and_a_path_is_no_base(user, as_root):
+    done = user.host(sys.executable, "-I", "-c", COPIES, json.dumps(policy_of(as_root())))
+    assert done.stdout.split() == ["True", "100", "refused", "[]"], done.stderr
