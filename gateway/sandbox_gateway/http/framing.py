@@ -16,7 +16,6 @@ from sandbox_gateway.http.messages import Headers, Refusal
 LARGEST_HELLO: Final = 32 * 1024  # Of TLS.
 END: Final = b"\r\n\r\n"
 MOST_FIELDS: Final = 2000  # In one head.
-_REMEMBERED: Final = 2048
 HAS_BODY: Final = ("POST", "PUT", "PATCH")  # Servers want a length for these, even one of 0.
 
 # RFC 9110 section 7.6.1, and what is addressed to a proxy.
@@ -88,8 +87,6 @@ class Heads:
     def __init__(self, kind: type[HttpRequestParser] | type[HttpResponseParser]) -> None:
         self._kind, self._parser = kind, kind(self)
         self._ready = False
-        # Most clients send the same fields with each request, so the last are not read again.
-        self.last_block, self.last_fields = b"", Fields()
 
     def on_message_complete(self) -> None:
         self._ready = True
@@ -192,16 +189,11 @@ def tokens(value: bytes) -> list[bytes]:
 
 def read_fields(heads: Heads, block: bytes) -> Fields:
     """Parse an HTTP/1 request's head from the end of its first line to its blank line."""
-    if block == heads.last_block:
-        return heads.last_fields
     try:
-        _, received = heads.read(b"POST / HTTP/1.1" + block)
+        _, fields = heads.read(b"POST / HTTP/1.1" + block)
     except ValueError as error:
         raise malformed(error) from None
-    fields = sort_fields(received)
-    if len(block) <= _REMEMBERED and not fields.websocket:  # Only an upgrade's are ever changed.
-        heads.last_block, heads.last_fields = block, fields
-    return fields
+    return sort_fields(fields)
 
 
 def is_git(headers: Iterable[tuple[bytes, bytes]]) -> bool:
