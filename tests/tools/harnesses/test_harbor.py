@@ -93,3 +93,5 @@ def test_what_cannot_be_done_is_named(user, request, task, named):
     assert named in str(run(user, request.node.callspec.id, {"one": task}))
     written = (user.work / "jobs" / request.node.callspec.id).rglob("*.log")
     assert not any("AttributeError" in path.read_text() for path in written)
+    left = offline(user, "buildah containers --quiet")
+    assert (left.returncode, left.stdout) == (0, "")

@@ -24,7 +24,8 @@ class Image(NamedTuple):
 
 async def build(folder: Path, *, fresh: bool) -> Image:
     """Its steps run outside any sandbox, as under `docker build`. buildah caches each of them."""
-    flags = ["--no-cache"] if fresh else []
+    # With --layers, a failed step would leave its container mounted.
+    flags = ["--force-rm", *(["--no-cache"] if fresh else [])]
     file, context = folder.absolute() / "Dockerfile", folder.absolute()
     with tempfile.NamedTemporaryFile("r") as named:
         await _buildah("build", "--layers", *flags, "--iidfile", named.name, "-f", file, context)
