@@ -44,10 +44,11 @@ def imported(arguments: Sequence[str]) -> list[Path]:
     return [PACKAGES[file.parts[0]].parent / file for file in files]
 
 
-def reading_list() -> list[Path]:
-    """The files that the last section of docs/architecture.md links to."""
+def reading_list(table: int = 0) -> list[Path]:
+    """The files that one table in the last section of docs/architecture.md links to."""
     section = (CHECKOUT / "docs/architecture.md").read_text().partition("## Reading list")[2]
-    return [CHECKOUT / name for name in set(re.findall(r"\]\(\.\./([^)]+\.py)\)", section))]
+    names = re.findall(r"\]\(\.\./([^)]+\.py)\)", section.split("\n### ")[table])
+    return [CHECKOUT / name for name in set(names)]
 
 
 def lines(files: Iterable[Path]) -> int:
@@ -64,6 +65,7 @@ def main() -> None:
         print(f"{lines([file]):6}  {file.relative_to(CHECKOUT)}")
     print(f"{lines(files):6}  imported by `sandbox-run {' '.join(args.arguments)}`")
     print(f"{lines(reading_list()):6}  in the reading list")
+    print(f"{lines(reading_list(1)):6}  more there, with every feature in use")
     print(f"{lines(source()):6}  in all the source")
 
 

@@ -23,6 +23,7 @@ def test_a_default_run_imports_under_14000_lines_and_no_tool():
 
 def test_the_reading_list_is_under_6000_lines():
     assert 0 < COUNT["lines"](COUNT["reading_list"]()) < 6_000
+    assert all(file.exists() for file in COUNT["reading_list"](1))
 
 
 def test_no_modules_form_a_cycle():
