@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from sandbox_policy import parse_policy
-from sandbox_tools.bench import lab, report, rules, servers, workspaces
+from sandbox_tools.bench import clients, harness, lab, report, rules, servers, workspaces
 from sandbox_tools.bench.figures import BenchError, Figures
 from sandbox_tools.bench.proxies import GATEWAY, measure_proxies
 from support.gateway import COMMAND
@@ -87,3 +87,20 @@ def test_the_command_writes_a_table_json_and_a_plot(tmp_path):
     assert {"sandbox-run true", "bwrap true", "Sandbox.run(true)"} <= figures["start"].keys()
     assert "2 live sandboxes" in done.stdout
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_new_sandboxes_and_real_clients_are_measured_beside_their_peers(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    for module, name in ((harness, "AT_ONCE"), (harness, "FILES"), (clients, "_PACKAGES")):
+        monkeypatch.setattr(module, name, 2)
+    figures = Figures()
+    harness.measure_harness(figures, 1)
+    clients.measure_clients(figures, 1)
+    assert figures.skipped == {}
+    for name in (harness.NEW, harness.PEER):
+        assert (
+            0 < figures.median("burst", name, "p50, ms") <= figures.median("burst", name, "p99, ms")
+        )
+    for name in ("uv pip install", "git clone"):
+        assert figures.ratio("clients", f"{name}, inside", f"{name}, outside", "wall time, ms") > 0
+    assert "| From a snapshot, to from none " in report.as_text(figures)

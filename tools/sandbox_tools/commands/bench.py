@@ -1,4 +1,4 @@
-"""Measure rule latency, the proxy, model calls, start-up and workspaces, beside installed peers.
+"""Measure rules, the proxy, model calls, start-up, clients and workspaces, beside installed peers.
 
 The peers are nginx (also the origin), Squid, mitmproxy, bubblewrap and srt. All traffic stays on
 loopback. A whole run takes about five minutes, and wants an idle machine.
@@ -14,7 +14,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-_PARTS = ("rules", "proxy", "model", "sandbox", "workspace")
+_PARTS = ("rules", "proxy", "model", "sandbox", "harness", "clients", "workspace")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from sandbox_policy import load_policy  # noqa: PLC0415
-    from sandbox_tools.bench import models, proxies, report, rules, sandboxes, workspaces  # noqa: PLC0415
+    from sandbox_tools.bench import (  # noqa: PLC0415
+        clients,
+        harness,
+        models,
+        proxies,
+        report,
+        rules,
+        sandboxes,
+        workspaces,
+    )
     from sandbox_tools.bench.figures import BenchError, Figures  # noqa: PLC0415
 
     if not (args.rounds > 0 and 0 < args.seconds <= 600 and args.sandboxes >= 0):
@@ -45,6 +54,8 @@ def run(args: argparse.Namespace) -> int:
         "proxy": lambda: proxies.measure_proxies(figures, args.rounds, args.seconds, own),
         "model": lambda: models.measure_models(figures, args.rounds),
         "sandbox": lambda: sandboxes.measure_sandboxes(figures, args.rounds, args.sandboxes),
+        "harness": lambda: harness.measure_harness(figures, args.rounds),
+        "clients": lambda: clients.measure_clients(figures, args.rounds),
         "workspace": lambda: workspaces.measure_workspaces(figures, args.rounds),
     }
     try:
