@@ -56,11 +56,14 @@ def closing(fd: int) -> Iterator[int]:
 
 def read(path: str) -> str:
     """One of the kernel's files, or nothing if it has no such file."""
+    data = bytearray()
     try:
-        with open(path, errors="surrogateescape") as file:
-            return file.read().strip("\n\0")
+        with closing(os.open(path, os.O_RDONLY)) as fd:  # `open` would take three times as long.
+            while more := os.read(fd, 1 << 14):
+                data += more
     except OSError:
         return ""
+    return os.fsdecode(bytes(data)).strip("\n\0")
 
 
 def write(path: str, value: object) -> None:

@@ -18,6 +18,7 @@ SAME_RELEASE = "use the same release of sandbox-gateway on both sides"
 Message = dict[str, Any]
 
 _LENGTH = struct.Struct("!I")
+_JSON = json.JSONEncoder(default=str, check_circular=False)
 _AHEAD = 4 << 20
 _FDS_PER_SEND = 200  # The kernel takes 253 at most.
 
@@ -49,8 +50,12 @@ def send(sock: socket.socket, message: Mapping[str, object], fds: Sequence[int] 
     """Send on a blocking socket. Each group of descriptors rides on one of the first bytes."""
     data, sent = _frame(message), 0
     for start in range(0, len(fds), _FDS_PER_SEND):
-        sent += socket.send_fds(sock, [data[sent : sent + 1]], fds[start : start + _FDS_PER_SEND])
-    sock.sendall(data[sent:], socket.MSG_NOSIGNAL)
+        group = fds[start : start + _FDS_PER_SEND]
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(group)}i", *group)
+        end = sent + 1 if start + len(group) < len(fds) else None  # The last takes all the rest.
+        sent += sock.sendmsg([data[sent:end]], [rights], socket.MSG_NOSIGNAL)
+    if sent < len(data):
+        sock.sendall(data[sent:], socket.MSG_NOSIGNAL)
 
 
 def receive(sock: socket.socket) -> tuple[Message, list[int]]:
@@ -67,7 +72,7 @@ def receive(sock: socket.socket) -> tuple[Message, list[int]]:
 
 
 def _frame(message: Mapping[str, object]) -> bytes:
-    body = json.dumps(message, default=str).encode()
+    body = _JSON.encode(message).encode()
     return _LENGTH.pack(len(body)) + body
 
 
@@ -116,7 +121,7 @@ class Inbox:
             return None
         end = len(self._buffer) + missing
         try:
-            message = json.loads(self._buffer[_LENGTH.size : end])
+            message = json.loads(self._buffer[_LENGTH.size : end].decode())
         except (ValueError, RecursionError):
             message = None
         del self._buffer[: 0 if peek else end]

@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from io import FileIO
 from typing import Any, Literal, NamedTuple
 
@@ -67,24 +67,28 @@ def capture(
     fields: dict[str, Any],
 ) -> Capture:
     began = time.monotonic()
-    with ExitStack() as stack:
-        pipes = stack.enter_context(closing(_Pipes(supervisor)))
+    with closing(_Pipes(supervisor)) as pipes:
         on_terminal = "terminal" in fields
-        with ExitStack() as theirs:
-            stdio: list[Stream] = ["pty"] * 3 if on_terminal else pipes.open(data, sinks, theirs)
-            command = stack.enter_context(supervisor.spawn(stdio, **fields))
+        theirs: list[int] = []
         try:
-            if on_terminal:
-                pipes.take_terminal(command, sinks[0])
-            if callable(data):
-                data(command, pipes.give_up_input())
-            pipes.pump(command, timeout, cancel)
+            stdio: list[Stream] = ["pty"] * 3 if on_terminal else pipes.open(data, sinks, theirs)
+            command = supervisor.spawn(stdio, **fields)
         finally:
-            if command.answer is None:
-                _kill(supervisor, command)
-        seconds = time.monotonic() - began
-        pipes.drain()
-        return Capture(command.answer, pipes.timed_out, seconds)
+            for fd in theirs:
+                os.close(fd)
+        with command:
+            try:
+                if on_terminal:
+                    pipes.take_terminal(command, sinks[0])
+                if callable(data):
+                    data(command, pipes.give_up_input())
+                pipes.pump(command, timeout, cancel)
+            finally:
+                if command.answer is None:
+                    _kill(supervisor, command)
+            seconds = time.monotonic() - began
+            pipes.drain()
+            return Capture(command.answer, pipes.timed_out, seconds)
 
 
 def _kill(supervisor: Supervisor, command: Request) -> None:
@@ -113,17 +117,17 @@ class _Pipes:
             else:  # A background job has it, and must not get SIGPIPE.
                 self._supervisor.monitor.discard(fd)
 
-    def open(self, data: Input, sinks: tuple[Sink, Sink], theirs: ExitStack) -> list[Stream]:
+    def open(self, data: Input, sinks: tuple[Sink, Sink], theirs: list[int]) -> list[Stream]:
         stdio: list[Stream] = ["null"]
         if data is not None:
             reader, writer = pipe()
             self._writer = FileIO(writer, "w")
-            theirs.callback(os.close, reader)
+            theirs.append(reader)
             os.set_blocking(writer, False)
             stdio, self._unsent = [reader], memoryview(b"" if callable(data) else data)
         for sink in sinks:
             reader, writer = pipe()
-            theirs.callback(os.close, writer)
+            theirs.append(writer)
             os.set_blocking(reader, False)
             self._readers[reader] = sink
             stdio.append(writer)

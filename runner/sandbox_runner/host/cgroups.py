@@ -26,6 +26,7 @@ class Cgroup:
         self.kind = kind
         self.paths = paths  # By controller. Under v2 they are one directory, which also freezes.
         self.v1 = kind == "cgroup v1"
+        self._counters: dict[str, int] = {}  # Kept open: they are read after every command.
 
     def entrances(self) -> list[str]:
         """Under v1, a thread that writes 0 to each of these joins at once.
@@ -65,11 +66,20 @@ class Cgroup:
             "pids": ("pids.events", "max"),
             "cpu": ("cpu.stat", "nr_throttled"),
         }
-        return {
-            name: count
-            for name, (file, key) in counters.items()
-            if name in self.paths and (count := _counter(self.paths[name], file, key))
-        }
+        found = {}
+        for name, (file, key) in counters.items():
+            try:
+                if name in self.paths:
+                    if name not in self._counters:
+                        self._counters[name] = os.open(f"{self.paths[name]}/{file}", os.O_RDONLY)
+                    found[name] = _counter(os.pread(self._counters[name], 4096, 0).decode(), key)
+            except OSError:  # This kernel has no such file.
+                continue
+        return {name: count for name, count in found.items() if count}
+
+    def close(self) -> None:
+        while self._counters:
+            os.close(self._counters.popitem()[1])
 
     def pids(self) -> list[int]:
         return _members(next(iter(self.paths.values())))
@@ -79,7 +89,7 @@ class Cgroup:
 
         def frozen() -> bool:
             if not self.v1:
-                return bool(_counter(path, "cgroup.events", "frozen"))
+                return bool(_counter(linux.read(f"{path}/cgroup.events"), "frozen"))
             linux.write(f"{path}/freezer.state", "FROZEN")  # v1 tries once for each write.
             return linux.read(f"{path}/freezer.state") == "FROZEN"
 
@@ -258,5 +268,6 @@ def _members(path: str) -> list[int]:
     return [int(pid) for pid in linux.read(f"{path}/cgroup.procs").split()]
 
 
-def _counter(path: str, file: str, key: str) -> int:
-    return int(dict(line.split() for line in linux.read(f"{path}/{file}").splitlines()).get(key, 0))
+def _counter(text: str, key: str) -> int:
+    words = text.split()
+    return int(words[words.index(key) + 1]) if key in words else 0

@@ -103,5 +103,7 @@ class Caps:
         """
         if self._sampler:
             self._sampler.stop()
+        if self._cgroup:
+            self._cgroup.close()
         self._cgroup = self._sampler = None
         release(self._dir)

@@ -11,7 +11,7 @@ from typing import Any
 from sandbox_gateway.link.spawn import spawn_in_session
 from sandbox_runner.inside.processes import kill, live_tasks, with_descendants
 
-_CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+_CATCHABLE = tuple(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 _KILL_ROUNDS = 20
 
 
@@ -111,10 +111,11 @@ def _search(
     """As execvp does, but along the command's PATH and not init's."""
     name = argv[0]
     directories = env.get("PATH", os.defpath).split(":")
-    paths = [name] if "/" in name else [os.path.join(each or ".", name) for each in directories]
+    paths = [name] if "/" in name else (f"{each or os.curdir}/{name}" for each in directories)
     failure = errno.ENOENT
     for path in paths:
-        if "/" not in name and not os.path.isfile(path):
+        # `access` first: it raises nothing, so a miss costs a fraction.
+        if "/" not in name and not (os.access(path, os.F_OK) and os.path.isfile(path)):
             continue
         try:
             return run(path, list(argv))
