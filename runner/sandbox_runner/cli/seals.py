@@ -87,7 +87,7 @@ def _hash(*parts: object) -> str:
 
 def _secret() -> bytes:
     """An attribute, since a sweep would remove a file. Where there are none, nothing is kept."""
-    runs = rundir._private_runs()
+    runs = rundir.private_runs()
     with contextlib.suppress(FileExistsError):
         os.setxattr(runs, _SECRET, os.urandom(32), os.XATTR_CREATE)
     return os.getxattr(runs, _SECRET)

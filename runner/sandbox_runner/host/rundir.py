@@ -59,7 +59,7 @@ class Lease:
 class RunDir(Lease):
     def __init__(self) -> None:
         self.id = os.urandom(6).hex()
-        super().__init__(os.path.join(_private_runs(), self.id))
+        super().__init__(os.path.join(private_runs(), self.id))
 
     def remove(self) -> None:
         with self._held:
@@ -77,7 +77,7 @@ def sweep(release: Callable[[str], None]) -> None:
             with suppress(SandboxError):  # The range is no longer this user's.
                 ranges.take_back(f"{path}/{LENT}")
 
-    sweep_in(_private_runs(), free)
+    sweep_in(private_runs(), free)
 
 
 def sweep_in(parent: str, release: Callable[[str], object] = bool) -> None:
@@ -142,7 +142,7 @@ def _unlink(name: str, parent: int) -> bool:
     return True
 
 
-def _private_runs() -> str:
+def private_runs() -> str:
     path = runs_directory()
     fix = "set TMPDIR to a directory that you can write"
     try:
