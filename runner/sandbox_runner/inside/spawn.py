@@ -5,6 +5,7 @@ import fcntl
 import os
 import signal
 import termios
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -98,11 +99,12 @@ def fork(job: Callable[[], None], stdio: Sequence[int]) -> int:
 
 def kill_tree(leader: int) -> None:
     """Kill the session that `leader` began, and every descendant of its members."""
-    for _ in range(_KILL_ROUNDS):  # A victim may fork between the listing and its signal.
+    for turn in range(_KILL_ROUNDS):  # A victim may fork between the listing and its signal.
         tasks = live_tasks()
         if not (members := [task for task in tasks if leader in (task.pid, task.session)]):
             return
         kill(with_descendants(members, tasks))
+        time.sleep(turn / 1000)  # On a busy host, all the rounds could pass before one has died.
 
 
 def _search(
