@@ -108,8 +108,12 @@ def test_no_file(project, examples):
         assert {path: right for path, right in got.items() if right > most[path]} == {}
         return sum(got.values())
 
-    own = keys(read=some([*ENTRIES, *LINKS], 2), write=some([*ENTRIES, *LINKS], 1))
-    above = keys(read=some(ENTRIES), write=some([".", *ENTRIES], 3, 1), absent=some(HIDDEN, 2))
+    def entries(items, most):
+        """Often with the project, as real ones are: most other pairs stop before they start."""
+        return some(items, most) | some(items, most - 1).map(lambda more: [".", *more])
+
+    own = keys(read=some([*ENTRIES, *LINKS], 1), write=entries([*ENTRIES, *LINKS], 1))
+    above = keys(read=some(ENTRIES, 3, 1), write=entries(ENTRIES, 3), absent=some(HIDDEN, 2))
     mount = st.lists(st.tuples(st.sampled_from([*FOLDERS, *FILES]), st.booleans()), max_size=1)
     holds(examples, st.tuples(own, above, mount), check)
 
