@@ -1,8 +1,8 @@
-"""become.py UID CLOSED FILES PROGRAM...: run PROGRAM as UID, with the checkout and Python in reach.
+"""become.py IDS CLOSED FILES PROGRAM...: run PROGRAM as IDS, with the checkout and Python in reach.
 
 They may lie under a directory such as /root. In a mount namespace that ends with PROGRAM, each such
 directory is replaced by an open one that holds just those paths. FILES are stand-ins for files of
-the host's, by path. Nothing changes on the host.
+the host's, by path. IDS is a uid, then any further groups. Nothing changes on the host.
 """
 
 import json
@@ -14,7 +14,7 @@ from sandbox_runner import linux
 
 MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
 
-uid, closed, stand_ins = map(json.loads, sys.argv[1:4])
+(uid, *groups), closed, stand_ins = map(json.loads, sys.argv[1:4])
 program = sys.argv[4:]
 linux.unshare(linux.CLONE_NEWNS)
 linux.call("mount", None, "/", None, MS_REC | MS_SLAVE, None)
@@ -30,7 +30,7 @@ for directory, needed in closed.items():
 for path, stand_in in stand_ins.items():
     linux.call("mount", stand_in, path, None, MS_BIND, None)
 os.umask(umask)
-os.setgroups([])
+os.setgroups(groups)
 os.setresgid(uid, uid, uid)
 os.setresuid(uid, uid, uid)
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)

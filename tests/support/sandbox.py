@@ -107,15 +107,18 @@ class Account:
             argv += ["--audit-log", self.log]
         return [str(word) for word in ([*argv, "--", *command] if command else argv)]
 
+    def _as_user(self, argv, cwd, options):
+        if self.switch and (_CLOSED or self._stand_ins):
+            settings = map(json.dumps, ([self.uid], _CLOSED, self._stand_ins))
+            return [sys.executable, "-I", _BECOME, *settings, *argv]
+        if self.switch:
+            options.update(user=self.uid, group=self.uid, extra_groups=[])
+        return argv
+
     def popen(self, argv, *, env=None, cwd=None, **options):
         """Start any program on the host as this user. Its pid is that of the program."""
         self.own()
-        argv = [str(word) for word in argv]
-        if self.switch and (_CLOSED or self._stand_ins):
-            settings = map(json.dumps, (self.uid, _CLOSED, self._stand_ins))
-            argv = [sys.executable, "-I", _BECOME, *settings, *argv]
-        elif self.switch:
-            options.update(user=self.uid, group=self.uid, extra_groups=[])
+        argv = self._as_user([str(word) for word in argv], cwd or self.work, options)
         options.setdefault("stdin", subprocess.DEVNULL)
         options.setdefault("stdout", subprocess.PIPE)
         options.setdefault("stderr", subprocess.PIPE)

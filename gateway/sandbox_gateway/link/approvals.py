@@ -5,19 +5,18 @@ import os
 import socket
 
 from sandbox_gateway.link import wire
-from sandbox_gateway.link.shared import peer_of
+from sandbox_gateway.link.shared import APPROVALS, peer_of
 from sandbox_gateway.link.wire import Message
 from sandbox_policy.errors import printable
 from sandbox_policy.units import format_duration
 
-PREFIX = "sandbox-gateway/approvals/"
 _SHOWN_LINES = 20
 
 
 def query(kind: str, **fields: object) -> list[Message]:
     """Send one message to each of this user's gateways; gather the requests that they name."""
     with open("/proc/net/unix", errors="replace") as table:
-        names = {line.split()[-1] for line in table if f" @{PREFIX}{os.geteuid()}/" in line}
+        names = {line.split()[-1] for line in table if f" @{APPROVALS}{os.geteuid()}/" in line}
     found = []
     for name in names:
         # A gateway can end at any moment, and its requests with it.

@@ -21,6 +21,7 @@ class Attach(TypedDict):
     audit: bool
     tally: NotRequired[bool]  # A memory file that lasts the whole run, if `hello` has `tally`.
     standing: NotRequired[bool]  # A memory file for the gateway's use, if `hello` has `relinks`.
+    approvals: NotRequired[bool]  # Last, a listener for the user's answers, if `hello` has `group`.
     sought: NotRequired[Sought]  # For the policy's `leaks`, or if `hello` has `seeks_hidden`.
 
 

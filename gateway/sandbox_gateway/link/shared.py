@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import socket
+import stat
 import struct
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -15,6 +17,9 @@ from sandbox_gateway.link.wire import LinkError, Stopped, Unreachable
 
 if TYPE_CHECKING:
     from sandbox_gateway.link.messages import Attach
+
+APPROVALS = "sandbox-gateway/approvals/"
+_GIVEN = re.compile(r"/run/sandbox-gateway(-[^/]+)?")
 
 
 class SharedLink(Link):
@@ -37,7 +42,10 @@ class SharedLink(Link):
                 message["tally"] = True
                 fds.append(memfd_create("tally"))
             message["standing"] = True
-            fds.append(memfd_create("standing"))
+            fds.append(memfd_create("standing", sealable=True))
+            if hello.get("group"):  # The socket is ours, so only this user finds and trusts it.
+                message["approvals"] = True
+                fds.append(approvals_listener().detach())
             self._kept = message, fds
         super()._attach(message, fds)
 
@@ -51,8 +59,10 @@ class SharedLink(Link):
     def attach_as(self, lost: SharedLink) -> None:
         """Attach the sandbox that `lost` had, exactly as it did."""
         assert lost._kept
-        if not self._reply("hello", keep=True).get("relinks"):
+        if not (hello := self._reply("hello", keep=True)).get("relinks"):
             raise LinkError("this gateway cannot take over a live sandbox", wire.SAME_RELEASE)
+        if bool(hello.get("group")) != lost._kept[0].get("approvals", False):
+            raise LinkError("the gateway's --group has changed", "start the sandbox again")
         message, fds = self._kept = lost._kept[0], [*map(os.dup, lost._kept[1])]
         self._send("attach", message, fds)
 
@@ -92,18 +102,50 @@ def connect(address: str) -> SharedLink:
     """Reach the gateway at `address`, as `sandbox-gateway serve` printed it."""
     sock = socket.socket(socket.AF_UNIX)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+    path = address.removeprefix("unix:")
     try:
-        sock.connect(address.removeprefix("unix:"))
+        sock.connect(path)
     except OSError as error:
         sock.close()
-        raise Unreachable(
-            f"cannot reach the gateway at {address}: {error.strerror or error}",
-            "start `sandbox-gateway serve` as this user, and pass the socket's path that it prints",
-        ) from None
-    if peer_of(sock)[1] not in (0, os.geteuid()) and os.geteuid() != 0:
+        fix = (
+            "start `sandbox-gateway serve` as this user, and pass the socket's path that it prints"
+        )
+        if isinstance(error, PermissionError):
+            fix = "join the group that the socket belongs to, and log in again"
+        cause = f"cannot reach the gateway at {address}: {error.strerror or error}"
+        raise Unreachable(cause, fix) from None
+    owner = peer_of(sock)[1]
+    if owner not in (0, os.geteuid()) and os.geteuid() != 0 and not is_given_to(path, owner):
         sock.close()
-        raise LinkError(f"{address} belongs to another user", "start a gateway as this user")
+        raise LinkError(
+            f"{address} belongs to another user, to whom root has not given /run/sandbox-gateway",
+            "start a gateway as this user, or use one whose socket is in that folder",
+        )
     return SharedLink(sock, address)
+
+
+def is_given_to(path: str, uid: int) -> bool:
+    """Whether root has named `uid` as a gateway for others, by giving it the socket's folder.
+
+    A gateway sees all that a sandbox sends, so to own some folder, or to bind first, is not enough.
+    """
+    folder = os.path.dirname(os.path.abspath(path))
+    if not _GIVEN.fullmatch(folder):
+        return False
+    try:
+        above, own = os.stat("/run"), os.lstat(folder)
+    except OSError:
+        return False
+    only_roots = above.st_uid == 0 and not above.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return only_roots and stat.S_ISDIR(own.st_mode) and own.st_uid == uid
+
+
+def approvals_listener() -> socket.socket:
+    """Where this user's answers are taken. A worker makes its own before it is confined."""
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"\0{APPROVALS}{os.geteuid()}/{os.urandom(8).hex()}")
+    listener.listen()
+    return listener
 
 
 def peer_of(sock: socket.socket) -> tuple[int, int]:

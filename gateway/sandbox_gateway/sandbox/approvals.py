@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.link import wire
-from sandbox_gateway.link.approvals import PREFIX
 from sandbox_gateway.link.channel import UnixChannel
 from sandbox_gateway.link.events import Event
 from sandbox_gateway.link.shared import peer_of
@@ -39,20 +38,18 @@ class _Waiting(NamedTuple):
     answer: asyncio.Future[tuple[bool, int]]
 
 
-def listen() -> socket.socket:
-    """A worker calls this before it is confined."""
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(f"\0{PREFIX}{os.geteuid()}/{os.urandom(8).hex()}")
-    listener.listen()
-    return listener
-
-
 class Approvals:
-    """One for each gateway process."""
+    """One for each gateway process, and one for each run of the group's member `uid`."""
 
-    def __init__(self, listener: socket.socket) -> None:
+    def __init__(self, listener: socket.socket, uid: int | None = None) -> None:
+        self._uid = os.geteuid() if uid is None else uid
         self._waiting: dict[str, _Waiting] = {}
-        Acceptor(listener, self._serve)
+        self._acceptor = Acceptor(listener, self._serve)
+
+    def close(self) -> None:
+        self._acceptor.close()
+        for task in self._acceptor.tasks:
+            task.cancel()
 
     async def ask(self, asker: Asker, request: Request, decision: Decision, body: bytes) -> None:
         """Return if a person approves this request. Anything else raises Refusal."""
@@ -93,7 +90,7 @@ class Approvals:
     async def _serve(self, sock: socket.socket) -> None:
         channel, uid = UnixChannel(sock), peer_of(sock)[1]
         with channel:
-            if uid not in (0, os.geteuid()):
+            if uid not in (0, self._uid):
                 raise LinkError("this gateway belongs to another user", "run as that user")
             message = await channel.expect("list", "answer")
             wanted = message.get("approval")

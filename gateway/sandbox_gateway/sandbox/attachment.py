@@ -52,7 +52,7 @@ class Attachment:
         self.id, self.policy = sandbox, policy
         self.bounded = bounded = Bounded(decider, gateway.decider)
         self.tell = tell
-        self._label = label(sandbox, policy.digest)
+        self._label = label(gateway.prefix + sandbox, policy.digest)
         self._own = None if audit_fd is None else BatchedLog(audit_fd, sandbox, policy.digest)
         self._logs = [log for log in (gateway.log, self._own) if log]
         self._count = gateway.count
@@ -89,7 +89,7 @@ class Attachment:
         ATTACHED.add(self)
         if tell:
             ceiling: Event = {"ceiling": gateway.decider.policy.digest} if gateway.decider else {}
-            self.record(note("attach", "the gateway serves this sandbox") | ceiling)
+            self.record(note("attach", "the gateway serves this sandbox") | ceiling | gateway.user)
             self.flush()
 
     @property
@@ -133,7 +133,7 @@ class Attachment:
             event["decision"] == "deny" and self._under_way >= before and "probe" not in event
         )
         for log in self._logs:
-            log.record(event, self._label, may_wait)
+            log.record(event, None if log is self._own else self._label, may_wait)
         if self._allowance:
             self._allowance.spend(event)
         if self._count:

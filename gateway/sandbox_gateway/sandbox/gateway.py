@@ -39,6 +39,8 @@ class Gateway:
         self.approvals: Approvals | None = None
         self.end_porter: Callable[[], None] = lambda: None  # Of an embedded gateway.
         self.private_paths: list[str] = []
+        self.user: Event = {}  # Of a `Member`, as is `prefix`, which keeps users' ids apart.
+        self.prefix = ""
         self.sought: Sought = {}
         self.lookout: Lookout | None = None  # For the sandboxes that have its own policy.
 

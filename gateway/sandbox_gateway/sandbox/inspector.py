@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from sandbox_gateway.inspect.stage import Inspector
 from sandbox_gateway.sandbox.approvals import Asker
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from sandbox_gateway.inspect.tally import Tally
     from sandbox_gateway.link.events import Event
     from sandbox_gateway.sandbox.gateway import Gateway
+    from sandbox_gateway.sandbox.member import Member
     from sandbox_policy.ceiling import Bounded
     from sandbox_policy.matching import Decision
 
@@ -44,6 +45,8 @@ def inspector_for(
         from sandbox_gateway.sandbox.rebuilt_budget import across_builds  # noqa: PLC0415
 
         store = across_builds(store, tally)
+    if gateway.user:
+        store = cast("Member", gateway).within_day(store)
     return Inspector(
         policy,
         sandbox_id=sandbox,

@@ -17,11 +17,11 @@ _MUTEX, _BUSY = 0, 1
 
 
 class WorkersLedger:
-    def __init__(self, fd: int | None = None) -> None:
-        """It owns `fd`, a file that starts with the counts."""
+    def __init__(self, fd: int | None = None, at: int = 0) -> None:
+        """`fd` is a file with the counts `at` that offset. `close` closes it."""
         if fd is None:
             os.ftruncate(fd := memfd_create("budget"), _COUNTS.size)
-        self._fd = fd
+        self._fd, self._at = fd, at
         self._under_way = 0  # In this process.
 
     async def take(self, budget: Budget, least: int, most: int) -> Answer:
@@ -31,7 +31,7 @@ class WorkersLedger:
                 counts[0] += answer.tokens
                 counts[1] += 1
                 self._under_way += 1
-                fcntl.lockf(self._fd, fcntl.LOCK_SH, 1, _BUSY)
+                fcntl.lockf(self._fd, fcntl.LOCK_SH, 1, self._at + _BUSY)
             return answer
 
     def settle(self, lease: str, tokens: int, requests: int) -> None:
@@ -42,7 +42,7 @@ class WorkersLedger:
             counts[1] += requests
             self._under_way -= 1
             if not self._under_way:
-                fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, _BUSY)
+                fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, self._at + _BUSY)
 
     async def changed(self) -> None:
         await asyncio.sleep(0.05)
@@ -55,18 +55,18 @@ class WorkersLedger:
         if self._under_way:
             return True
         try:
-            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _BUSY)
+            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self._at + _BUSY)
         except (BlockingIOError, PermissionError):
             return True
-        fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, _BUSY)
+        fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, self._at + _BUSY)
         return False
 
     @contextlib.contextmanager
     def _counts(self) -> Iterator[list[int]]:
-        fcntl.lockf(self._fd, fcntl.LOCK_EX, 1, _MUTEX)
+        fcntl.lockf(self._fd, fcntl.LOCK_EX, 1, self._at + _MUTEX)
         try:
-            counts = list(_COUNTS.unpack(os.pread(self._fd, _COUNTS.size, 0)))
+            counts = list(_COUNTS.unpack(os.pread(self._fd, _COUNTS.size, self._at)))
             yield counts
-            os.pwrite(self._fd, _COUNTS.pack(*counts), 0)
+            os.pwrite(self._fd, _COUNTS.pack(*counts), self._at)
         finally:
-            fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, _MUTEX)
+            fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, self._at + _MUTEX)

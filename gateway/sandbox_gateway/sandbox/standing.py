@@ -1,7 +1,8 @@
 """How a sandbox stands with a shared gateway, in a memory file that its run holds.
 
 It is written before it takes effect, so it is right however a worker ends, and the next gateway
-goes on from it. The run only holds it, and the command never sees it.
+goes on from it. The run only holds it, and the command never sees it. Under `--group` the run is
+another user's, so there it has no CA key, and the day's budget is counted elsewhere.
 
     0    the budget's counts (`WorkersLedger`)
     16   the allowance of log
@@ -67,7 +68,7 @@ class Standing:
         self.ledger.close()
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1)
 def _terms(gateway: Gateway) -> dict[str, Any]:
     assert gateway.policy
     return {

@@ -32,15 +32,23 @@ LOG_FIX = "free space for the log, or give --audit-log another file"
 _Actions = dict[str, Callable[[], None]]  # By the type of message that asks for each.
 
 
-async def serve_run(gateway: Gateway, sock: socket.socket, inbox: Inbox | None = None) -> None:
+async def serve_run(
+    gateway: Gateway,
+    sock: socket.socket,
+    inbox: Inbox | None = None,
+    screen: "Callable[[Attach, list[int]], None] | None" = None,
+) -> None:
     """Serve the run at the other end of a Unix socket until it detaches or dies."""
     channel = UnixChannel(sock)
     channel.inbox = inbox or channel.inbox  # What has been read already.
     with channel, contextlib.ExitStack() as owned:
         can = {"relinks": bool(gateway.policy), "seeks_hidden": "hidden" in gateway.sought}
+        can["group"] = screen is not None
         channel.send("hello", private=gateway.private_paths, tally=True, ceilings=True, **can)
         message = cast("Attach", await channel.expect("attach"))
         fds = channel.inbox.fds  # What is left there closes with the channel.
+        if screen:
+            screen(message, fds)
         kinds = message["listeners"]
         files = sum(bool(message.get(name)) for name in ("audit", "tally", "standing"))
         if len(fds) != len(kinds) + files or not _LISTENER_KINDS.issuperset(kinds):

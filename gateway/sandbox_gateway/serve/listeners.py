@@ -39,14 +39,17 @@ def show(listener: socket.socket) -> str:
 
 
 @contextlib.contextmanager
-def unix_listener(path: str) -> Iterator[socket.socket]:
-    """A socket that only this user can reach. One that a killed gateway left is replaced."""
+def unix_listener(path: str, gid: int | None = None) -> Iterator[socket.socket]:
+    """Only this user and the group `gid` can reach it. A killed gateway's is replaced."""
     with socket.socket(socket.AF_UNIX) as listener:
         umask = os.umask(0o177)
         try:
             if _is_stale(path):
                 os.unlink(path)
             listener.bind(path)
+            if gid is not None:
+                os.chown(path, -1, gid)
+                os.chmod(path, 0o660)
         except OSError as error:
             raise PolicyError(
                 f"cannot listen on {path}: {error.strerror or error}",

@@ -38,10 +38,11 @@ def outfit(
 
 
 def _for_inspecting(gateway: Gateway, policy: Policy) -> Callable[[], None]:
+    from sandbox_gateway.link.shared import approvals_listener  # noqa: PLC0415
     from sandbox_gateway.sandbox import approvals  # noqa: PLC0415
     from sandbox_gateway.serve import porter  # noqa: PLC0415
 
-    end_porter, listener = porter.start(policy), approvals.listen()
+    end_porter, listener = porter.start(policy), approvals_listener()
     if gateway.policy is None:  # The run kills an embedded gateway, and would orphan the porter.
         gateway.end_porter = end_porter
 

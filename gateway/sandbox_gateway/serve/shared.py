@@ -31,6 +31,7 @@ from sandbox_gateway.proxy.box import confine
 from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.shared_budget import WorkersLedger
 from sandbox_gateway.serve.counters import Row
+from sandbox_gateway.serve.group import BUDGETS_FILE, group_for
 from sandbox_gateway.serve.listeners import show, tcp_listeners, unix_listener
 from sandbox_gateway.serve.outfit import outfit
 from sandbox_gateway.serve.parent_log import ParentLog
@@ -77,6 +78,7 @@ def serve(
 
         gateway.store = store = ValkeyStore(args.valkey)
         gateway.tallies = store.tally
+    group = group_for(args, gateway) if args.group else None
 
     processes = Processes()  # From here on a signal waits, so that we always clean up.
     with contextlib.ExitStack() as stack:
@@ -89,13 +91,14 @@ def serve(
             return stack.enter_context(tempfile.TemporaryDirectory("", "sandbox-gateway-", parent))
 
         address = os.path.abspath(args.socket or os.path.join(private_folder(), "gateway.sock"))
-        control = stack.enter_context(unix_listener(address))
+        control = stack.enter_context(unix_listener(address, group.gid if group else None))
         ca_file = Path(args.ca_dir or private_folder(), CERT_FILE)
         if not args.ca_dir:
             ca_file.write_bytes(gateway.authority.ca_pem)
         gateway.private_paths = _private_paths(args, policy, address)
 
         posts, admin = _posts(args, gateway, control)
+        posts = [post._replace(group=group) for post in posts]
         log = ParentLog(args.audit_log, args.audit_key, posts, policy)
         gc.freeze()  # So that a collection in a worker does not copy the shared pages.
         for number, post in enumerate(posts, 1):
@@ -123,6 +126,10 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise PolicyError("--remote and --client-ca go together", "give both, or neither")
     if args.audit_key and not args.audit_log:
         raise PolicyError("--audit-key has no log to sign", "add --audit-log F")
+    if args.group and not (args.socket and args.ca_dir):  # Or each run would hold the CA's key.
+        raise PolicyError("--group needs a fixed socket and CA", "add --socket PATH and --ca-dir D")
+    if args.state_dir and (args.valkey or not args.group):
+        raise PolicyError("--state-dir is for --group without --valkey", "leave it out")
     if args.remote and not args.ca_dir:
         raise PolicyError("remote sandboxes must know the gateway's CA", "add --ca-dir D")
     if args.remote and args.workers > 1:
@@ -142,6 +149,7 @@ def _private_paths(args: argparse.Namespace, policy: Policy, address: str) -> li
         *(key.file for key in policy.keys),
     ]
     paths.append(args.ca_dir and os.path.join(args.ca_dir, KEY_FILE))
+    paths.append(args.state_dir and os.path.join(args.state_dir, BUDGETS_FILE))
     real = [os.path.realpath(path) for path in paths if path]
     return [path for path in real if not _NEVER_SHOWN.match(path)]
 
@@ -200,7 +208,7 @@ def _confine_worker(
     files = [value for name, value in parse_qsl(store.query) if name in _VALKEY_FILES]
     sockets = [os.path.dirname(unquote(store.path))] if store.scheme == "unix" else []
     # /proc tells a run from a sandbox that poses as one.
-    return outfit(gateway, policy, True, ["/proc", *files], sockets)
+    return outfit(gateway, policy, True, ["/proc", "/etc/passwd", *files], sockets)
 
 
 def _announce(

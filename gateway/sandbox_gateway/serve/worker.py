@@ -17,6 +17,7 @@ from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.log import BatchedLog
 from sandbox_gateway.serve.control import serve_run
 from sandbox_gateway.serve.counters import Row
+from sandbox_gateway.serve.group import Group
 from sandbox_gateway.serve.rotation import Chute
 
 LISTEN_ID = "listen"
@@ -37,6 +38,7 @@ class Post(NamedTuple):
     listen_tally: int  # And on the bounds and marks in this file.
     drain: float
     counted: bool
+    group: Group | None = None
 
 
 async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio.Event) -> None:
@@ -46,7 +48,7 @@ async def work(gateway: Gateway, post: Post, stop: asyncio.Event, hurry: asyncio
         post.chute.serve(gateway.log.writer)
     if post.counted:
         gateway.count = post.row.count
-    acceptors = [Acceptor(post.control, lambda sock: _serve_local(gateway, sock))]
+    acceptors = [Acceptor(post.control, lambda sock: _serve_local(gateway, post.group, sock))]
     if post.remote:
         from sandbox_gateway.serve.remote import Remotes  # noqa: PLC0415
 
@@ -89,20 +91,26 @@ def _report(gateway: Gateway, row: Row) -> None:
     row.beat()
 
 
-async def _serve_local(gateway: Gateway, sock: socket.socket) -> None:
-    if _may_attach(*peer_of(sock)):
-        await serve_run(gateway, sock)
+async def _serve_local(gateway: Gateway, group: Group | None, sock: socket.socket) -> None:
+    if _may_attach(sock, group):
+        await (group.serve(gateway, sock, peer_of(sock)[1]) if group else serve_run(gateway, sock))
         return
     with UnixChannel(sock):
+        if group:
+            raise LinkError(
+                f"the gateway serves only the group {group.name}, in its own user namespace",
+                "run sandbox-run in that group, outside any container, and with no `hidepid`",
+            )
         raise LinkError(
             "the gateway serves only its own user, in its own user namespace",
             "run sandbox-run as the user that started the gateway, and beside it",
         )
 
 
-def _may_attach(pid: int, uid: int) -> bool:
+def _may_attach(sock: socket.socket, group: Group | None) -> bool:
     """A sandbox that was granted the socket's folder must not attach a policy of its own."""
+    pid, uid = peer_of(sock)
     try:
-        return uid in (0, os.geteuid()) and is_outside(pid)
+        return (uid in (0, os.geteuid()) or bool(group and group.has(sock))) and is_outside(pid)
     except OSError:
         return False

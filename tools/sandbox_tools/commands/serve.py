@@ -32,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--audit-key", metavar="F", help="sign the log's closing record with this Ed25519 key")
     add("--workers", type=_within(int, 1, 256), default=1, metavar="N", help="default 1")
     add("--socket", metavar="PATH", help="a fixed place for the socket that runs link to")
+    add("--group", metavar="NAME", help="serve this Unix group too; budgets are by user and day")
+    add("--state-dir", metavar="D", help="keep the group's budgets here, across restarts")
     add("--admin", **address, help="serve /healthz and /metrics here")
     add(
         "--drain",
