@@ -21,8 +21,9 @@ from sandbox_runner.errors import SandboxEnded, SandboxError
 from sandbox_runner.plan.exits import TIMED_OUT, exit_code
 from sandbox_runner.run.choice import supervise
 from sandbox_runner.run.monitor import Listeners, Monitor
-from sandbox_runner.run.outcome import Outcome, cannot_start
+from sandbox_runner.run.outcome import Outcome
 from sandbox_runner.run.supervisor import Options, Supervisor
+from sandbox_runner.run.unstarted import cannot_start
 from sandbox_runner.workspace.snapshot import Snapshot
 
 StrPath = str | os.PathLike[str]

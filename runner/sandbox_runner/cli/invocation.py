@@ -14,14 +14,13 @@ from sandbox_policy.builtin import builtin_policy
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.sealed import Policy
 from sandbox_runner.cli.foreground import Foreground
-from sandbox_runner.cli.interrupt import die_of_interrupt
 from sandbox_runner.cli.messages import Console
 from sandbox_runner.errors import SandboxError
 from sandbox_runner.host.checklist import report
 from sandbox_runner.run.choice import supervise
 from sandbox_runner.run.commands import Whom
 from sandbox_runner.run.launch import Launch
-from sandbox_runner.run.outcome import Outcome, Reason, cannot_start, start_failure
+from sandbox_runner.run.outcome import Outcome, Reason
 from sandbox_runner.run.supervisor import Options, Supervisor
 
 if TYPE_CHECKING:
@@ -69,6 +68,8 @@ class Invocation:
                 result.write(outcome.as_json().encode())
         self._console.flush()
         if self._interrupt and outcome.reason == "signalled" and outcome.signal == signal.SIGINT:
+            from sandbox_runner.cli.interrupt import die_of_interrupt  # noqa: PLC0415
+
             die_of_interrupt(whole_job=self._interrupt == "group")
         return outcome.exit_code
 
@@ -103,8 +104,10 @@ class Invocation:
             self._console.flush()
 
     def _print_checklist(self, results: list[report.Result], policy: Policy) -> None:
+        from sandbox_runner.host.checklist import printed  # noqa: PLC0415
+
         as_json = self._args.json
-        print(report.as_json(results, policy.digest) if as_json else report.as_text(results))
+        print(printed.as_json(results, policy.digest) if as_json else printed.as_text(results))
         if all(result.passed for result in results):
             self._outcome.end("verified")
         else:
@@ -122,6 +125,8 @@ class Invocation:
         elif answer is None:
             self._end("failed", "the sandbox ended before its command did")
         elif "errno" in answer:
+            from sandbox_runner.run.unstarted import cannot_start, start_failure  # noqa: PLC0415
+
             self._end(start_failure(answer), cannot_start(argv[0], answer, supervisor.tree))
         elif failure := foreground.output_failure:
             self._end("failed", f"cannot write the command's output: {failure.strerror}")

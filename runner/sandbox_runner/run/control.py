@@ -28,7 +28,7 @@ from sandbox_runner.host.streams import closed, ready
 from sandbox_runner.plan.exits import exit_code
 from sandbox_runner.run.commands import Init, Request
 from sandbox_runner.run.monitor import Ending, Monitor
-from sandbox_runner.run.outcome import cannot_start
+from sandbox_runner.run.unstarted import cannot_start
 from sandbox_runner.runtimes.interface import Plan
 
 _LOOK_AGAIN = 0.02

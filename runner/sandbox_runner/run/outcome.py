@@ -1,16 +1,9 @@
 """How a run ended: its exit status, and the record that `--result-json` writes."""
 
-from __future__ import annotations
-
 import json
-import os
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from sandbox_runner.plan import exits
-
-if TYPE_CHECKING:
-    from sandbox_gateway.link.wire import Message
-    from sandbox_runner.workspace.tree import Tree
 
 VERSION = 1
 
@@ -25,7 +18,7 @@ Reason = Literal[
     "not-executable",
     "not-found",
 ]
-_CODES: dict[Reason, int] = {
+CODES: dict[Reason, int] = {
     "verified": 0,
     "quarantined": exits.QUARANTINED,
     "time-limit": exits.TIMED_OUT,
@@ -58,7 +51,7 @@ class Outcome:
         self.seconds = 0.0
 
     def end(self, reason: Reason, message: str | None = None) -> None:
-        self.reason, self.exit_code, self.message = reason, _CODES[reason], message
+        self.reason, self.exit_code, self.message = reason, CODES[reason], message
 
     def end_with(self, status: int) -> None:
         """`status` is negative for a signal."""
@@ -70,23 +63,3 @@ class Outcome:
 
     def as_json(self) -> str:
         return json.dumps({"v": VERSION, **vars(self)}, indent=2) + "\n"
-
-
-def start_failure(answer: Message) -> Reason:
-    return next(reason for reason, code in _CODES.items() if code == exits.exit_code(answer))
-
-
-def cannot_start(program: str, answer: Message, tree: Tree) -> str:
-    why = os.strerror(answer["errno"])
-    if answer["stage"] == "user":
-        return (
-            f"cannot run {program} as {answer['user']}: no such user in the sandbox's /etc/passwd"
-        )
-    if answer["stage"] == "cwd":
-        return (
-            f"cannot enter the working directory {tree.cwd}: {why}\n"
-            "  fix: add it to filesystem.read or filesystem.write"
-        )
-    if exits.exit_code(answer) == exits.NOT_FOUND:
-        return tree.explain_missing(program) or f"{program}: not found"
-    return f"{program}: {why}"

@@ -19,7 +19,7 @@ from sandbox_gateway.link.wire import LinkError, Message, Unreachable
 from sandbox_policy.errors import printable
 from sandbox_policy.sealed import Policy, from_json
 from sandbox_runner.errors import SandboxError
-from sandbox_runner.host.checklist import report
+from sandbox_runner.host.checklist import printed, report
 from sandbox_runner.host.checklist.targets import portable_targets
 from sandbox_runner.host.filter import compile_filter
 from sandbox_runner.inside.confine import Controls
@@ -85,7 +85,7 @@ def _passes(init: Init, log: AuditWriter, targets: Message) -> bool:
     answer = _ask(init, log, {"op": "checklist", "targets": targets})
     results = report.read_results(targets, answer["results"] if answer else [])
     log.record(report.event(results))
-    init.tell({"op": "print", "text": report.as_text(results)})
+    init.tell({"op": "print", "text": printed.as_text(results)})
     if not (passed := all(result.passed for result in results)):
         _say(init, "the escape checklist failed, so the command was not started")
         _say(init, "fix: use a plugin that enforces NetworkPolicy, and the manifests as written")

@@ -1,14 +1,11 @@
-"""Read the probes' results on the host: the verdict, its audit event, and what --verify prints."""
+"""Read the probes' results on the host: the verdict, and its audit event."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sandbox_gateway.link.events import Event
 from sandbox_policy.errors import printable
 from sandbox_runner.errors import SandboxError
-
-VERSION = 1
 
 # Name -> what is attempted, and why a policy may give it no target.
 PROBES = {
@@ -71,25 +68,3 @@ def event(results: Sequence[Result]) -> Event:
         "reason": f"escape checklist {'failed: ' + ', '.join(failed) if failed else 'passed'}",
         "results": {result.probe: result.result for result in results},
     }
-
-
-def as_text(results: Sequence[Result]) -> str:
-    width = max(len(attempt) for attempt, _ in PROBES.values())
-    lines = [
-        f"{r.result if r.passed else r.result.upper():<14}  {PROBES[r.probe][0]:<{width}}  "
-        + printable(r.detail)
-        for r in results
-    ]
-    failed = sum(not result.passed for result in results)
-    blocked = sum(result.result == "blocked" for result in results)
-    verdict = f"FAILED: {failed} of {len(results)} probes" if failed else "passed"
-    skipped = len(results) - failed - blocked
-    return "\n".join((*lines, f"{verdict} ({blocked} blocked, {skipped} not applicable)"))
-
-
-def as_json(results: Sequence[Result], digest: str) -> str:
-    probes = [{**result._asdict(), "attempt": PROBES[result.probe][0]} for result in results]
-    passed = all(result.passed for result in results)
-    return json.dumps(
-        {"v": VERSION, "policy": digest, "passed": passed, "probes": probes}, indent=2
-    )
