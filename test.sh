@@ -12,7 +12,8 @@ install_project() {
   cp pyproject.toml ".venv/$1.toml"
 }
 
-which=(--numprocesses auto --dist loadfile --no-loadscope-reorder)
+# One more than the cores, since many tests wait.
+which=(--numprocesses $(($(nproc) + 1)) --dist loadfile --no-loadscope-reorder)
 if [ "${1:-}" = --quick ]; then
   install_project quick --extras quick >&2
   which+=(tests/config tests/certs tests/gateway/http tests/runner/plan tests/test_demo.py)

@@ -104,7 +104,7 @@ def test_another_encoding_gives_the_same_seal(tmp_path, text, encoding):
         ("  write: [.]", "  write: [$HOME/x]", 5, "not expanded"),
         ("  write: [.]", "  write: [\x07]", 5, "control character"),
         ("  write: [.]", "  home: ../x", 5, "not a path"),
-        ("/Api ->", "/** ->", 8, "one whole segment"),
+        ("/Api ->", "/a**b ->", 8, "stands alone"),
         ("shop.test/Api ->", "api.anthropic.com/ ->", 8, "pinned inference backend"),
         ("shop.test/Api ->", "api.openai.com/ ->", 8, "model host"),
         ("  credentials:", "  tunnels: [shop.test:443]\n  credentials:", 9, "has an HTTP rule"),

@@ -112,6 +112,7 @@ class _Server(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    wbufsize = 16384  # A small reply goes in one piece, and so makes one event whatever the load.
 
     def __getattr__(self, name):
         if name.startswith("do_"):
@@ -137,11 +138,14 @@ class _Handler(BaseHTTPRequestHandler):
         if whole:
             self.wfile.write(body)
             return
+        self.wfile.flush()
         for chunk in body:
             self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
+            self.wfile.flush()
         self.wfile.write(b"0\r\n\r\n")
 
     def read_body(self):
+        self.wfile.flush()  # A client may be waiting for its 100.
         if "chunked" not in self.headers.get("transfer-encoding", ""):
             return self.rfile.read(int(self.headers.get("content-length", 0)))
         chunks = []

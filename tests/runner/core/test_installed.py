@@ -17,7 +17,7 @@ from support.origin import Origin
         pytest.param(True, "python313", id="conda_3_13", marks=pytest.mark.long),
     ],
 )
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_it_runs_when_installed(anyone, tmp_path, way, fresh, base):
     user = anyone
     source, prefix = copy_source(tmp_path / "source"), user.base / "venv"
