@@ -282,3 +282,15 @@ async def test_a_key_command_runs_nothing_that_the_sandbox_can_write(tmp_path):
     for command in ([str(planted)], ["sh", f"{tmp_path}/link/echo"], ["sh", "-c", f". {planted}"]):
         with pytest.raises(PolicyError, match="which the sandbox can write"):
             await key(*command)
+
+
+def test_a_key_goes_to_the_hosts_and_paths_that_a_pattern_covers(origin, keyed):
+    scope = {"env": "TOKEN", "for": origin.url("/**/*.json", "a*.example.com")}
+    rules = [f"GET {origin.url('/', '*i*.example.com')} -> allow"]
+    gateway = keyed(policy(rules, network={"credentials": [scope]}), origin.env | {"TOKEN": SECRET})
+    places = ("/v/1/a.json", "api"), ("/a.txt", "api"), ("/a.json", "git"), ("/a.json", "other")
+    urls = [origin.url(path, f"{name}.example.com") for path, name in places]
+    replies = [gateway.request("GET", url) for url in urls]
+    assert [reply.status for reply in replies] == [200, 200, 200, 403]
+    sent = [seen.headers["authorization"] for seen in origin.seen]
+    assert sent == [f"Bearer {SECRET}", None, None]

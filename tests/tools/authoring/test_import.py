@@ -103,7 +103,7 @@ def test_srt_credentials_and_model_hosts(convert):
     (credential,) = policy.network.credentials
     assert (credential.env, [scope.host for scope in credential.scopes]) == ("TOKEN", ["a.test"])
     assert policy.filesystem.absent == ("/k",) and "LANG" not in policy.process.env
-    assert "PART" in report and "inference.backends" in report
+    assert "PART" in report and "a backend for api.anthropic.com" in report
 
 
 def test_openshell_rules(convert):
@@ -111,6 +111,7 @@ def test_openshell_rules(convert):
         {"method": "GET", "path": "/repos/*/issues"},
         {"method": "POST", "path": "/jobs/**", "query": {"mode": {"any": ["a", "b"]}}},
         {"method": "GET", "path": "/files/*.txt"},
+        {"method": "GET", "path": "/files/?.md"},
     ]
     policy, report = convert(
         openshell(
@@ -125,17 +126,20 @@ def test_openshell_rules(convert):
         )
     )
     assert rules(policy) == [
-        "ANY h.test/jobs/*$ -> deny",
+        "ANY h.test/jobs/admin-*$ -> deny",
         "GET,HEAD h.test/repos/*/issues$ -> allow",
         "POST h.test/jobs/*?mode=a -> allow",
         "POST h.test/jobs/*?mode=b -> allow",
+        "GET,HEAD h.test/files/*.txt$ -> allow",
         "GET,HEAD,OPTIONS *.docs.test/ -> allow",
         "ANY full.test/v1/* -> allow",
         "WS ws.test/ -> allow",
+        "ANY *.*.one.test/ -> deny",
+        "ANY *.one.test/ -> allow",
     ]
     assert policy.network.tunnels == (("db.test", 5432),)
     assert policy.filesystem.write == (policy.workdir,)
-    assert all(words in report for words in ("/files/*.txt", "*.one.test", "/etc"))
+    assert all(words in report for words in ("/files/?.md", "/etc"))
 
 
 @pytest.mark.parametrize(
@@ -143,8 +147,10 @@ def test_openshell_rules(convert):
     [
         {"host": "localhost"},
         {"host": "169.254.0.1"},
-        {"allowed_ips": ["10.0.0.0/8"]},
-        {"protocol": "mcp"},
+        {"host": "", "allowed_ips": ["10.0.0.0/8"]},
+        {"host": "a?.h.test"},
+        {"host": "*.test"},
+        {"protocol": "json-rpc"},
         {"protocol": "websocket", "access": "read-only"},
         {"a_new_limit": 1},
         {"host": "h.test/ -> allow\n- ANY evil.test"},
@@ -195,7 +201,7 @@ def test_an_imported_openshell_policy_never_allows_more(convert):
     rng = random.Random(0)
 
     def rule():
-        path = "/" + "/".join(rng.choices(["a", "ab", "*", "**", "**", "a*"], k=rng.randint(1, 2)))
+        path = "/" + "/".join(rng.choices(["a", "ab", "*", "**", "**", "a*"], k=rng.randint(1, 3)))
         return {"method": rng.choice(["GET", "POST", "*"]), "path": path}
 
     hosts = ["h.test", "a.h.test", "a.b.h.test"]
@@ -204,8 +210,8 @@ def test_an_imported_openshell_policy_never_allows_more(convert):
     for _ in range(40):
         endpoints = [
             {
-                "host": rng.choice([*hosts, "*.h.test", "**.h.test", "**.h.test", "a.*.h.test"]),
-                "path": rng.choice(["**", "**", "/a/**", "/*/a"]),
+                "host": rng.choice([*hosts, "*.h.test", "**.h.test", "a.*.h.test", "*b.h.test"]),
+                "path": rng.choice(["**", "**", "/a/**", "/*/a", "/a*/**"]),
                 "rules": [{"allow": rule()} for _ in range(2)],
                 "deny_rules": [rule() for _ in range(rng.randint(0, 1))],
             }
@@ -253,6 +259,7 @@ def test_the_command_prints_the_policy_and_lists_the_rest_apart(tmp_path):
         (openshell({"access": "full", "tls": "skip"}), "group.endpoints.tls"),
         (openshell({"rules": [{"allow": {}, "odd": 1}]}), "rules.odd"),
         (openshell({"deny_rules": [{"path": "/a", "odd": 1}]}), "deny_rules.odd"),
+        (openshell({"access": "read-only"}), "audit mode"),
         (openshell({"access": "full", "ports": [8443]}), "port 443"),
         (openshell({"access": "full", "rules": [{"allow": {}}]}), "h.test access"),
         ({"version": 1, "network_policies": {"g": {"endpoint": []}}}, "g.endpoint:"),
@@ -270,3 +277,80 @@ def test_a_query_with_too_many_mixes_of_values_is_left_out_or_denied_whole(conve
     many = match("abcdef")
     policy, report = convert(openshell({"rules": [{"allow": many}], "deny_rules": [many]}))
     assert rules(policy) == ["GET,WS h.test/a$ -> deny"] and "broader deny" in report
+
+
+def test_git_rules_and_host_patterns_are_kept(convert):
+    git = [{"method": "GET", "path": "/**/info/refs*"}, {"method": "POST", "path": "/**/git-up*"}]
+    wide = [{"host": host, "access": "full"} for host in ("*.a.test", "*.b.a.test", "*-eu.c.test")]
+    policy, _ = convert(openshell({"rules": [{"allow": rule} for rule in git]}, *wide))
+    passing = ["GET h.test/o/r.git/info/refs?service=x", "POST h.test/o/r/git-upload-pack"]
+    passing += ["GET x.a.test/", "GET x.b.a.test/", "GET x-eu.c.test/"]
+    refused = ["POST h.test/o/r/git-receive-pack", "GET x.y.a.test/", "GET y.x-eu.c.test/"]
+    found = [r for r in passing + refused if action(policy, r.replace(" ", " https://")) == "allow"]
+    assert found == passing
+
+
+def test_a_backend_is_drafted_where_a_model_host_was_allowed(convert):
+    allowed = ["*.anthropic.com", "api.groq.com", "*.openai.com", "*.amazonaws.com"]
+    policy, report = convert(srt({"allowedDomains": allowed, "deniedDomains": ["api.openai.com"]}))
+    assert [(b.url, b.key.env) for b in policy.inference.backends] == [
+        ("https://api.anthropic.com", "ANTHROPIC_API_KEY"),
+        ("https://api.groq.com/openai/v1", "GROQ_API_KEY"),
+    ]
+    assert action(policy, "POST https://api.anthropic.com/v1/messages") == "allow"
+    assert action(policy, "GET https://docs.anthropic.com/") == "allow"
+    assert "the rest of api.anthropic.com" in report and "Set GROQ_API_KEY" in report
+    assert "bedrock-runtime.us-east-1.amazonaws.com, under *.amazonaws.com" in report
+
+
+def test_a_backend_opens_no_call_in_silence(convert):
+    policy, report = convert(openshell({"host": "api.openai.com", "access": "read-only"}))
+    assert not policy.inference.backends and "api.openai.com: no rule opens" in report
+    one = [{"allow": {"method": "POST", "path": "/v1/responses"}}]
+    data = openshell({"host": "api.openai.com", "rules": one})
+    policy, report = convert(data)
+    assert policy.inference.backends and "warning: only some paths of api.openai.com" in report
+    assert not convert(data, strict=True)[0].inference.backends
+
+
+def test_allowed_ips_become_private_ranges_with_a_warning(convert):
+    data = openshell({"protocol": "tcp", "allowed_ips": ["10.0.0.0/8", "0.0.0.0/0", "x"]})
+    policy, report = convert(data)
+    assert (policy.network.tunnels, policy.network.private) == ((("h.test", 443),), ("10.0.0.0/8",))
+    assert "warning: h.test was limited to allowed_ips" in report and "0.0.0.0/0" in report
+    assert not convert(data, strict=True)[0].network.tunnels
+
+
+def test_openshell_mcp_rules_keep_the_tools_that_no_deny_touches(convert):
+    calls = [{"tool": {"any": ["read_*", "send_*"]}}, {"params": {"name": "search"}}]
+    mcp = {
+        "protocol": "mcp",
+        "path": "/mcp",
+        "rules": [{"allow": {"method": "tools/call", **call}} for call in calls],
+        "deny_rules": [{"method": "tools/call", "tool": "send_mail"}],
+    }
+    policy, report = convert(openshell({"access": "full"}, mcp))
+    assert rules(policy) == [
+        "DELETE,GET,POST h.test/mcp$ tools=read_*,search -> allow",
+        "ANY h.test/mcp$ -> deny",
+        "ANY h.test/ -> allow",
+    ]
+    assert "tool send_*" in report and "warning" in report
+    assert rules(convert(openshell(mcp), strict=True)[0]) == ["ANY h.test/mcp$ -> deny"]
+    every = {"protocol": "mcp", "mcp": {"allow_all_known_mcp_methods": True}}
+    for more in ({}, {"rules": [{"allow": {}}]}):
+        policy, _ = convert(openshell(every | more), strict=True)
+        assert rules(policy)[0] == "DELETE,GET,POST h.test/ tools=* -> allow"
+
+
+def test_a_provider_profile_keeps_its_secret_but_a_models_key_goes_to_no_other_host(convert):
+    def profile(*hosts):
+        secret = {"env_vars": ["ONE", "TWO"], "auth_style": "header", "header_name": "x-key"}
+        endpoints = [{"host": host, "port": 443, "access": "full"} for host in hosts]
+        return {"id": "p", "credentials": [secret], "endpoints": endpoints, "binaries": ["/**"]}
+
+    policy, report = convert(profile("h.test"))
+    (credential,) = policy.network.credentials
+    assert (credential.env, credential.header) == ("ONE", "x-key") and "TWO" in report
+    policy, report = convert(profile("h.test", "api.anthropic.com"))
+    assert policy.inference.backends and not policy.network.credentials and "ONE" in report

@@ -6,14 +6,13 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from sandbox_policy.builtin import SYSTEM_PATHS
-from sandbox_policy.endpoints import is_model_host
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.load.loader import policy_from_dict
 from sandbox_policy.rules import Rule, parse_rule
 from sandbox_tools.authoring import document
 from sandbox_tools.authoring.document import Noted
 
-HOST = re.compile(r"(\*\.)?[\w.-]+|\[[0-9a-fA-F:.]+\]", re.ASCII)
+HOST = re.compile(r"[\w.*-]+|\[[0-9a-fA-F:.]+\]", re.ASCII)
 
 
 class Section(BaseModel):
@@ -32,6 +31,7 @@ class Draft:
         )
         self.left_out: dict[str, None] = {}
         self.warnings: list[str] = []  # Limits of the source that no policy of ours can state.
+        self.drafted: list[str] = []  # What the source did not say, and its user must look over.
         self.rules: list[tuple[Rule, str]] = []
 
     def leave(self, what: str, why: str) -> None:
@@ -63,9 +63,6 @@ class Draft:
             self.policy[domain].setdefault(key, []).append(value)
 
     def allow(self, methods: str, host: str, port: int, rest: str, note: str = "") -> None:
-        if is_model_host(host.lower()):
-            self.leave(host, "a model provider; declare it under inference.backends")
-            return
         try:
             self.rules.append((_rule(methods, host, port, rest, "allow"), note))
         except PolicyError as error:
@@ -88,6 +85,7 @@ class Draft:
 
     def report(self) -> list[str]:
         lines = [f"warning: {warning}" for warning in self.warnings]
+        lines += [f"drafted: {line}" for line in self.drafted]
         if self.left_out:
             lines += ["Not carried over:", *(f"  {line}" for line in self.left_out)]
         return lines

@@ -7,7 +7,8 @@ from pydantic import ValidationError
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.load.document import Document
 from sandbox_policy.load.source import read_text
-from sandbox_tools.authoring.peers import openshell, srt
+from sandbox_tools.authoring.peers import openshell, profile, srt
+from sandbox_tools.authoring.peers.backends import draft_backends
 from sandbox_tools.authoring.peers.draft import Draft
 
 _OPENSHELL_KEYS = {"filesystem_policy", "network_policies", "landlock"}
@@ -15,12 +16,20 @@ _OPENSHELL_KEYS = {"filesystem_policy", "network_policies", "landlock"}
 
 def carry(name: str, *, strict: bool = False) -> Draft:
     """Our counterpart of the file `name`. `strict` leaves out all that would need a warning."""
+    draft = _read(name, strict)
+    draft_backends(draft, strict=strict)
+    return draft
+
+
+def _read(name: str, strict: bool) -> Draft:
     source = Document(read_text(name), name)
     data = _without_nulls(source.data)
     keys = set(data) if isinstance(data, dict) else set()
     try:
         if keys & _OPENSHELL_KEYS or keys == {"version"}:
             return openshell.carry(openshell.File.model_validate(data), strict=strict)
+        if keys >= {"id", "endpoints"}:
+            return profile.carry(profile.Profile.model_validate(data), strict=strict)
         if keys & {"network", "filesystem"} and "inference" not in keys:
             return srt.carry(srt.Settings.model_validate(data), strict=strict)
     except ValidationError as error:
