@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from sandbox_policy import sealed
 from sandbox_policy.canonical import join_authority
+from sandbox_policy.clouds import login_places
 from sandbox_policy.paths import Pattern, sealed_entry
 from sandbox_policy.sealed import Backend, Credential, Leaks, Policy
 
@@ -79,6 +80,7 @@ def _absent(own: Sequence[str], above: Sequence[str], ceiling: Ceiling) -> Any:
 def hidden_by(ceiling: Policy) -> list[str]:
     """With its key files, and what its mounts cover."""
     plain = [key.file for key in ceiling.keys if key.file]
+    plain += [place for key in ceiling.keys for place in login_places(key)]
     plain += [mount.at for mount in ceiling.filesystem.mounts]
     return [*ceiling.filesystem.absent, *(sealed_entry(path, path) for path in plain)]
 

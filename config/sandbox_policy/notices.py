@@ -125,7 +125,7 @@ def _literals(place: tuple[str | int, ...], rule: Rule) -> Iterator[Notice]:
 
 
 def _ttl(place: tuple[str | int, ...], key: KeySource | None) -> Iterator[Notice]:
-    if key and key.env and key.ttl != KeySource().ttl:
+    if key and key.env and not key.cloud and key.ttl != KeySource().ttl:
         cause = "a variable cannot change during a run, so this does nothing"
         yield Notice((*place, "key", "ttl"), cause, "read the key from a `file` or a `command`")
 

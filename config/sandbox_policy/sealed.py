@@ -17,10 +17,20 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 # Fields newer than the first release. Each is left out of the JSON while it has its default, so
 # that a policy which does not use it keeps its digest.
-_NEWER = {"root", "pass_own", "headers", "mounts", "mapped", "tunnel_send", "any_daemon", "debug"}
-_NEWER |= {"leaks", "locked", "disk", "clipboard", "require", "ceilings"}
+_NEWER = {
+    "cloud",
+    "root",
+    "pass_own",
+    "headers",
+    "mounts",
+    "mapped",
+    "tunnel_send",
+    "any_daemon",
+    "debug",
+}
+_NEWER |= {"cloud", "leaks", "locked", "disk", "clipboard", "require", "ceilings"}
 
-Api = Literal["anthropic", "openai", "gemini"]
+Api = Literal["anthropic", "openai", "gemini", "bedrock", "vertex", "azure"]
 Runtime = Literal["namespaces", "gvisor", "microvm"]
 Response = Literal["log", "quarantine", "rebuild"]
 
@@ -45,17 +55,26 @@ class Filesystem(NamedTuple):
     mounts: tuple[Mount, ...] = ()
 
 
+class Cloud(NamedTuple):
+    vendor: str  # "aws", which has the next three, or "google" or "azure", which have the last.
+    profile: str = ""
+    region: str = ""
+    service: str = ""
+    scope: str = ""
+
+
 class KeySource(NamedTuple):
-    """Where the gateway reads a secret. Exactly one of `env`, `file` and `command` is set."""
+    """Where the gateway reads a secret: one of the first three, or else a `cloud`'s login."""
 
     env: str | None = None
     file: str | None = None
     command: tuple[str, ...] = ()
     ttl: float = 300.0  # Seconds before a file or command is read again.
+    cloud: Cloud | None = None  # Its library makes the key, from that source.
 
     @property
     def place(self) -> object:
-        return self.env, self.file, self.command
+        return self.env, self.file, self.command, self.cloud
 
 
 class Credential(NamedTuple):

@@ -41,7 +41,7 @@ def test_a_new_key_cannot_be_added_without_a_bound():
     assert set(fields(sealed.Policy)) == {*BOUNDS, *no_rights}
     # Each of these is bounded as a part of its record, here or by the gateway.
     assert sealed.Mount._fields == ("source", "at", "write")
-    assert sealed.KeySource._fields == ("env", "file", "command", "ttl")
+    assert sealed.KeySource._fields == ("env", "file", "command", "ttl", "cloud")
     assert sealed.Credential._fields == ("env", "key", "scopes", "header", "user", "pass_own")
     assert sealed.Leaks._fields == ("find", "action", "canaries")
     assert sealed.Backend._fields[6:] == ("key", "models", "allow", "routes", "headers")
@@ -69,6 +69,7 @@ def test_a_new_key_cannot_be_added_without_a_bound():
                 {"key": {"env": "OTHER"}},
                 {"key": {"file": "/home/me/.ssh/id"}},
                 {"key": {"command": "touch /tmp/x"}},
+                {"key": {"env": "TOKEN", "cloud": "google"}},
                 {"header": "x-echo"},
                 {"user": "me"},
                 {"pass-own": True},

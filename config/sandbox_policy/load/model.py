@@ -140,6 +140,13 @@ class Key(Section):
     file: Text | None = None
     command: Text | list[Text] | None = None
     ttl: Duration | None = Field(None, description="When a file or command is read again.")
+    cloud: Annotated[Literal["aws", "google", "azure"] | None, BeforeValidator(_lower)] = Field(
+        None, description="Its library makes the key: from that source, or else from your login."
+    )
+    profile: Text | None = Field(None, description="For `aws`: a profile of your login.")
+    region: Text | None = Field(None, description="For `aws`. By default, that in the host.")
+    service: Text | None = Field(None, description="For `aws`. By default, that in the host.")
+    scope: Text | None = Field(None, description="For `google` and `azure`: the token's scope.")
 
 
 class Credential(Section):

@@ -3,17 +3,19 @@
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from ipaddress import ip_network
 from typing import Any, TypeVar
 
 from sandbox_policy import sealed
+from sandbox_policy.apis import FEATURES
 from sandbox_policy.canonical import is_loopback, parse_url, split_authority
-from sandbox_policy.endpoints import FEATURES, cannot_be_named, never_passes
+from sandbox_policy.clouds import secret_variables
+from sandbox_policy.endpoints import cannot_be_named, never_passes
 from sandbox_policy.errors import PolicyError, UrlError
 from sandbox_policy.listable import allowable, deniable
-from sandbox_policy.load import model
+from sandbox_policy.load import clouds, model
 from sandbox_policy.options import parse_send
 from sandbox_policy.paths import sealed_entry
 from sandbox_policy.ports import policy_ports, service
@@ -27,6 +29,11 @@ _PROVIDER_URLS = {
     "anthropic": "https://api.anthropic.com",
     "openai": "https://api.openai.com/v1",
     "gemini": "https://generativelanguage.googleapis.com",
+}
+_CLOUD_URLS = {  # Only examples.
+    "bedrock": "https://bedrock-runtime.us-east-1.amazonaws.com",
+    "vertex": "https://aiplatform.googleapis.com/v1/projects/my-project/locations/global",
+    "azure": "https://my-resource.openai.azure.com",
 }
 _REFERENCE = (
     r"docker://(\w[\w.-]*(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?"
@@ -204,7 +211,7 @@ def _leaks(section: model.Leaks, workdir: str) -> sealed.Leaks:
     def canary(entry: model.Canary) -> sealed.KeySource:
         if bool(entry.env) == bool(entry.file):
             raise PolicyError("a canary needs one source", "write `{env: NAME}` or `{file: PATH}`")
-        return _key(model.Key(env=entry.env, file=entry.file, ttl=None), workdir)
+        return _key(model.Key.model_construct(env=entry.env, file=entry.file), workdir)
 
     if not (section.find or section.canaries):
         raise PolicyError("this looks for nothing", "write `find: [hidden]`, or remove `leaks`")
@@ -248,8 +255,11 @@ def _variable(name: str) -> str:
     return name
 
 
-def _key(key: model.Key, workdir: str) -> sealed.KeySource:
-    if sum(source is not None for source in (key.env, key.file, key.command)) != 1:
+def _key(
+    key: model.Key, workdir: str, hosts: Sequence[str] = (), api: str | None = None
+) -> sealed.KeySource:
+    sources = sum(source is not None for source in (key.env, key.file, key.command))
+    if sources > 1 or not (sources or key.cloud):
         raise PolicyError("a key needs one source", "set exactly one of env, file and command")
     try:
         command = shlex.split(key.command) if isinstance(key.command, str) else key.command
@@ -260,7 +270,7 @@ def _key(key: model.Key, workdir: str) -> sealed.KeySource:
     source = sealed.KeySource(
         key.env and _variable(key.env), key.file and _path(key.file, workdir), tuple(command or ())
     )
-    return source._replace(ttl=key.ttl) if key.ttl else source
+    return source._replace(ttl=key.ttl or source.ttl, cloud=clouds.cloud(key, hosts, api))
 
 
 def _credential(entry: model.Credential, workdir: str) -> sealed.Credential:
@@ -269,8 +279,13 @@ def _credential(entry: model.Credential, workdir: str) -> sealed.Credential:
         raise PlacedError(
             ("header",), f"{entry.header!r} cannot carry a credential", "name one like X-Api-Key"
         )
-    key = _at(("key",), _key, entry.key, workdir) if entry.key else sealed.KeySource(env)
     scopes = _each(("for",), _scope, entry.for_)
+    hosts = [scope.host for scope in scopes]
+    key = _at(("key",), _key, entry.key, workdir, hosts) if entry.key else sealed.KeySource(env)
+    if key.cloud and key.cloud.vendor == "aws":
+        if entry.user or entry.pass_own or header != "authorization":
+            cause = "a signature has its own headers, and replaces any other"
+            raise PlacedError(("key",), cause, "remove `header`, `user` and `pass-own`")
     return sealed.Credential(env, key, scopes, header, entry.user, entry.pass_own)
 
 
@@ -368,9 +383,10 @@ def _inference(section: model.Inference, workdir: str) -> sealed.Inference:
 
 
 def _backend(entry: model.Backend, workdir: str) -> sealed.Backend:
-    fix = f"write it like {_PROVIDER_URLS[entry.api]}"
+    usual = (_PROVIDER_URLS | _CLOUD_URLS)[entry.api]
+    fix = f"write it like {usual}"
     try:
-        url = parse_url(entry.url or _PROVIDER_URLS[entry.api])
+        url = parse_url(entry.url or usual)
     except UrlError as error:
         raise PlacedError(("url",), str(error), fix) from None
     if url.query:
@@ -378,6 +394,8 @@ def _backend(entry: model.Backend, workdir: str) -> sealed.Backend:
     if entry.key:
         _at(("url",), _check_private_wire, url.scheme, url.host)
     url = url._replace(path=url.path.rstrip("/"))
+    if entry.api in _CLOUD_URLS:
+        _at(("url",), clouds.check_url, entry.api, url.path if entry.url else None, usual)
 
     def feature(name: str) -> str:
         if name.lower() not in FEATURES[entry.api]:
@@ -397,7 +415,7 @@ def _backend(entry: model.Backend, workdir: str) -> sealed.Backend:
         entry.api,
         str(url),
         *url[:4],
-        key=_at(("key",), _key, entry.key, workdir) if entry.key else None,
+        key=_at(("key",), _key, entry.key, workdir, [url.host], entry.api) if entry.key else None,
         models=_set(entry.models),
         allow=_set(_each(("allow",), feature, entry.allow)),
         routes=_each(("routes",), route, entry.routes),
@@ -470,7 +488,7 @@ def _check_exits(policy: sealed.Policy) -> None:
 
 
 def _check_secrets_stay_out(policy: sealed.Policy) -> None:
-    secret = {key.env for key in policy.keys}
+    secret = {name for key in policy.keys for name in secret_variables(key)}
     for name in policy.process.env:
         if name in secret:
             raise PlacedError(

@@ -58,11 +58,11 @@ def answer(refusal: Refusal, event: Event, asked: Headers) -> tuple[Reply, bytes
 
 def _body(refusal: Refusal, event: Event, message: str, retry: bool) -> bytes:
     body: dict[str, object] = {"error": message}  # Package managers print it if it is a string.
-    if event["domain"] == "inference":  # The model SDKs all read this shape.
+    if event["domain"] == "inference":  # The model SDKs read this shape, and AWS's the `message`.
         kind = "api_error" if retry else "permission_error"
         status = _MODEL_STATUS.get(refusal.status, "UNAVAILABLE" if retry else "INVALID_ARGUMENT")
         error = {"type": kind, "code": refusal.status, "status": status, "message": message}
-        body = {"type": "error", "error": error}
+        body = {"type": "error", "error": error, "message": message}
     body |= {key: event.get(key) for key in ("method", "url", "hint") if key in event}
     body |= {"reason": refusal.reason, "rule": event.get("rule"), "retry": retry}
     return json.dumps(body).encode() + b"\n"

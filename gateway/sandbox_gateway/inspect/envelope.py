@@ -20,6 +20,7 @@ _HEADERS = re.compile(
     r"|openai-beta|originator|version|(session|thread)[_-]id|x-codex-[a-z-]+"
     r"|x-openai-(subagent|memgen-request|internal-codex-responses-lite)"
     r"|x-responsesapi-include-timing-metrics"
+    r"|amz-sdk-(invocation-id|request)|x-amz-user-agent|x-amzn-bedrock-accept"
 )
 _PARAMETERS = re.compile(
     r"(beta|alt|api-version|client_version|limit|order|purpose|page|page_?(size|token)"

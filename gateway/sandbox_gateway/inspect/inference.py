@@ -58,7 +58,7 @@ class Call:
 
     async def check(self, request: Request, body: Body) -> None:
         if request.method == "WS":
-            raise Refusal("calls over a WebSocket cannot be budgeted; set the client to use HTTP")
+            raise Refusal("this WebSocket cannot be budgeted; set the client to use HTTP")
         data = await read_plain(request, body, self._limit)
         kind = request.header(b"content-type") or b""
         self._bearer = bool(request.header(b"authorization")) and not request.header(b"x-api-key")

@@ -1,113 +1,15 @@
-"""The real keys: read from the host's environment, a file or a command, and again on expiry."""
+"""The real keys that a policy names."""
 
-import asyncio
 import os
-import stat
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from sandbox_gateway.inspect import porter
+from sandbox_gateway.inspect.key import Key
+from sandbox_policy.clouds import login_places, secret_variables
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.sealed import KeySource, Policy
 
-MIN_LENGTH = 8  # Masking anything shorter would damage honest replies.
-_MAX_LENGTH = 16 * 1024
-_RETRY_SECONDS = 2.0  # Bounds how often a sandbox can make the host run a key's command.
-_REMEMBERED = 4
-
-
-class Key:
-    def __init__(
-        self,
-        source: KeySource,
-        environ: Mapping[str, str],
-        writable: Sequence[str] = (),
-        index: int = 0,
-    ) -> None:
-        self._index = index  # Among its policy's keys, which is how the porter knows it.
-        self.values: tuple[bytes, ...] = ()  # Newest first; an older one may still be valid.
-        self._source, self._environ, self._writable = source, environ, writable
-        self._path = environ.get("PATH", os.defpath)
-        self._read_at = self._expires = float("-inf")
-        self._reading: asyncio.Task[PolicyError | None] | None = None
-
-    async def value(self) -> bytes:
-        """The current value, or a PolicyError. Concurrent callers share one reading."""
-        if self._reading is None or (self._reading.done() and time.monotonic() >= self._expires):
-            self._reading = asyncio.create_task(self._refresh())
-        if error := await asyncio.shield(self._reading):
-            raise PolicyError(error.cause, error.fix)
-        return self.values[0]
-
-    def rejected(self) -> None:
-        """The service answered 401, so the key may have expired before its `ttl`."""
-        self._expires = min(self._expires, self._read_at + _RETRY_SECONDS)
-
-    def keep_from(self, writable: Sequence[str]) -> None:
-        """Raise if one more sandbox could change the command."""
-        if self._source.command:
-            from sandbox_gateway.inspect.key_command import check, without  # noqa: PLC0415
-
-            path = without(self._path, self._writable)
-            check(self._source.command, {**self._environ, "PATH": path}, writable)
-
-    def narrow(self, writable: Sequence[str]) -> None:
-        """Keep these folders out of the command's PATH from now on."""
-        if self._source.command:
-            from sandbox_gateway.inspect.key_command import without  # noqa: PLC0415
-
-            self._path = without(self._path, writable)
-
-    async def _refresh(self) -> PolicyError | None:
-        try:
-            value = self._checked(await self._read())
-        except PolicyError as error:
-            self._expires = time.monotonic() + _RETRY_SECONDS
-            return error
-        if value not in self.values[:1]:
-            self.values = (value, *self.values[: _REMEMBERED - 1])
-        self._read_at = time.monotonic()
-        self._expires = self._read_at + self._source.ttl
-        return None
-
-    async def _read(self) -> bytes:
-        source = self._source
-        if source.env is not None:
-            if not self._environ.get(source.env):
-                raise PolicyError(
-                    f"the policy takes a key from ${source.env}, which is not set",
-                    f"export {source.env} where the gateway starts, or change the policy's `key`",
-                )
-            return os.fsencode(self._environ[source.env])
-        if porter.current:
-            return await asyncio.to_thread(porter.current.read_key, self._index)
-        return await asyncio.to_thread(self.fetch)
-
-    def fetch(self) -> bytes:
-        """Read its file or run its command, which a confined worker cannot."""
-        source = self._source
-        if source.file is not None:
-            return _read_file(source.file)
-        from sandbox_gateway.inspect.key_command import run  # noqa: PLC0415
-
-        environ = {**self._environ, "PATH": self._path}
-        return run(source.command, environ, self._writable)
-
-    def _checked(self, value: bytes) -> bytes:
-        source, value = self._source, value.strip()
-        name = f"${source.env}" if source.env else source.file or f"`{source.command[0]}`"
-        if len(value) > _MAX_LENGTH or not (value.isascii() and value.decode().isprintable()):
-            raise PolicyError(
-                f"the key from {name} is not one line of printable ASCII",
-                "give the key alone; a `command` such as jq can pick it out of a larger file",
-            )
-        if len(value) < MIN_LENGTH:
-            raise PolicyError(
-                f"the key from {name} is under {MIN_LENGTH} characters, too short to be"
-                " scrubbed from replies",
-                "use a longer key, or leave `key` out if the server needs none",
-            )
-        return value
+__all__ = ["Key", "Keys"]
 
 
 class Keys:
@@ -116,7 +18,7 @@ class Keys:
     def __init__(self, policy: Policy, environ: Mapping[str, str] = os.environ) -> None:
         writable = policy.filesystem.write
         self._keys = {
-            source: Key(source, environ, writable, index)
+            source: _kind(source)(source, environ, writable, index)
             for index, source in enumerate(dict.fromkeys(policy.keys))
         }
 
@@ -132,17 +34,19 @@ class Keys:
 
         files = sandbox.filesystem
         hidden = {*files.absent, *(source.file for source in sandbox.keys)}
+        hidden.update(place for source in sandbox.keys for place in login_places(source))
+        granted = files.read + files.write
         for source, key in self._keys.items():
             # Hidden by its own policy, the file's links are pinned, and its renewal ends the run.
-            if source.file and source.file not in hidden:
-                if within(source.file, files.read + files.write):
+            for path in [p for p in (source.file, *login_places(source)) if p and p not in hidden]:
+                if within(path, granted) or any(within(each, [path]) for each in granted):
                     raise PolicyError(
-                        f"the policy grants {source.file}, a key file of the shared gateway's",
+                        f"the policy grants {path}, a key file of the shared gateway's",
                         "add it to `filesystem.absent`, or move it out of the granted folder",
                     )
-            if source.env in sandbox.process.env:
+            for name in set(secret_variables(source)).intersection(sandbox.process.env):
                 raise PolicyError(
-                    f"{source.env} holds a real key of the shared gateway's",
+                    f"{name} holds a real key of the shared gateway's",
                     "remove it from `process.env`",
                 )
             key.keep_from(files.write)
@@ -156,14 +60,9 @@ class Keys:
             await key.value()
 
 
-def _read_file(path: str) -> bytes:
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                raise OSError(0, "not a regular file")
-            return file.read(2 * _MAX_LENGTH)
-    except OSError as error:
-        raise PolicyError(
-            f"the key file {path} cannot be read ({error.strerror})",
-            "put the key in that file, or change the policy's `key`",
-        ) from None
+def _kind(source: KeySource) -> type[Key]:
+    if source.cloud is None:
+        return Key
+    from sandbox_gateway.inspect.clouds.key import CloudKey  # noqa: PLC0415
+
+    return CloudKey

@@ -18,6 +18,10 @@ _PLAIN_MODEL = re.compile(r"(?!.*\.\.)[\w.:/@+\[\]-]{1,256}", re.ASCII)
 _GEMINI_MODEL = re.compile(r"/(models|tunedModels)/([^/:]+):\w+$")
 
 
+class Picked(str):
+    """Stands in place of a cloud's path: the name of the model that the path picks."""
+
+
 class Reading(NamedTuple):
     """All that is kept of a body: parsed, it can be many times its size, and a call may wait."""
 
@@ -48,9 +52,13 @@ def judge(
     api = backends[0].api
     if not isinstance(document, dict):
         raise Refusal("the body is not a JSON object")
+    if isinstance(path, Picked) and api == "openai":  # Azure ignores the body's.
+        document = {**document, "model": str(path)}
     found = Findings(api, document, own)
     main = document.get("model")
-    if api == "gemini" and (match := _GEMINI_MODEL.search(path)):
+    if isinstance(path, Picked):
+        main = str(path)
+    elif api == "gemini" and (match := _GEMINI_MODEL.search(path)):
         main = f"{match[1]}/{match[2]}"
     if main is not None:
         found.models.insert(0, main)

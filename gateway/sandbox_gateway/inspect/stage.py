@@ -15,6 +15,7 @@ from sandbox_gateway.proxy.inspection import Inspection
 from sandbox_gateway.proxy.outflow import Check, Outflow
 from sandbox_policy.canonical import is_address, join_authority
 from sandbox_policy.ceiling import CEILING, Bounded
+from sandbox_policy.endpoints import endpoint as endpoint_of
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.rules import covers_host, rule_for
 from sandbox_policy.sealed import Credential
@@ -92,12 +93,18 @@ class Inspector:
         from sandbox_gateway.inspect.inspected import Inspected  # noqa: PLC0415
 
         self._keep_any_host_public(request, decisions)
-        call = self._call(decisions) if is_call else None
+        call = self._call(request, decisions) if is_call else None
         backend = decisions[self._policy.keeper].backend
         key = self._keys[backend.key] if self._keys and backend and backend.key else None
         limit = self._policy.limits.body
         answers, thread = self._answers, self._thread
-        inspection = Inspected(decisions, answers, call, key, credentials, echoes, limit, thread)
+        kind = Inspected
+        is_cloud = backend and backend.api == "bedrock" or any(each.cloud for each in echoes)
+        if is_cloud or hasattr(call, "socket"):
+            from sandbox_gateway.inspect.inspected_cloud import CloudInspected  # noqa: PLC0415
+
+            kind = CloudInspected
+        inspection = kind(decisions, answers, call, key, credentials, echoes, limit, thread)
         if any(rule.marks or rule.ask_after for rule in rules):
             inspection.marking = Marking(self._tally, answers, request, decisions)
         if any(rule.age or rule.lock for rule in rules):
@@ -114,12 +121,13 @@ class Inspector:
         rules = [(n, d.rule) for n, d in enumerate(decisions) if d.rule and d.rule.send]
         marking = getattr(inspection, "marking", None) if request.method == "WS" else None
         look = None if self._lookout and self._lookout.is_clean(request) else self._look
-        if not (rules or marking or look):
+        socket = getattr(inspection, "socket", None)
+        if not (rules or marking or look or socket):
             return None
 
         def checks() -> list[Check]:
             found: list[Check] = [look(request, decisions[0])] if look else []
-            found += [marking] if marking else []
+            found += [check for check in (marking, socket) if check]
             return found + [self._bound(_text(r), level, r.send, request) for level, r in rules]
 
         return Outflow(checks)
@@ -174,7 +182,7 @@ class Inspector:
         # Where only a ceiling names one, the command still may not bring its own.
         return found + [(item, item, None) for listed in named[1:] for item in listed]
 
-    def _call(self, decisions: list[Decision]) -> Call:
+    def _call(self, request: Request, decisions: list[Decision]) -> Call:
         from sandbox_gateway.inspect.budget import MemoryLedger  # noqa: PLC0415
         from sandbox_gateway.inspect.inference import Account, Call  # noqa: PLC0415
         from sandbox_gateway.inspect.repeats import Seen  # noqa: PLC0415
@@ -189,4 +197,20 @@ class Inspector:
             self._account = Account(ledger, budget, patience, {}, Seen())
         # If the two policies differ on the route, its stricter reading is the built-in one.
         endpoint = next((each.endpoint for each in reversed(decisions) if each.endpoint), None)
-        return Call(backends, endpoint, self._account, self._policy.limits.body)
+        account, limit = self._account, self._policy.limits.body
+
+        def new(endpoint: str | None) -> Call:
+            if backends[0].api in ("anthropic", "openai", "gemini"):
+                return Call(backends, endpoint, account, limit)
+            from sandbox_gateway.inspect.clouds.call import CloudCall  # noqa: PLC0415
+
+            return CloudCall(backends, endpoint, account, limit, request.path)
+
+        posted = (endpoint_of(backend, "POST", request.path) for backend in backends)
+        if request.method == "WS" and set(posted) == {"responses"}:
+            from sandbox_gateway.inspect.responses_socket import Handshake, Socket  # noqa: PLC0415
+
+            return Handshake(
+                backends, account, limit, Socket(lambda: new("responses"), self._thread)
+            )
+        return new(endpoint)

@@ -25,6 +25,22 @@ class Body(Protocol):
         """Send this instead. Only after `whole`; the gateway corrects the length."""
 
 
+class Held:
+    """A `Body` that is all at hand, and belongs to no request."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    async def more(self) -> bytes:
+        return b""
+
+    async def whole(self) -> bytes:
+        return self.data
+
+    def replace(self, body: bytes) -> None:
+        self.data = body
+
+
 class Inspection:
     """What one request must still pass after its rule. The defaults let everything through.
 
@@ -67,11 +83,15 @@ class Inspection:
         return b""
 
     def server_message(self, message: bytes) -> bytes:
-        """A whole WebSocket message, or a control frame's payload, on its way in.
+        """A whole WebSocket message on its way in.
 
         A message that comes in pieces goes through `reply_data` and `reply_end` instead.
         """
         return message
+
+    def server_control(self, payload: bytes) -> bytes:
+        """That of a ping, pong or close, which may come inside a message."""
+        return self.server_message(payload)
 
     def close(self) -> Event:
         """Called exactly once, however the exchange ends. Returns fields for its audit event."""

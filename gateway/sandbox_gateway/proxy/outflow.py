@@ -175,6 +175,8 @@ class Outflow:
                 else:
                     self._waiting = asyncio.ensure_future(awaited)
                     self._waiting.add_done_callback(self._run)
+                    if self._frames is not None:  # It may be waiting for the answer to one.
+                        out += self._frames.take()
         except Refusal as refusal:
             self._sink.refuse(refusal)
             return

@@ -42,7 +42,7 @@ class Messages:
             self._server.receive_bytes(data)
             for frame in self._server.received_frames():
                 if frame.opcode.iscontrol():
-                    out += _control(frame, self._client, self._inspection.server_message)
+                    out += _control(frame, self._client, self._inspection.server_control)
                 else:
                     out += self._pass(frame, self._filter(frame), self._inward, self._client)
         except ParseFailed as error:

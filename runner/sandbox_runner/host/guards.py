@@ -121,6 +121,12 @@ class Guards:
             if key.file:
                 self.hide(key.file, secret=True)
                 self.private.add(paths.resolve(key.file).path)
+            if key.cloud:
+                from sandbox_policy.clouds import login_places  # noqa: PLC0415
+
+                for path in login_places(key):
+                    self.hide(path, secret=True)
+                    self.private.add(paths.resolve(path).path)
             for word in key.command:
                 if os.path.isfile(path := os.path.join(policy.workdir, word)):
                     self._fix(path)

@@ -225,7 +225,7 @@ def test_a_key_is_read_again_when_it_expires(source, tmp_path, origin, start):
 
 
 async def test_a_rejected_key_is_read_again_before_its_time(tmp_path, monkeypatch):
-    monkeypatch.setattr("sandbox_gateway.inspect.keys._RETRY_SECONDS", 0)
+    monkeypatch.setattr("sandbox_gateway.inspect.key.RETRY_SECONDS", 0)
     runs = tmp_path / "runs"
     script = f"echo >> {runs}; echo token-number-$(wc -l < {runs})"
     key = Key(KeySource(command=("sh", "-c", script)), {"PATH": os.defpath})

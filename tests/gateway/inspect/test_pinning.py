@@ -190,12 +190,12 @@ def test_a_reply_that_is_not_modified_is_no_redirect(backend, pinned):
     assert pinned("anthropic").request("GET", backend.url("/v1/models"), None, cached).status == 304
 
 
-def test_a_websocket_is_refused_even_on_a_listed_route(backend, pinned):
+def test_any_websocket_but_responses_is_refused_even_on_a_listed_route(backend, pinned):
     upgrade = {"connection": "upgrade", "upgrade": "websocket", "sec-websocket-version": "13"}
     upgrade["sec-websocket-key"] = "dGhlIHNhbXBsZSBub25jZQ=="
-    for routes in ([], ["WS /v1/responses"]):
+    for routes in ([], ["WS /v1/realtime"]):
         gateway = pinned("openai", routes=routes)
-        assert gateway.request("GET", backend.url("/v1/responses"), None, upgrade).status == 403
+        assert gateway.request("GET", backend.url("/v1/realtime"), None, upgrade).status == 403
     assert not backend.seen
 
 

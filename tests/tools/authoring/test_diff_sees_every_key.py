@@ -3,7 +3,8 @@ import json
 import pytest
 
 from sandbox_policy import sealed as types
-from sandbox_policy.endpoints import ROUTES, endpoint
+from sandbox_policy.apis import ROUTES
+from sandbox_policy.endpoints import endpoint
 from sandbox_tools.authoring.diff import settings, widenings
 from support.authoring import EMPTY, cli, sealed
 
@@ -111,6 +112,8 @@ ONE_WAY = [
     ),
     ({}, backend(), "POST https://llm.example.com/v1/messages"),
     (backend(), backend(models=["m*"]), "with the model m"),
+    (backend(api="openai"), backend(api="openai", routes=["WS /responses"]), "/responses"),
+    (backend(), backend(key={"cloud": "google"}), "the key from your login (vendor google"),
     (backend(), backend(allow=["mcp"]), "with mcp"),
     (backend(), backend(routes=["GET /v1/files"]), "GET https://llm.example.com/v1/files"),
     (backend(), backend(key={"env": "KEY"}), "the key from $KEY"),
@@ -126,6 +129,9 @@ BOTH_WAYS = [
     (rules(READ, credentials=[TOKEN]), rules(READ, credentials=[TOKEN | {"user": "u"}])),
     (backend(key={"command": "a"}), backend(key={"command": "b"})),
     (backend(), backend(api="openai")),
+    (backend(api="bedrock"), backend(api="azure")),
+    (backend(key={"env": "K"}), backend(key={"env": "K", "cloud": "google"})),
+    (backend(key={"cloud": "google"}), backend(key={"cloud": "google", "scope": "s"})),
     (backend(), backend(url="https://llm.example.com/other")),
 ]
 NEITHER_WAY = [
@@ -170,7 +176,8 @@ def test_dropping_a_backend_can_open_its_host_to_a_wildcard():
 def test_every_built_in_route_is_sampled(api):
     from sandbox_tools.authoring.samples import backend_rules
 
-    (entry,) = sealed(**backend(api=api)).inference.backends
+    url = "https://llm.example.com/v1/projects/p/locations/l"
+    (entry,) = sealed(**backend(api=api, url=url)).inference.backends
     hit = {endpoint(entry, *r.methods, "/" + "/".join(r.segments)) for r in backend_rules(entry)}
     assert hit >= {name for _, _, name in ROUTES[api]}
 
@@ -194,7 +201,7 @@ def test_a_new_key_cannot_be_added_without_teaching_diff():
         "ceilings",  # No file sets it.
     }
     assert types.Credential._fields == ("env", "key", "scopes", "header", "user", "pass_own")
-    assert types.KeySource._fields == ("env", "file", "command", "ttl")
+    assert types.KeySource._fields == ("env", "file", "command", "ttl", "cloud")
     assert types.Backend._fields[6:] == ("key", "models", "allow", "routes", "headers")
     assert types.Rule._fields[7:11] == ("action", "tools", "refs", "graphql")
     assert types.Rule._fields[11:] == ("lasts", "send", "marks", "ask_after", "age", "lock")

@@ -50,7 +50,8 @@ def test_a_key_is_withheld_under_any_name(file, monkeypatch):
 
 @pytest.mark.parametrize("api", get_args(Api))
 def test_a_backend_keeps_its_placeholder_wherever_its_key_comes_from(file, api):
-    backend = f"{{api: {api}, url: 'https://api.example.com', models: [m], key: {{file: key}}}}"
+    url = "https://api.example.com/v1/projects/p/locations/l"
+    backend = f"{{api: {api}, url: '{url}', models: [m], key: {{file: key}}}}"
     file.write_text(f"{FILE}  backends: [{backend}]\n")
     inside = sandbox_env(policy := task_policy(file))
     kept = without_keys(dict.fromkeys(inside, "real"), policy)

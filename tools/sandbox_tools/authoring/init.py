@@ -15,7 +15,7 @@ from sandbox_policy.builtin import SYSTEM_PATHS
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.paths import ancestors
 from sandbox_runner.host import worktree
-from sandbox_tools.authoring import agents, document, secrets, toolchains
+from sandbox_tools.authoring import agents, claude_clouds, document, secrets, toolchains
 from sandbox_tools.authoring.discover import Host, tilde
 from sandbox_tools.authoring.document import Document, Noted
 
@@ -61,6 +61,8 @@ def detect(project: Path) -> tuple[list[str], list[str]]:
     had = [name for name in keys if name in by_files or host.find(headers[name]["programs"][0])]
     # No run starts without each backend's key, so one agent without its key would stop the others.
     ready = [name for name in had if any(map(os.environ.get, keys[name]))]
+    if "claude-code" in had and "claude-code" not in ready and claude_clouds.in_use(host):
+        ready.insert(0, "claude-code")
     chosen = ready or [name for name in by_files if name in keys]
     notes = [
         f"left out {name}: set {' or '.join(keys[name])} first, or name it with --preset"
@@ -99,6 +101,8 @@ def starter(project: Path, names: Sequence[str], repo: str | None = None) -> Sta
         quoted = re.sub(r"[^\w/.-]", lambda c: f"\\U{ord(c[0]):08x}", str(host.project))
         fragment = document.read(agents.with_base_urls(host, text).replace("${project}", quoted))
         header = fragment.pop("preset")
+        if name == "claude-code":
+            claude_clouds.carry_over(host, fragment)
         if name in _DISCOVER:
             document.merge(policy, _DISCOVER[name](host))
         document.merge(policy, fragment)
@@ -111,7 +115,7 @@ def starter(project: Path, names: Sequence[str], repo: str | None = None) -> Sta
         if "run" in header:
             commands.append(("keys" not in header, header["run"]))
     for backend in policy["inference"].get("backends", ()):
-        if not os.environ.get(key := backend["key"]["env"]):
+        if (key := backend["key"].get("env")) and not os.environ.get(key):
             host.notes.append(f"set {key} before a run, or name a file or a command as the key")
     host.notes += _about_git(str(host.project))
     used = ", ".join(chosen) or "none"

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from urllib.parse import quote
 
+from sandbox_policy.apis import ROUTES, bases
 from sandbox_policy.canonical import Url
-from sandbox_policy.endpoints import ROUTES
 from sandbox_policy.matching import Pattern, patterns
 from sandbox_policy.readings import Query, fold, query_may_have
 from sandbox_policy.rules import REFUSING, Rule, covers_host, covers_method, is_glob_host
@@ -160,8 +160,9 @@ def backend_rules(backend: Backend) -> list[Rule]:
     """A backend's routes as rules, to sample from. They match a little more than the routes do."""
     rules = list(backend.routes)
     for method, regex, _name in ROUTES[backend.api]:
-        for path in _expand(re.sub(r"\[[^\]]*\]\[[^\]]*\]\*", "x", regex)):
-            named = tuple((backend.path + path).split("/")[1:])
+        below = _expand(re.sub(r"\[[^\]]*\]\[[^\]]*\]\*", "x", regex))
+        for path in (base + each for each in below for base in bases(backend)):
+            named = tuple(path.split("/")[1:])
             free = tuple("*" if s.partition(":")[0] == "x" else s for s in named)
             origin = (backend.scheme, backend.host, backend.port)
             rules += [Rule(frozenset({method}), *origin, s, exact=True) for s in (named, free)]

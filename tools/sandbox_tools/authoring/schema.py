@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from sandbox_policy.endpoints import FEATURES
+from sandbox_policy.apis import FEATURES
 from sandbox_policy.load.model import PolicyFile
 from sandbox_policy.rules import ACTIONS
 

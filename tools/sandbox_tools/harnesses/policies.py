@@ -4,7 +4,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from sandbox_gateway.inspect.environment import placeholder, sandbox_env
 from sandbox_policy import Policy, load_policy, policy_from_dict
+from sandbox_policy.clouds import secret_variables
 
 Data = dict[str, Any]
 PolicyPath = str | os.PathLike[str] | None
@@ -52,8 +54,8 @@ def section(data: Data, key: str) -> Data:
 
 def without_keys(env: dict[str, str], policy: Policy) -> dict[str, str]:
     """Harnesses pass an agent its real key. Without that variable, it finds the placeholder."""
-    names = {key.env for key in policy.keys if key.env}
-    names |= {credential.env for credential in policy.network.credentials}
-    names |= {f"{backend.api.upper()}_API_KEY" for backend in policy.inference.backends}
+    names = {name for key in policy.keys for name in secret_variables(key)}
+    names |= {name for name, value in sandbox_env(policy).items() if value == placeholder(name)}
+    names |= {"AWS_SESSION_TOKEN"} if "AWS_SECRET_ACCESS_KEY" in names else set()
     values = {os.environ.get(name) for name in names} - {""}
     return {name: value for name, value in env.items() if name not in names and value not in values}

@@ -40,6 +40,9 @@ _CHAT = {
     "anthropic": "/v1/messages",
     "openai": "/chat/completions",
     "gemini": f"/v1beta/models/{_NAME}:generateContent",
+    "bedrock": f"/model/{_NAME}/converse",
+    "vertex": f"/publishers/anthropic/models/{_NAME}:rawPredict",
+    "azure": "/openai/v1/chat/completions",
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 
 from sandbox_gateway.link.messages import Sought
+from sandbox_policy.clouds import login_places
 from sandbox_policy.errors import printable
 from sandbox_policy.paths import Pattern
 from sandbox_policy.sealed import KeySource, Leaks, Policy
@@ -83,6 +84,7 @@ def _hidden_files(policy: Policy, unread: Say) -> Iterator[str]:
     todo = [pattern.base for pattern in patterns if not pattern.parts]
     todo += paths.search([pattern for pattern in patterns if pattern.parts], tops, lambda _: None)
     todo += [key.file for key in policy.keys if key.file]
+    todo += [place for key in policy.keys for place in login_places(key)]
     todo.sort(reverse=True)
     seen = set()
     while todo:

@@ -12,6 +12,7 @@ from ipaddress import ip_address, ip_network
 from math import inf
 
 from sandbox_policy.canonical import is_address, join_authority
+from sandbox_policy.clouds import uses_login
 from sandbox_policy.decider import Decider, Decision, named_methods
 from sandbox_policy.readings import literal, split
 from sandbox_policy.rules import REFUSING, Rule, covers_method
@@ -306,7 +307,11 @@ def _secret(credential: Credential) -> tuple[object, ...]:
 def _source(key: KeySource | None) -> str:
     if key is None:
         return "none"
-    return f"${key.env}" if key.env else key.file or repr(list(key.command))
+    place = f"${key.env}" if key.env else key.file or repr(list(key.command))
+    if key.cloud is None:
+        return place
+    settings = ", ".join(f"{name} {value}" for name, value in key.cloud._asdict().items() if value)
+    return f"{'your login' if uses_login(key) else place} ({settings})"
 
 
 def _edges(old: Policy, new: Policy) -> list[str]:
