@@ -14,7 +14,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-_PARTS = ("rules", "proxy", "model", "sandbox", "harness", "clients", "workspace")
+_PARTS = ("rules", "proxy", "model", "leaks", "sandbox", "harness", "clients", "workspace")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
         workspaces,
     )
     from sandbox_tools.bench.figures import BenchError, Figures  # noqa: PLC0415
+    from sandbox_tools.bench.leaks import measure_leaks  # noqa: PLC0415
 
     if not (args.rounds > 0 and 0 < args.seconds <= 600 and args.sandboxes >= 0):
         raise BenchError("give at least 1 round, up to 600 seconds, and 0 or more sandboxes")
@@ -53,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
         "rules": lambda: rules.measure_rules(figures, args.rounds, own),
         "proxy": lambda: proxies.measure_proxies(figures, args.rounds, args.seconds, own),
         "model": lambda: models.measure_models(figures, args.rounds),
+        "leaks": lambda: measure_leaks(figures, args.rounds, args.seconds),
         "sandbox": lambda: sandboxes.measure_sandboxes(figures, args.rounds, args.sandboxes),
         "harness": lambda: harness.measure_harness(figures, args.rounds),
         "clients": lambda: clients.measure_clients(figures, args.rounds),
