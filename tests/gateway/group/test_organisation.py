@@ -76,7 +76,7 @@ def test_the_page_leads_from_nothing_to_a_users_call_in_the_log():
 
         wait_for(lambda: "key_added" in machine.path(LOG).read_text())
         events = map(json.loads, play(7, root, backend, CHECKOUT).splitlines())
-        [call] = [event for event in events if event["class_name"] == "HTTP Activity"]
+        [call] = [event for event in events if event["class_uid"] == 4002]  # HTTP Activity.
         assert call["actor"]["user"]["name"] == "ana"
         wait_for(lambda: machine.path(LOG).exists() and "rotate" in machine.path(LOG).read_text())
 
