@@ -37,6 +37,12 @@ def _marks(text: str) -> tuple[str, ...]:
     return names
 
 
+def _listed(text: str) -> str:
+    if text.lower() != "allowed":
+        raise PolicyError(f"`list={text}` is not known", "write list=allowed to hide refused tools")
+    return "allowed"
+
+
 def _seconds(text: str) -> int:
     seconds = parse_duration(text)
     if not 1 <= seconds <= _LONGEST or seconds % 1:
@@ -71,6 +77,8 @@ def format_age(seconds: int) -> str:
 # In the order in which a rule is printed, and so sealed.
 OPTIONS = {
     "tools": Option("tools", _names, reads_body=True),
+    "args": Option("args", _names),
+    "list": Option("listed", _listed, str),
     "refs": Option("refs", _names, reads_body=True),
     "graphql": Option("graphql", _names, reads_body=True),
     "age": Option("age", _age, format_age),
@@ -114,6 +122,12 @@ def parse_options(words: Sequence[str], action: str, methods: Iterable[str]) -> 
                 f"`{name}=` is not checked on WebSocket messages", "take WS out of this rule"
             )
         found[option.field] = option.parse(text)
+    if "tools" not in found and ("args" in found or "listed" in found):
+        raise PolicyError("`args=` and `list=` go with `tools=`", "name them, or write tools=*")
+    if "args" in found:
+        from sandbox_policy.arguments import check_bounds  # noqa: PLC0415
+
+        check_bounds(found["args"], found["tools"])
     if "lasts" in found and action != "ask" and "ask_after" not in found:
         raise PolicyError("`for=` is how long a yes lasts, so it goes with ask", "write `-> ask`")
     if "ask_after" in found and action == "ask":

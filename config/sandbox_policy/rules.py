@@ -49,6 +49,8 @@ class Rule(NamedTuple):
     ask_after: tuple[str, ...] = ()
     age: int = 0  # The seconds for which a release must have been out.
     lock: tuple[str, ...] = ()  # Names in `Network.locked`.
+    args: tuple[str, ...] = ()  # See `arguments`.
+    listed: str = ""  # `list=`: which MCP tools a list may show.
 
     @property
     def inspected(self) -> bool:

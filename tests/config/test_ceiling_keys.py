@@ -46,7 +46,7 @@ def test_a_new_key_cannot_be_added_without_a_bound():
     assert sealed.Leaks._fields == ("find", "action", "canaries")
     assert sealed.Backend._fields[6:] == ("key", "models", "allow", "routes", "headers")
     options = ("tools", "refs", "graphql", "lasts", "send", "marks", "ask_after", "age", "lock")
-    assert sealed.Rule._fields[8:] == options
+    assert sealed.Rule._fields[8:] == (*options, "args", "listed")
 
 
 @pytest.mark.parametrize(

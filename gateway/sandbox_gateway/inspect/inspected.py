@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from sandbox_gateway.inspect.answers import Answers
     from sandbox_gateway.inspect.keys import Key
     from sandbox_gateway.inspect.marks import Marking
+    from sandbox_gateway.inspect.mcp_list import ToolList
     from sandbox_gateway.inspect.packages.gate import Gate
     from sandbox_policy.decider import Decision
     from sandbox_policy.rules import Rule
@@ -51,6 +52,7 @@ class Inspected(Inspection):
         self._sent = self._head_only = False
         self._decoder: Decoder | None = None
         self._scrubber: Scrubber | None = None
+        self._tools: ToolList | None = None
 
     def join(self, exchange: object) -> None:
         if self.gate:
@@ -66,8 +68,13 @@ class Inspected(Inspection):
             raise
 
     async def _admit(self, request: Request, body: Body) -> None:
-        for rule in filter(None, (decision.rule for decision in self._decisions)):
+        rules = [decision.rule for decision in self._decisions if decision.rule]
+        for rule in rules:
             await self._check_option(rule, request, body)
+        if any(rule.listed for rule in rules):
+            from sandbox_gateway.inspect.mcp_list import tool_list  # noqa: PLC0415
+
+            self._tools = await tool_list([rule for rule in rules if rule.tools], request, body)
         if self.gate:
             await self.gate.check(request)
         headers, query = list(request.headers), request.query
@@ -89,7 +96,7 @@ class Inspected(Inspection):
         for credential, key, sent in chosen:
             value = credentials.header_value(credential, sent, await self._secret(request, key))
             request.headers.append((credential.header.encode(), value))
-        if self._call or self._echoes:
+        if self._call or self._echoes or self._tools:
             unwanted = (b"accept-encoding", b"grpc-accept-encoding")
             request.headers[:] = [field for field in request.headers if field[0] not in unwanted]
             request.headers.append((b"accept-encoding", b"identity"))
@@ -152,14 +159,17 @@ class Inspected(Inspection):
             self._scrubber.patterns.mask_headers(headers)
         if self._call:
             self._call.reply_head(status)
-        if (self._call or secrets) and not self._head_only and status not in (101, 204, 304):
+        if self._tools and not self._tools.reads(status, headers):
+            self._tools = None
+        reads = self._call or secrets or self._tools
+        if reads and not self._head_only and status not in (101, 204, 304):
             self._decoder = take_decoder(headers, self._limit, self._unreadable)
         # Each is a few milliseconds' work at worst, and gzip inflates up to 1,032 times.
-        self.step = 128 if self._decoder else 16 << 10 if self._call or secrets else 0
+        self.step = 128 if self._decoder else 16 << 10 if reads else 0
         if self.gate:
             step = self.gate.reply_head(status, headers)
             self.step = self.step or step
-        self.changes_length = self._decoder is not None
+        self.changes_length = self._decoder is not None or self._tools is not None
         self.changes_length |= self._call is not None and self._call.hides_usage
 
     def reply_data(self, data: bytes) -> bytes:
@@ -169,6 +179,8 @@ class Inspected(Inspection):
         data = self._decoder.feed(data) if self._decoder else data
         if self._call:
             data = self._call.reply_data(data)
+        if self._tools:
+            data = self._tools.feed(data)
         return self._scrubber.feed(data) if self._scrubber else data
 
     def reply_end(self, trailers: Headers) -> bytes:
@@ -176,6 +188,8 @@ class Inspected(Inspection):
         if self._decoder:
             self._decoder.end()
         rest = self._call.reply_end() if self._call else b""
+        if self._tools:
+            rest = self._tools.feed(rest) + self._tools.end()
         if not self._scrubber:
             return kept + rest
         self._scrubber.patterns.mask_headers(trailers)
@@ -194,6 +208,8 @@ class Inspected(Inspection):
             event["altered"] = altered
             if self._in_scope:
                 event["hint"] = "pass-own: true"
+        if self._tools and (hidden := self._tools.altered):
+            event["altered"] = event.get("altered", []) + hidden
         if self.gate:
             self.gate.close(event)
         return event

@@ -3,7 +3,7 @@
 import json
 import re
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeGuard
 
 from sandbox_gateway.http.messages import Refusal, Request
 from sandbox_gateway.inspect.document import (
@@ -14,6 +14,7 @@ from sandbox_gateway.inspect.document import (
     require_json_type,
     weight,
 )
+from sandbox_gateway.inspect.mcp_arguments import fault
 from sandbox_gateway.inspect.off_loop import by_size
 from sandbox_gateway.proxy.inspection import Body
 from sandbox_policy.rules import Rule
@@ -23,6 +24,7 @@ _HOUSEKEEPING = re.compile(
     r"initialize|ping|server/discover|logging/setLevel|subscriptions/listen|notifications/[\w/]+"
     r"|(tools|prompts|resources|resources/templates)/list|tasks/(get|list|result|update|cancel)"
 )
+_NAME = re.compile(r"[\w./:-]+", re.ASCII)
 # JSON-RPC and MCP keep -32768 to -32000 for themselves, and SDKs read -32001 as a timeout.
 _REFUSED = -31403
 _Routing = dict[bytes, bytes | None]
@@ -42,10 +44,11 @@ def _check_body(rule: Rule, routing: _Routing, data: bytes) -> None:
     for message in document if isinstance(document, list) else [document]:
         if not isinstance(message, dict):
             raise Refusal("the body is not a JSON-RPC message")
-        _check_message(rule, routing, fields(message))
+        _check_message(rule, routing, message)
 
 
-def _check_message(rule: Rule, routing: _Routing, message: dict[str, Any]) -> None:
+def _check_message(rule: Rule, routing: _Routing, sent: dict[str, Any]) -> None:
+    message = fields(sent)
     method = message.get("method")
     _agree(routing, b"mcp-method", method)
     if "method" not in message and ("result" in message or "error" in message):
@@ -57,11 +60,21 @@ def _check_message(rule: Rule, routing: _Routing, message: dict[str, Any]) -> No
     params = message.get("params")
     name = fields(params).get("name") if isinstance(params, dict) else None
     _agree(routing, b"mcp-name", name)
-    if not isinstance(name, str) or not re.fullmatch(r"[\w./:-]+", name, re.ASCII) or ".." in name:
+    if not _is_name(name):
         raise _refusal(message, f"{quote(name)} is not the name of an MCP tool")
-    if not any(fnmatchcase(name, pattern) for pattern in rule.tools):
+    if not is_allowed(rule, name):
         allowed = ",".join(rule.tools)
         raise _refusal(message, f"the MCP tool {quote(name)} is not in tools={allowed}")
+    if rule.args and (reason := fault(rule, name, sent)):
+        raise _refusal(message, reason)
+
+
+def _is_name(name: object) -> TypeGuard[str]:
+    return isinstance(name, str) and bool(_NAME.fullmatch(name)) and ".." not in name
+
+
+def is_allowed(rule: Rule, name: object) -> bool:
+    return _is_name(name) and any(fnmatchcase(name, pattern) for pattern in rule.tools)
 
 
 def _agree(routing: _Routing, header: bytes, value: object) -> None:

@@ -204,7 +204,8 @@ def test_a_new_key_cannot_be_added_without_teaching_diff():
     assert types.KeySource._fields == ("env", "file", "command", "ttl", "cloud")
     assert types.Backend._fields[6:] == ("key", "models", "allow", "routes", "headers")
     assert types.Rule._fields[7:11] == ("action", "tools", "refs", "graphql")
-    assert types.Rule._fields[11:] == ("lasts", "send", "marks", "ask_after", "age", "lock")
+    assert types.Rule._fields[11:17] == ("lasts", "send", "marks", "ask_after", "age", "lock")
+    assert types.Rule._fields[17:] == ("args", "listed")
 
 
 def test_the_exit_status_is_for_ci(tmp_path):

@@ -1,4 +1,4 @@
-"""What `check`, `explain` and `diff` say of `**` and of `*` inside a name."""
+"""What `check`, `explain` and `diff` say of wildcards, in a rule and in its `args=`."""
 
 import pytest
 import yaml
@@ -52,3 +52,27 @@ def test_explain_names_the_rule(tmp_path):
     (tmp_path / "p.yaml").write_text(yaml.dump(EMPTY | {"network": {"rules": [rule]}}))
     url = "https://git-1.h.test/o/r/info/refs"
     assert f"rule 1: {rule}" in cli("policy", "explain", tmp_path / "p.yaml", "GET", url).stdout
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("tools=a args=a(r=x/*)", "tools=a", "any r for the tool a"),
+        ("tools=a args=a(r=x/*)", "tools=a args=a(r=x/*),a(r=y)", "r='y'"),
+        ("tools=a args=a(r=x)", "tools=a args=a(r=x),a(r=)", "r=''"),
+        ("tools=a,b args=*(r=x)", "tools=a,b args=a(r=x)", "any r for the tool b"),
+        ("tools=a args=a(r=xy)", "tools=a args=a(r=x*),*(r=*y)", "r='xxy'"),
+        ("tools=a list=allowed", "tools=a", "refused tools in the list"),
+    ],
+)
+def test_diff_shows_a_looser_bound_on_an_mcp_tool(old, new, words):
+    pair = [sealed(f"POST h.test/ {options} -> allow") for options in (old, new)]
+    (found,) = widenings(*pair)
+    assert words in found.example and not widenings(*pair[::-1])
+
+
+@pytest.mark.parametrize(("target", "risk"), [("a*.h.test/", "high"), ("h.test/*.tgz", "medium")])
+def test_a_pattern_of_hosts_is_a_high_risk(tmp_path, target, risk):
+    for name, rules in (("old", []), ("new", [f"GET {target} -> allow"])):
+        (tmp_path / name).write_text(yaml.dump(EMPTY | {"network": {"rules": rules}}))
+    assert f"{risk} risk" in cli("policy", "diff", tmp_path / "old", tmp_path / "new").stdout

@@ -20,6 +20,7 @@ from sandbox_policy.scan import Scan
 from sandbox_policy.sealed import Backend, Credential, KeySource, Policy
 from sandbox_policy.trie import Trie
 from sandbox_policy.units import format_duration, format_size
+from sandbox_tools.authoring.diff import arguments
 from sandbox_tools.authoring.diff.packages import Packages
 from sandbox_tools.authoring.diff.widening import Widening
 from sandbox_tools.authoring.globs import uncovered
@@ -233,6 +234,7 @@ def _unguarded(before: Decision, after: Decision) -> Iterator[str]:
         if after.rule.lasts > before.rule.lasts:
             yield f"on an approval up to {format_duration(after.rule.lasts)} old"
     yield from _outbound(before.rule, after.rule)
+    yield from arguments.looser(before.rule, after.rule)
     for option, example in (("tools", "the tool"), ("refs", "a push to"), ("graphql", "GraphQL")):
         was, now = _globs(before.rule, option), _globs(after.rule, option)
         if was and not now:

@@ -61,7 +61,8 @@ def _risk(found: Widening, workdir: str) -> str:
         if after.endswith("-> ask") and ", " not in example:
             return "low"
         only_reads = re.match(r"(GET|HEAD|OPTIONS|download|try) ", example)
-        return "medium" if only_reads and " *." not in after else "high"
+        many_hosts = re.match(r"\S+ (http://)?[^ /]*\*[^ /]*\.", after)
+        return "medium" if only_reads and not many_hosts else "high"
     if key == "process.env" and example.startswith("start with"):
         return "low"
     return next((risk for start, risk in _RISK.items() if key.startswith(start)), "high")
