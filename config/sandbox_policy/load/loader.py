@@ -26,6 +26,7 @@ _SHAPES = {
     "string_too_short": ("is empty", "fill it in, or remove it"),
     "too_short": ("is empty", "list at least one"),
 }
+_LISTS_IN_A_CEILING = (("filesystem", "image"), ("filesystem", "home"))
 Amendment = Callable[[dict[str, Any]], None]
 
 
@@ -127,6 +128,9 @@ def _translate(error: ErrorDetails) -> PlacedError:
         return PlacedError(place, "this key is missing", f"add `{place[-1]}:` to this entry")
     if kind == "model_type" and place[-1] == "key":
         return PlacedError(place, "a policy never holds a key itself", "write {env: NAME}")
+    if place in _LISTS_IN_A_CEILING and isinstance(error["input"], list):
+        fix = "name one; to check this file as a ceiling: `policy check POLICY --ceiling FILE`"
+        return PlacedError(place, "only a ceiling can have a list here", fix)
     if kind in _SHAPES:
         return PlacedError(place, f"the value {_SHAPES[kind][0]}", _SHAPES[kind][1])
     wanted = error["msg"].partition(",")[0] if "parsing" in kind else error["msg"]

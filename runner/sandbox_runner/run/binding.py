@@ -25,12 +25,12 @@ def bound(
         raise SandboxError(cause, "leave out --gateway")
     if "log" in policy.require:
         options = options._replace(audit_log=required.required_log(options.audit_log))
-    for sentence in _changes(asked, policy):
+    for sentence in changes(asked, policy):
         say(sentence)
     return policy, options
 
 
-def _changes(asked: Policy, policy: Policy) -> Iterator[str]:
+def changes(asked: Policy, policy: Policy) -> Iterator[str]:
     """A sentence for each thing that the policy wrote, and does not get."""
     if asked.runtime != policy.runtime:
         yield f"the ceiling has this run use `runtime: {policy.runtime}`"

@@ -142,7 +142,7 @@ def _dump(value: Any) -> str:
 def add_rules(text: str, rules: list[Noted]) -> str:
     """A policy's text with `rules` after its own, and all else as written."""
     source = Source(text, "policy")
-    network = source.data["network"] or {}
+    network = source.data.get("network") or {}  # A base may be the one to state it.
     network = network | {"rules": [*(network.get("rules") or []), *rules]}
     expected = source.data | {"network": network}
     with contextlib.suppress(LookupError, ValueError):

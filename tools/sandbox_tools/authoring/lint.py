@@ -30,7 +30,7 @@ def findings(policy: Policy) -> list[Notice]:
 def decimal_sizes(data: dict[str, Any]) -> Iterator[str]:
     """How each size in a valid file was read, if some tools would read it otherwise."""
     for domain in ("network", "process"):
-        for key, value in ((data[domain] or {}).get("limits") or {}).items():
+        for key, value in ((data.get(domain) or {}).get("limits") or {}).items():
             if is_decimal_size(value):
                 size = f"{value} is {parse_size(value):,} bytes"
                 yield f"{domain}.limits.{key}: {size}; KiB, MiB and GiB are powers of 1024"

@@ -34,8 +34,8 @@ def run(args: argparse.Namespace) -> int:
         try:
             text = read_text(name)
             policy = parse_policy(text, name=name)
-            if rundir.ceilings(args.ceiling):
-                _hold(policy._replace(source=name), args.ceiling)
+            bound = policy.bases or rundir.ceilings(args.ceiling)
+            notes = _hold(policy._replace(source=name), args.ceiling) if bound else []
         except (PolicyError, SandboxError) as error:
             print(error, file=sys.stderr)
             status = 2
@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> int:
         for place, cause, fix in found:
             origin, where = extended.origin(place) if extended else (source, place)
             print((origin or source).error_at(where, f"warning: {cause}", fix), file=sys.stderr)
-        for note in (*decimal_sizes(source.data), *bounds.notes(policy), *packages.notes(policy)):
+        notes += decimal_sizes(extended.data if extended else source.data)
+        for note in (*notes, *bounds.notes(policy), *packages.notes(policy)):
             print(printable(f"{name}: note: {note}"), file=sys.stderr)
         warned = f", {len(found)} warning{'s' * (len(found) != 1)}" if found else ""
         print(printable(f"{name}: valid{warned}; seal {policy.digest}"))
@@ -55,7 +56,11 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _hold(policy: Policy, ceiling: str | None) -> None:
+def _hold(policy: Policy, ceiling: str | None) -> list[str]:
+    from sandbox_tools.authoring import binding  # noqa: PLC0415
     from sandbox_tools.authoring.inside import Inside, as_it_runs  # noqa: PLC0415
 
-    Inside(as_it_runs(policy, ceiling)).plan()
+    held = as_it_runs(policy, ceiling)
+    if held.ceilings:
+        Inside(held).plan()
+    return list(binding.notes(policy, held))

@@ -101,6 +101,8 @@ def _request(
             own, *above = decisions = _screen(policy, method, url, text, headers)
             action = "ask" if any(each.action == "ask" for each in decisions) else "allow"
             lines = _passed(own) + [CEILING + line for each in above for line in _passed(each)[1:]]
+            if action != own.action:
+                lines[0] = "why: the policy allows it, but the ceiling asks a person"
             lines += later
         except Refusal as refusal:
             action = "drop" if refusal.event.get("quiet") else "deny"

@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key, l
 from sandbox_policy.errors import PolicyError
 
 _LARGEST_KEY = 1 << 16
+_CANNOT = "cannot sign it: "
 _MAKE = "make one with `openssl genpkey -algorithm ed25519 -out audit.key`"
 _PUBLISH = "make one with `openssl pkey -in audit.key -pubout -out audit.pub`"
 
@@ -29,13 +30,14 @@ def signer(path: str) -> Signer:
     def sign(last: str, chains: Sequence[str]) -> str:
         done = subprocess.run(argv, input=_statement(last, chains), capture_output=True)
         if done.returncode:
-            raise OSError(0, f"cannot sign it: {done.stderr.decode(errors='replace').strip()}")
+            raise OSError(0, _CANNOT + done.stderr.decode(errors="replace").strip())
         return done.stdout.hex()
 
     try:
         sign("", ())
     except OSError as error:
-        raise PolicyError(f"the audit log has no key: {error.strerror}", _MAKE, path) from None
+        why = str(error.strerror).removeprefix(_CANNOT)
+        raise PolicyError(f"this cannot sign the audit log: {why}", _MAKE, path) from None
     return sign
 
 
@@ -69,8 +71,7 @@ def _read(path: str) -> bytes:
 
 def _main(path: str) -> None:
     try:
-        if os.stat(path).st_mode & 0o007:
-            sys.exit("other users can read the key; chmod 600 it")
+        mode = os.stat(path).st_mode
         key = load_pem_private_key(_read(path), None)
     except OSError as error:
         sys.exit(error.strerror)
@@ -78,6 +79,8 @@ def _main(path: str) -> None:
         key = None
     if not isinstance(key, Ed25519PrivateKey):
         sys.exit("this is no Ed25519 private key in PEM form, without a password")
+    if mode & 0o007:
+        sys.exit("other users can read the key; chmod 600 it")
     sys.stdout.buffer.write(key.sign(sys.stdin.buffer.read()))
 
 

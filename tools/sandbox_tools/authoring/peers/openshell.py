@@ -24,7 +24,7 @@ _NEVER_REACHED = [
 ]
 # Endpoint keys that only add to what OpenShell allows or does, so that ignoring them is safe.
 _HARMLESS = frozenset(
-    "tls enforcement allow_encoded_slash credential_binding credential_signing signing_service"
+    "tls allow_encoded_slash credential_binding credential_signing signing_service"
     " signing_region request_body_credential_rewrite websocket_credential_rewrite"
     " allow_uninspected_credentials persisted_queries graphql_persisted_queries"
     " graphql_max_body_bytes mcp json_rpc".split()
@@ -59,6 +59,7 @@ class Endpoint(Section):
     ports: list[int] = []
     path: str = ""
     protocol: Annotated[str, AfterValidator(str.lower)] = ""
+    enforcement: str = ""
     allowed_ips: list[str] = []
     access: Literal["read-only", "read-write", "full"] | None = None
     rules: list[_Allow] = []
@@ -179,7 +180,7 @@ def _is_usable(draft: Draft, name: str, endpoint: Endpoint, strict: bool) -> boo
     if endpoint.access and endpoint.rules:
         draft.leave(f"{name} {endpoint.host} access", "`rules` stands in its place")
     if not why and endpoint.protocol not in ("", "tcp"):
-        if (endpoint.model_extra or {}).get("enforcement") != "enforce":
+        if endpoint.enforcement != "enforce":
             draft.leave(f"{name} {endpoint.host} audit mode", "here its rules are enforced")
     if not (why or endpoint.allowed_ips):
         draft.leave("private addresses", "list the ranges that you need under network.private")
