@@ -18,6 +18,7 @@ from sandbox_policy.paths import nearest
 from sandbox_runner import linux
 from sandbox_runner.host import paths
 from sandbox_runner.host.lift import lift
+from sandbox_runner.host.stand_in import join_user
 from sandbox_runner.inside import notifications
 from sandbox_runner.plan.mounts import Mount
 
@@ -104,10 +105,10 @@ class Renames:
     def _lift(self, pid: int, named: list[_Named], pins: int, user: int, mount: int) -> None:
         # The host's root would lose its right to look at the layers by joining first.
         if unprivileged := os.geteuid() != 0:
-            linux.call("setns", user, 0)
+            join_user(user)
         found = [self._lower_directory(pid, *each) for each in named]
         if not unprivileged:
-            linux.call("setns", user, 0)
+            join_user(user)
         # From here, masks and read-only mounts bind us as they bind the command.
         linux.call("setns", mount, 0)
         owner = os.fstat(pins)

@@ -15,6 +15,7 @@ from sandbox_policy import syscalls
 from sandbox_runner import linux
 from sandbox_runner.host.refusals import Referee
 from sandbox_runner.host.setgid import open_target
+from sandbox_runner.host.stand_in import join_user
 from sandbox_runner.plan.filter import CHMODS
 from sandbox_runner.plan.root import CAPABILITIES
 
@@ -55,8 +56,8 @@ def _chmod(
     task = os.open(str(pid), os.O_PATH, dir_fd=proc)
     if not waits():
         return _REFUSED
-    for namespace in (user, mount):
-        linux.call("setns", namespace, 0)
+    join_user(user)
+    linux.call("setns", mount, 0)
     os.setresgid(0, 0, 0)
     os.setresuid(0, 0, 0)
     os.fchdir(proc)

@@ -42,7 +42,9 @@ def root(files: Files, layers: Layers, above: tuple[str, ...], used: ExitStack) 
     ids = ranges.find() if files.policy.process.root else None
     unpacked = image.load(found.path, tag, used, ids)
     files.env |= unpacked.env
-    files.home = os.path.normpath(os.path.join("/", unpacked.env.get("HOME") or "/root"))
+    files.home = os.path.normpath("/" + (unpacked.env.get("HOME") or "/root").lstrip("/"))
+    if wanted.home and files.home == "/":  # A folder of the host's must not pass for the image.
+        files.home = "/root"
     if unpacked.workdir != "/" or not files.cwd:
         files.cwd = paths.resolve(unpacked.workdir, unpacked.root).path
     layer = ""

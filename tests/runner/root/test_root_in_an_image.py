@@ -4,13 +4,15 @@ import hashlib
 import json
 import os
 import stat
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from sandbox_policy import PolicyError, policy_from_dict
 from support.files import lay, succeeded
-from support.images import make_rootfs
+from support.images import make_image_with_users, make_rootfs
 from support.sandbox import account, policy_of, wait_for
 
 CAN = [
@@ -244,3 +246,37 @@ with Sandbox(json.loads(sys.argv[1]), copy_on_write=True) as box:
 def test_a_copy_has_its_users_rights_and_a_path_is_no_base(user, as_root):
     done = user.host(sys.executable, "-I", "-c", COPIES, json.dumps(policy_of(as_root())))
     assert done.stdout.split() == ["True", "100", "refused", "[]"], done.stderr
+
+
+@pytest.mark.parametrize("home", ["/", "//"])
+def test_a_stored_home_never_becomes_the_root_where_setuid_is_allowed(as_root, home):
+    with account() as user:
+        image = make_image_with_users(user.give_range().base)
+        subprocess.run(
+            ["umoci", "config", "--image", image, f"--config.env=HOME={home}"], check=True
+        )
+        subprocess.run(["chmod", "-R", "a+rX", user.base / "with-users"], check=True)
+        policy = as_root(image=image, home="kept")
+        can = ["touch ~/file", "touch /own && chmod 4755 /own"]
+        assert succeeded(user, *can, "chmod 4755 ~/file", policy=policy) == can
+
+
+JOIN = """
+import os, sys
+from sandbox_runner.host.stand_in import join_user
+before = os.getgroups()
+join_user(os.open(f"/proc/{sys.argv[1]}/ns/user", os.O_RDONLY))
+print(len(before), len(os.getgroups()))
+"""
+
+
+def test_a_child_that_acts_for_the_command_leaves_our_groups_behind(as_root):
+    groups = {"extra_groups": [4242]} if os.geteuid() == 0 else {}
+    with account() as user:
+        run = user.give_range().start("sh", "-c", "echo; exec sleep 60", policy=as_root())
+        run.stdout.readline()
+        tasks = Path(f"/proc/{run.pid}/task").glob("*/children")
+        children = [Path("/proc", pid) for task in tasks for pid in task.read_text().split()]
+        (keeper,) = (each for each in children if "keeper" in (each / "comm").read_text())
+        said = subprocess.check_output([sys.executable, "-c", JOIN, keeper.name], **groups)
+        assert [*map(int, said.split())] == [1 if groups else len(os.getgroups()), 0]
