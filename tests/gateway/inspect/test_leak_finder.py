@@ -15,6 +15,7 @@ import pytest
 
 from sandbox_gateway.inspect.leaks.finder import Values
 from sandbox_gateway.inspect.leaks.search import Search
+from sandbox_gateway.inspect.leaks.spellings import spellings
 from sandbox_gateway.inspect.leaks.unpack import STEP, Unpacker
 
 DICE = random.Random(16)
@@ -125,3 +126,33 @@ def test_there_is_no_size_past_which_it_stops_and_no_step_is_long():
     assert found(bomb) == {"aws"}
     for shift in range(-45, 5):
         assert found(bytes(STEP + shift) + SECRETS["aws"].encode()) == {"aws"}
+
+
+@pytest.mark.parametrize("name", SECRETS)
+def test_the_work_of_a_scan_depends_on_a_values_end_alone(name):
+    """Or a command that times its requests could find the whole value, a piece at a time."""
+    text = SECRETS[name]
+    shown = min(8, len(text) // 2)
+    other = "".join("q" if each.isascii() else each for each in text[:-shown]) + text[-shown:]
+    ours, theirs = ([each.expression for each in spellings(v.encode())] for v in (text, other))
+    assert ours == theirs
+    nearly = text[: -shown - 1] + "#" + text[-shown:]
+    for spelling, data in (*spelled(other), *spelled(nearly)):
+        assert FINDER.hits(data) and not found(data), spelling
+
+
+def test_values_that_end_alike_and_a_near_miss_before_the_real_one():
+    finder = Values([(name, f"{name}@example.org".encode()) for name in ("ann", "robert", "eve")])
+    text = b"joe@example.org \\ud83d%ff robert%40example.org ann@example.org"
+    assert set(finder.names(text, finder.hits(text))) == {"", "ann", "robert"}
+
+
+def test_random_values_in_each_spelling_and_at_each_column():
+    dice = random.Random(17)
+    signs = string.ascii_letters + string.digits + string.punctuation * 2 + " \tä語🔑"
+    values = ["".join(dice.choices(signs, k=dice.randint(8, 40))) for _ in range(60)]
+    finder = Values([(value, value.encode()) for value in values])
+    for value in values:
+        lines = [base64.encodebytes(b"k" * before + value.encode()) for before in range(57)]
+        for data in (*dict(spelled(value)).values(), *lines):
+            assert value in finder.names(data, finder.hits(data)), data

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from sandbox_gateway.inspect.leaks.spellings import WINDOW, spellings
+from sandbox_gateway.inspect.leaks.spellings import WRAPPED, Readings, spellings, unwrapped
 from sandbox_gateway.link.wire import LinkError
 
 try:
@@ -46,17 +46,33 @@ class Finder:
 
 
 class Values(Finder):
+    """The matcher knows only each value's end. The whole is then looked up by its hash, which takes
+    as long for a guess that is nearly right as for any other.
+    """
+
     def __init__(self, values: Sequence[tuple[str, bytes]]) -> None:
-        self._sought = [(name, each) for name, value in values for each in spellings(value)]
-        flags = hyperscan.HS_FLAG_CASELESS | hyperscan.HS_FLAG_SINGLEMATCH
-        super().__init__([each.expression for _, each in self._sought], flags)
+        ends: dict[tuple[bytes, Readings], dict[bytes, list[str]]] = {}
+        for name, value in values:
+            for expression, readings, whole in spellings(value):
+                ends.setdefault((expression, readings), {}).setdefault(whole, []).append(name)
+        self._sought = [(key[1], {*map(len, named)}, named) for key, named in ends.items()]
+        super().__init__([expression for expression, _ in ends], hyperscan.HS_FLAG_CASELESS)
+
+    def hits(self, text: bytes) -> Hits:
+        """Those in the text without its line breaks have the complement of their index."""
+        found = super().hits(text)
+        if _wrapped.hits(text):
+            found += [(~index, end) for index, end in super().hits(unwrapped(text))]
+        return found
 
     def names(self, text: bytes, hits: Hits) -> Iterator[str]:
+        joined = unwrapped(text) if hits and hits[-1][0] < 0 else b""
         for index, end in hits:
-            name, (_, whole) = self._sought[index]
-            # The search goes on to the text's end, since an expression is reported only once.
-            found = not whole or re.compile(whole, re.I).search(text, max(0, end - WINDOW))
-            yield name if found else ""
+            readings, sizes, named = self._sought[max(index, ~index)]
+            for reading in readings(joined if index < 0 else text, end, max(sizes)):
+                for size in sizes:
+                    yield from named.get(reading[-size:], ())
+            yield ""
 
 
 class Shapes(Finder):
@@ -69,4 +85,5 @@ class Shapes(Finder):
         return (self._names[index] for index in dict.fromkeys(real))
 
 
+_wrapped = Finder(WRAPPED, hyperscan.HS_FLAG_CASELESS | hyperscan.HS_FLAG_SINGLEMATCH)
 shapes_finder = lru_cache(maxsize=2)(Shapes)  # Every run sends the same ones.
