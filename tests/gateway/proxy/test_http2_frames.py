@@ -256,3 +256,25 @@ def test_a_frame_after_the_clients_own_reset_is_an_error(wired, late):
     assert type(answer) is (frame.RstStreamFrame if late == "DATA" else frame.GoAwayFrame)
     assert wired.tape.data[-1] == ErrorCodes.STREAM_CLOSED
     assert wired.tape.closed == (late == "HEADERS")
+
+
+@pytest.mark.parametrize("place", ["name", "value", "trailer's name", "trailer's value"])
+def test_the_engine_passes_no_byte_that_would_end_a_field_in_http1(place):
+    """Nothing of ours looks again, so a new version of the engine must keep to this."""
+    passed = set()
+    for byte in b"a\0\r\n\x7f" + b": \t" * place.endswith("name"):
+        odd = b"x%cy" % byte
+        field = [(odd, b"marked") if place.endswith("name") else (b"marked", odd)]
+        head, last = ([], field) if place.startswith("trailer") else (field, [("x-sum", "1")])
+        wired, encode = Wired(h2=True), Encoder().encode
+        for each in (
+            OPENING,
+            frame.HeadersFrame(1, encode(POST + head), flags=["END_HEADERS"]).serialize(),
+            frame.DataFrame(1, b"body").serialize(),
+            frame.HeadersFrame(1, encode(last), flags=["END_HEADERS", "END_STREAM"]).serialize(),
+        ):
+            wired.feed(each), wired.settle()
+        if any(b"marked" in upstream.transport.data for upstream in wired.upstreams):
+            passed.add(byte)
+        wired.close()
+    assert passed == {ord("a")}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from sandbox_gateway.inspect.leaks.spellings import WRAPPED, Readings, spellings, unwrapped
+from sandbox_gateway.inspect.leaks.spellings import LINE, WRAPPED, Readings, spellings, unwrapped
 from sandbox_gateway.link.wire import LinkError
 
 try:
@@ -61,7 +61,7 @@ class Values(Finder):
     def hits(self, text: bytes) -> Hits:
         """Those in the text without its line breaks have the complement of their index."""
         found = super().hits(text)
-        if _wrapped.hits(text):
+        if _line.hits(text) and _wrapped.hits(text):  # The first is much the quicker.
             found += [(~index, end) for index, end in super().hits(unwrapped(text))]
         return found
 
@@ -85,5 +85,6 @@ class Shapes(Finder):
         return (self._names[index] for index in dict.fromkeys(real))
 
 
-_wrapped = Finder(WRAPPED, hyperscan.HS_FLAG_CASELESS | hyperscan.HS_FLAG_SINGLEMATCH)
+_ONCE = hyperscan.HS_FLAG_CASELESS | hyperscan.HS_FLAG_SINGLEMATCH
+_line, _wrapped = Finder([LINE], _ONCE), Finder([WRAPPED], _ONCE)
 shapes_finder = lru_cache(maxsize=2)(Shapes)  # Every run sends the same ones.

@@ -15,7 +15,8 @@ WINDOW = 1024  # Bytes in which that fits, in any spelling.
 END = 8  # Characters in an expression, and never over half of a value.
 
 # Tools wrap hex and base64 at 60 columns or more.
-WRAPPED = [rb"[\w+/%\\-]{56}" + mark for mark in (rb"\n", rb"\r\n", rb"\\n", b"%0a")]
+LINE = rb"[\w+/%\\-]{56}"
+WRAPPED = LINE + rb"(?:\r?\n|\\n|%0a) {0,16}[\w+/%\\-]"
 _BREAKS = [
     (before, re.compile(re.escape(mark) + b" {0,16}"))
     for before, mark in ((b"\r", b"\n"), (b"\\r", b"\\n"), (b"%0d", b"%0a"))
