@@ -112,6 +112,8 @@ def connect(address: str) -> SharedLink:
         )
         if isinstance(error, PermissionError):
             fix = "join the group that the socket belongs to, and log in again"
+        elif path.startswith("/run/sandbox-gateway"):  # A ceiling may allow no other gateway.
+            fix = "this machine's shared gateway is down: have its administrator start it"
         cause = f"cannot reach the gateway at {address}: {error.strerror or error}"
         raise Unreachable(cause, fix) from None
     owner = peer_of(sock)[1]
