@@ -354,3 +354,12 @@ def test_a_provider_profile_keeps_its_secret_but_a_models_key_goes_to_no_other_h
     assert (credential.env, credential.header) == ("ONE", "x-key") and "TWO" in report
     policy, report = convert(profile("h.test", "api.anthropic.com"))
     assert policy.inference.backends and not policy.network.credentials and "ONE" in report
+
+
+def test_a_clouds_host_gets_a_backend_if_it_says_enough(convert):
+    hosts = ["bedrock-runtime.eu-west-1.amazonaws.com", "r.openai.azure.com"]
+    policy, report = convert(srt({"allowedDomains": [*hosts, "aiplatform.googleapis.com"]}))
+    found = [(backend.host, backend.api) for backend in policy.inference.backends]
+    assert found == [(hosts[0], "bedrock"), (hosts[1], "azure")]
+    assert action(policy, f"POST https://{hosts[0]}/model/m/invoke") == "allow"
+    assert "aiplatform.googleapis.com: no rule opens" in report

@@ -1,8 +1,9 @@
 """No rule opens a model host. Where a peer's policy did, this drafts a backend in its place."""
 
+import re
 from importlib.resources import files
 
-from sandbox_policy.canonical import Url, parse_url
+from sandbox_policy.canonical import parse_url
 from sandbox_policy.endpoints import is_model_host
 from sandbox_policy.rules import Rule, covers_host, parse_rule
 from sandbox_policy.trie import Trie
@@ -26,7 +27,14 @@ _PROVIDERS = {
     "https://openrouter.ai/api/v1": ("openai", "OPENROUTER_API_KEY"),
     "https://router.huggingface.co/v1": ("openai", "HF_TOKEN"),
 }
+# Hosts that hold all that their backend needs. Vertex takes a project, which no host names.
+_CLOUDS = {
+    r"bedrock-runtime\.[a-z0-9-]+\.amazonaws\.com": ("bedrock", ""),
+    r"[a-z0-9-]+\.openai\.azure\.com": ("azure", "AZURE_OPENAI_API_KEY"),
+}
 _CALLS = {
+    "bedrock": ["/model/x/invoke", "/model/x/converse"],
+    "azure": ["/openai/v1/chat/completions", "/openai/deployments/x/chat/completions"],
     "anthropic": ["/v1/messages"],
     "openai": ["/chat/completions", "/responses"],
     "gemini": ["/v1beta/models/gemini-x:generateContent"],
@@ -44,9 +52,15 @@ _DECLARE = "no rule opens a model host; declare it under inference.backends"
 def draft_backends(draft: Draft, *, strict: bool) -> None:
     """Once all the rules are in `draft`."""
     source = Trie([rule for rule, _ in draft.rules])
-    places = {text: parse_url(text) for text in _PROVIDERS}
-    opened = {url.host for text, url in places.items() if _draft(draft, source, text, url, strict)}
-    known = [url.host for url in places.values()] + _UNDRAFTED
+    providers = _PROVIDERS | {
+        f"https://{rule.host}": kind
+        for rule, _ in draft.rules
+        for regex, kind in _CLOUDS.items()
+        if re.fullmatch(regex, rule.host)
+    }
+    hosts = {text: parse_url(text).host for text in providers}
+    opened = {hosts[t] for t, kind in providers.items() if _draft(draft, source, t, *kind, strict)}
+    known = [*hosts.values(), *_UNDRAFTED]
     closed = [host for host in known if host not in opened]
     kept = []
     for rule, note in draft.rules:
@@ -62,14 +76,16 @@ def draft_backends(draft: Draft, *, strict: bool) -> None:
     draft.rules[:] = kept
 
 
-def _draft(draft: Draft, source: Trie, text: str, url: Url, strict: bool) -> bool:
+def _draft(draft: Draft, source: Trie, text: str, api: str, variable: str, strict: bool) -> bool:
+    url = parse_url(text)
+
     def allows(method: str, path: str) -> bool:
         return source.decide(method, "https", url.host, 443, path).action == "allow"
 
-    api, variable = _PROVIDERS[text]
     if not any(allows("POST", url.path.rstrip("/") + call) for call in _CALLS[api]):
         return False
-    backend = {"api": api, "url": text, "key": {"env": variable}, "models": ["*"]}
+    key = {"env": variable} if variable else {"cloud": "aws"}
+    backend = {"api": api, "url": text, "key": key, "models": ["*"]}
     if not (allows("POST", "/x") and allows("GET", "/x")):
         if strict:
             return False
@@ -81,8 +97,9 @@ def _draft(draft: Draft, source: Trie, text: str, url: Url, strict: bool) -> boo
         backend["routes"], drops = _claude_code(url.host)
         draft.rules += [(rule, "telemetry") for rule in drops]
     draft.add("inference", "backends", backend)
+    need = f"Set {variable}" if variable else "Log in to AWS"
     draft.drafted.append(
-        f"a backend for {url.host}, with any model. Set {variable} on the host, or remove it"
+        f"a backend for {url.host}, with any model. {need} on the host, or remove it"
     )
     draft.leave(
         f"the rest of {url.host}",
