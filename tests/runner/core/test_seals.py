@@ -103,7 +103,7 @@ def test_no_entry_outlives_the_code_that_sealed_it(file, monkeypatch):
     "parts",
     [
         {"filesystem": {"read": ["~root/a"]}},
-        {"network": {"rules": ["GET files.pythonhosted.org lock=requirements.txt -> allow"]}},
+        {"network": {"rules": ["GET files.example.com lock=requirements.txt -> allow"]}},
     ],
 )
 def test_a_policy_that_depends_on_more_is_not_kept(file, parts):

@@ -30,7 +30,7 @@ def user():
         }
         done = offline(user, 'buildah tag $(buildah pull -q "oci:$1") localhost/base', debian.IMAGE)
         assert done.returncode == 0, done.stderr
-        policy = recipe("Harbor")["yaml"].replace("deb.debian.org", "localhost")
+        policy = recipe("Harbor")["yaml"].replace("mirror.example.com", "localhost")
         (user.work / "policy.yaml").write_text(policy)
         yield user
 
