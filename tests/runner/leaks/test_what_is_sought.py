@@ -24,7 +24,7 @@ HOLDING = [
     f"STRIPE={S}",
     f"[default]\naws_secret_access_key = {S}\nregion = us-east-1",
     f"github.com:\n    oauth_token: {S}\n    user: somebody",
-    json.dumps({"auths": {"ghcr.io": {"auth": S}}, "id": 5}),
+    json.dumps({"auths": {"registry.example.com": {"auth": S}}, "id": 5}),
     json.dumps({"a": [{"client_secret": S}]}, indent=1),
     json.dumps({"id": 5, "token": S}, separators=(",", ":")),
     f"service: {{port: 80, token: {S}}}",
