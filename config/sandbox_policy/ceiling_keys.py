@@ -133,6 +133,11 @@ def _backend_name(backend: Backend) -> str:
 
 
 def _leaks(own: Leaks | None, above: Leaks | None, ceiling: Ceiling) -> Leaks | None:
+    for canary in own.canaries if own else ():
+        # A finding tells the command that it has guessed the value.
+        is_listed = above and canary in above.canaries
+        if canary.env and not (is_listed or canary.env in ceiling.policy.process.env):
+            raise Beyond(f"the host's {canary.env}, as a canary,")
     if not (own and above):
         return own or above
     return Leaks(

@@ -151,3 +151,13 @@ def test_the_ceilings_restrictions_are_added():
     assert held.on_violation == ("quarantine", "quarantine", "rebuild", "log")
     assert sealed.from_json(sealed.to_json(held)) == held
     assert under(held, ceiling(above)) == held
+
+
+def test_a_canary_tests_guesses_at_no_variable_that_the_ceiling_keeps_back():
+    wanted = network(leaks={"canaries": [{"env": "DB_PASSWORD"}]})
+    for above in (wanted, process(env=["DB_PASSWORD"])):
+        assert under(policy(wanted), ceiling(above)).network.leaks.canaries
+    for above in ({}, network(leaks={"find": ["hidden"]})):
+        with pytest.raises(Beyond) as refused:
+            under(policy(wanted), ceiling(above))
+        assert "DB_PASSWORD" in refused.value.what and refused.value.key == "network.leaks"

@@ -55,7 +55,7 @@ class Attachment:
         self._label = label(gateway.prefix + sandbox, policy.digest)
         self._own = None if audit_fd is None else BatchedLog(audit_fd, sandbox, policy.digest)
         self._logs = [log for log in (gateway.log, self._own) if log]
-        self._count = gateway.count
+        self._count, self._logged = gateway.count, gateway.logged
         self._standing, self._lookout = standing, lookout or gateway.lookout
         self._under_way = 0
         self._longest = RECORD + bounded.limits.url_length
@@ -123,8 +123,10 @@ class Attachment:
                 self.session.listeners.add(sock, kind)
 
     def record(self, event: Event) -> None:
+        logged = event
         if self._lookout is not None:
             event = self._lookout.withheld(event)
+            logged = self._logged(logged, event)
         if self._standing and "response" in event:
             self._standing.add(cut=event)
         # A refusal that ends a request under way may be the only record that it left.
@@ -133,7 +135,10 @@ class Attachment:
             event["decision"] == "deny" and self._under_way >= before and "probe" not in event
         )
         for log in self._logs:
-            log.record(event, None if log is self._own else self._label, may_wait)
+            if log is self._own:
+                log.record(event, None, may_wait)
+            else:
+                log.record(logged, self._label, may_wait)
         if self._allowance:
             self._allowance.spend(event)
         if self._count:

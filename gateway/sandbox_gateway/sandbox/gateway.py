@@ -60,6 +60,10 @@ class Gateway:
 
         return await asyncio.to_thread(Lookout, policy, sought, self.policy, self.sought)
 
+    def logged(self, event: Event, shown: Event) -> Event:
+        """What its own log gets of `event`, which a run's log has as `shown`."""
+        return shown
+
     async def load_keys(self, policy: Policy) -> None:
         if policy.keys:
             from sandbox_gateway.inspect.keys import Keys  # noqa: PLC0415

@@ -10,7 +10,7 @@ import fcntl
 import os
 import re
 import socket
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from sandbox_gateway.inspect.budget import MemoryLedger, Store
 from sandbox_gateway.link.wire import SAME_RELEASE, LinkError
@@ -21,12 +21,15 @@ from sandbox_policy.ceiling import Bounded
 from sandbox_policy.errors import PolicyError
 
 if TYPE_CHECKING:
-    from sandbox_gateway.link.messages import Attach
+    from sandbox_gateway.inspect.leaks.lookout import Lookout
+    from sandbox_gateway.link.events import Event
+    from sandbox_gateway.link.messages import Attach, Sought
     from sandbox_policy.decider import Decider
     from sandbox_policy.sealed import Backend, Policy
 
 _ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _ADD_SEALS, _SEAL_SHRINK = 1033, 2
+_WHERE = ("method", "host", "model")
 
 
 class Member(Gateway):
@@ -70,6 +73,26 @@ class Member(Gateway):
         if self.keys and self._uid in (0, os.geteuid()):
             self.keys.keep_from(policy)
         return policy, decider
+
+    async def lookout_for(self, policy: Policy, sought: Sought) -> Lookout | None:
+        """The member's own expressions would be compiled by native code, beside the keys."""
+        leaks = policy.network.leaks
+        if leaks and "patterns" in leaks.find and "patterns" not in self.sought:
+            raise PolicyError(
+                "a group's gateway looks for `patterns` only if its own policy does",
+                "take `patterns` out of network.leaks.find, or have the gateway's owner add it",
+            )
+        return await super().lookout_for(policy, sought)
+
+    def logged(self, event: Event, shown: Event) -> Event:
+        """A member chooses what `shown` withholds, and must not hide where a request went."""
+        if shown is event or event["decision"] != "allow":
+            return shown
+        kept = self.lookout.withheld(event) if self.lookout else event
+        where = {name: value for name, value in kept.items() if name in _WHERE}
+        if shown.get("url") != kept.get("url"):
+            where["url"] = "/".join([*kept["url"].split("/")[:3], "[withheld]"])
+        return shown | cast("Event", where)
 
     def within_day(self, store: Store | None) -> Store:
         assert self.policy

@@ -20,7 +20,9 @@ from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.member import Member
 from sandbox_gateway.serve.control import serve_run
 from sandbox_gateway.serve.processes import say
+from sandbox_policy.clouds import login_places
 from sandbox_policy.errors import PolicyError
+from sandbox_policy.paths import ancestors
 
 BUDGETS_FILE = "budgets"
 _SO_PEERGROUPS, _MOST_GROUPS = 59, 65536
@@ -65,8 +67,15 @@ def group_for(args: argparse.Namespace, gateway: Gateway) -> Group:
     secrets = [os.path.join(args.ca_dir, KEY_FILE), args.audit_key, args.audit_log, budgets]
     for path in filter(None, [*secrets, *(key.file for key in gateway.policy.keys)]):
         _refuse_open(path, gid, 0o6, "read or write", "chmod 600")
-    for path in filter(None, [args.policy, args.ca_dir, args.state_dir]):
+    logins = [place for key in gateway.policy.keys for place in login_places(key)]
+    trusted = [args.policy, *gateway.policy.bases, args.ca_dir, args.state_dir, *logins]
+    for path in filter(None, trusted):
         _refuse_open(path, gid, 0o2, "write", "chmod go-w")
+    # Whoever can write a folder can put another file in it, such as a policy with a key command.
+    for path in filter(None, [*trusted, *secrets, *(key.file for key in gateway.policy.keys)]):
+        for folder in {*ancestors(os.path.abspath(path)), *ancestors(os.path.realpath(path))}:
+            if os.path.isdir(folder) and not os.stat(folder).st_mode & stat.S_ISVTX:
+                _refuse_open(folder, gid, 0o2, "write", "chmod go-w")
     if store := gateway.store:
         return Group(args.group, gid, lambda uid, day: store(f"user:{uid}:{day}"))
     if not budgets:

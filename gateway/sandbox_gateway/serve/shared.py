@@ -38,6 +38,7 @@ from sandbox_gateway.serve.parent_log import ParentLog
 from sandbox_gateway.serve.processes import Job, Processes, say
 from sandbox_gateway.serve.rotation import Chute
 from sandbox_gateway.serve.worker import Post, work
+from sandbox_policy.clouds import login_places
 from sandbox_policy.decider import Decider
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.load.loader import load_policy
@@ -147,6 +148,7 @@ def _private_paths(args: argparse.Namespace, policy: Policy, address: str) -> li
         args.audit_log,
         args.audit_key,
         *(key.file for key in policy.keys),
+        *(place for key in policy.keys for place in login_places(key)),
     ]
     paths.append(args.ca_dir and os.path.join(args.ca_dir, KEY_FILE))
     paths.append(args.state_dir and os.path.join(args.state_dir, BUDGETS_FILE))

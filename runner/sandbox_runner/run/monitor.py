@@ -9,7 +9,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -21,7 +21,6 @@ from sandbox_runner.host.streams import ready
 from sandbox_runner.plan import heal
 from sandbox_runner.run.commands import Init
 from sandbox_runner.run.log import RunLog
-from sandbox_runner.run.opening import opening
 from sandbox_runner.runtimes.interface import Boundary, Plan
 
 if TYPE_CHECKING:
@@ -99,12 +98,12 @@ class Monitor:
         self._heard.extend(events)
         os.eventfd_write(self._wake, 1)
 
-    def hand_over(self, deadline: float, command: Sequence[str]) -> None:
+    def hand_over(self, deadline: float, opening: Iterable[Event]) -> None:
         """From now on refusals are the command's, and it lives until `deadline` (monotonic)."""
         with self._live():
             self._link.hand_over()
             self._boundary.hand_over()
-            for event in opening(self._plan.policy, command):
+            for event in opening:
                 self._log.record(event)
             self._handed_over_at = time.time()
             self._deadline = deadline

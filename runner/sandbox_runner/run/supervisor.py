@@ -26,6 +26,7 @@ from sandbox_runner.run.commands import Init, Request, Stream
 from sandbox_runner.run.launch import Launch
 from sandbox_runner.run.log import RunLog
 from sandbox_runner.run.monitor import Listeners, Monitor
+from sandbox_runner.run.opening import opening
 from sandbox_runner.run.outcome import Outcome
 from sandbox_runner.runtimes.interface import Plan
 from sandbox_runner.workspace.tree import Tree
@@ -95,18 +96,18 @@ class Supervisor:
 
             self._publisher = own(closing(publish.Publisher(policy.network.published)))
 
-        sought = None
+        self._sought = None
         if (hidden := link.seeks_hidden()) or policy.network.leaks:
             from sandbox_runner.host.leaks.gather import gather  # noqa: PLC0415
 
-            sought = gather(policy, self._tell.say, hidden)
+            self._sought = gather(policy, self._tell.say, hidden)
         listeners = links.listeners_for(policy)
         if policy.process.root:
             boundary.allow_root()
         with _diagnosed():
             sockets = dict(zip(listeners, boundary.listen(listeners), strict=True))
         try:
-            link.attach(self.run.id, policy, sockets, self.log.fd, self._tally, sought)
+            link.attach(self.run.id, policy, sockets, self.log.fd, self._tally, self._sought)
         finally:
             for each in sockets.values():
                 each.close()  # So that they end with the gateway, and clients fail at once.
@@ -153,7 +154,7 @@ class Supervisor:
         listener = socket.create_server(store.control_address(self.run.id), family=socket.AF_UNIX)
         self._owned.callback(listener.close)
         self.monitor.until_end.callback(listener.close)
-        self.monitor.hand_over(self._deadline, command)
+        self.monitor.hand_over(self._deadline, opening(self.policy, command, self._sought))
         if self._publisher:
             self._publisher.start(self._init)
             self.monitor.until_end.callback(self._publisher.close)

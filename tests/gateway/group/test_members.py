@@ -193,6 +193,44 @@ def test_a_forged_attach_is_refused(site, options, cause):
     assert cause in site.forge(site.member(), **options)["refused"]
 
 
+def test_a_members_canaries_do_not_hide_from_the_gateways_log_where_a_request_went(site):
+    eve, page = site.member(), site.web.url("/made-up-4711")
+    text = policy(site.rules, network={"leaks": {"canaries": [{"env": "X"}], "action": "log"}})
+    canaries = [["bird", word.encode().hex()] for word in ("web.example.com", "made-up-4711")]
+    found = site.forge(eve, [("GET", page)], text=text, sought={"canaries": canaries, "hidden": []})
+    assert found["replies"][0][0] == 200
+
+    def urls():
+        events = read_events(site.log)
+        return {e["url"] for e in events if e["sandbox"] == f"{eve.uid}/box" and "url" in e}
+
+    assert wait_for(urls) == {site.web.url("/[withheld]")}
+
+
+def test_a_member_has_no_expression_of_their_own_compiled(site):
+    text = policy(network={"leaks": {"find": ["patterns"]}})
+    found = site.forge(site.member(), text=text, sought={"patterns": [["mine", "a+b"]]})
+    assert "only if its own policy does" in found["refused"]
+
+
+@pytest.mark.long
+def test_serve_refuses_a_base_or_a_folder_in_which_members_could_change_its_policy(site):
+    folder = site.machine.user(OWNER + 102).home.parent / "bases"
+    folder.mkdir()
+    base, before = folder / "base.yaml", site.policy.read_text()
+    base.write_text("network: {}")
+    parts = json.loads(policy(site.rules)) | {"extends": [str(base)]}
+    try:
+        site.policy.write_text(json.dumps(parts))
+        for path, closed in ((base, 0o644), (folder, 0o755)):
+            path.chmod(closed | 0o002)
+            assert f"chmod go-w {path}\n" in site.serve().communicate()[1]
+            path.chmod(closed)
+        assert "cannot listen" in site.serve().communicate()[1]  # The first one still does.
+    finally:
+        site.policy.write_text(before)
+
+
 def test_neither_an_outsider_nor_a_members_sandbox_is_served(site):
     outsider = site.machine.user(OWNER + 100)
     assert "Permission denied" in site.forge(outsider)["refused"]

@@ -2,6 +2,7 @@
 
 import bisect
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
 from hashlib import sha256
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,6 +16,13 @@ if TYPE_CHECKING:
 _HASH_FIELD = b',"hash":"'
 _MOST_FAULTS = 1000
 _ROTATED = ": name that too, or add --rotated"
+# A signature covers what came before its record, so the record itself may say nothing more.
+_BARE_CLOSE = re.compile(
+    rb'{"v":1,"time":"[\d:T.-]{23}Z","sandbox":"[\w.-]{1,64}","policy":"[0-9a-f]{64}",'
+    rb'"domain":"audit","decision":"allow","reason":"log closed","kind":"close",'
+    rb'(?:"chains":\[(?:"[0-9a-f]{64}",?)+\],)?"signature":"[0-9a-f]{128}",'
+    rb'"writer":"[0-9a-f]{12}","seq":\d+,"at":\d{1,19},"hash":"[0-9a-f]{64}"}\n'
+).fullmatch
 
 
 class Fault(NamedTuple):
@@ -42,6 +50,7 @@ class _Chain(NamedTuple):
     line: int = 0
     closed: bool = False
     leaves: bool = False  # Its last line says that it goes on in another file.
+    whose: tuple[str, str] | None = None  # That line's sandbox and policy.
 
 
 def verify(
@@ -101,11 +110,13 @@ def verify(
             faults.append(Fault(number, cause))
         closed = event.get("kind") == "close"
         leaves = event.get("kind") == "rotate" and "previous" not in event
-        chains[writer] = _Chain(stated, seq, number, closed, leaves)
+        whose = event["sandbox"], event["policy"]
+        chains[writer] = _Chain(stated, seq, number, closed, leaves, whose)
         if closed:
             others = list(map(str, event["chains"])) if type(event.get("chains")) is list else []
             vouched.update(dict.fromkeys(others, number))
-            if signed and not signed(chain.hash, others, str(event.get("signature"))):
+            bare = _BARE_CLOSE(line) and chain.whose in (None, whose)
+            if signed and not (bare and signed(chain.hash, others, str(event.get("signature")))):
                 unsigned[stated] = number
 
     closing = dict.fromkeys(chain.hash for chain in chains.values() if chain.closed)
@@ -132,7 +143,7 @@ def verify(
         Fault(None, f"no chain closes with {last}") for last in expect if last not in closing
     ]
     printed = [last for last in closing if last not in vouched]
-    cause = "this closing record was not signed with that key"
+    cause = "this closing record was not signed with that key, or was changed since"
     faults += [Fault(unsigned[last], cause) for last in printed if last in unsigned]
     breaks = list(broken.values())
     return Verdict(events, printed, len(unclosed), faults, breaks, files, len(elsewhere))
