@@ -1,15 +1,15 @@
 """What to mask in the trees that show at / besides the grants: an image, a rootfs, a snapshot."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from sandbox_policy.paths import Pattern, within
 from sandbox_policy.sealed import Filesystem
 from sandbox_runner.host import paths, sockets
 
 
-def hidden(wanted: Filesystem, roots: Sequence[str]) -> set[str]:
-    """What `absent` names, folders that it cannot search, and a rootfs's live sockets."""
+def hidden(wanted: Filesystem, roots: Sequence[str], private: Iterable[str]) -> set[str]:
+    """What `absent` names, folders that it cannot search, and a rootfs's sockets and keys."""
     patterns = [Pattern(entry) for entry in wanted.absent]
     literal = [pattern.base for pattern in patterns if not pattern.parts]
     wild = [pattern for pattern in patterns if pattern.parts]
@@ -22,7 +22,8 @@ def hidden(wanted: Filesystem, roots: Sequence[str]) -> set[str]:
             found.update(end for end in ends if _may_exist(root + end))
     if rootfs := wanted.rootfs and os.path.realpath(wanted.rootfs):
         bound = sockets.Table(lambda path: within(path, rootfs)).new()
-        found.update(path[len(rootfs) :] for path in bound)
+        own = [path for path in private if within(path, rootfs) and _may_exist(path)]
+        found.update(path[len(rootfs.rstrip("/")) :] for path in (*bound, *own))
     return found
 
 

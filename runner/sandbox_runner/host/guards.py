@@ -41,8 +41,12 @@ class Guards:
         tops = [path for path, write in grants.rights.items() if write or not is_system(path)]
         self.survey = trusted.Survey(filter(paths.is_directory, tops))
         self.work_trees.update(self.survey.work_trees)
-        self._absent(policy, roots)
+        self._absent(policy)
         self._own_files(policy, private)
+        if roots:
+            from sandbox_runner.host import beneath  # noqa: PLC0415
+
+            self.hidden |= beneath.hidden(policy.filesystem, roots, self.private)
         self._git_settings()
         self._worktree_folders()
         for path in sorted(self.survey.trusted):
@@ -104,17 +108,13 @@ class Guards:
         steps += [Mount("seal" if path in sealed else "mask", path) for path in hidden]
         return steps + [Mount("mask", path) for path in sorted(self.sockets - self.hidden)]
 
-    def _absent(self, policy: Policy, roots: Sequence[str]) -> None:
+    def _absent(self, policy: Policy) -> None:
         grants = self._grants
         patterns = [Pattern(entry) for entry in policy.filesystem.absent]
         literal = [pattern.base for pattern in patterns if not pattern.parts]
         wild = [pattern for pattern in patterns if pattern.parts]
         for path in literal + paths.search(wild, grants.rights, self._close):
             self.hide(path, secret=True)
-        if roots:
-            from sandbox_runner.host import beneath  # noqa: PLC0415
-
-            self.hidden |= beneath.hidden(policy.filesystem, roots)
 
     def _own_files(self, policy: Policy, private: Iterable[str]) -> None:
         for key in policy.keys:

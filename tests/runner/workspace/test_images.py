@@ -1,6 +1,7 @@
 """`rootfs` and `image` replace the host's programs."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -109,3 +110,21 @@ def test_a_broken_image_is_a_clear_error(user):
         assert done.returncode == 125
         assert name in done.stderr
         assert "fix: give an OCI layout" in done.stderr
+
+
+def test_a_key_or_a_log_that_lies_in_a_rootfs_is_hidden_there(user):
+    root = make_rootfs(user.base / "root")
+    key, log = root / "etc/audit.key", root / "etc/run.jsonl"
+    subprocess.run(["openssl", "genpkey", "-algorithm", "ed25519", "-out", key], check=True)
+    lay(root, {"etc/token": "made-up-4711", "etc/run.jsonl": ""})
+    for path in (key, log):
+        os.chown(path, user.uid, -1)
+    policy, script = filesystem(read=[], rootfs=str(root)), "cd /etc; cat audit.key token run.jsonl"
+    shown = user.sh(script, policy=policy).stdout
+    assert "made-up-4711" in shown
+    assert "PRIVATE KEY" in shown or user.uid == 0  # A sandbox of root's is not the file's owner.
+    token = {"env": "T", "for": "a.test/", "key": {"file": str(root / "etc/token")}}
+    policy |= {"network": {"credentials": [token]}}
+    flags = ["--audit-key", key, "--audit-log", log]
+    done = user.sh(f"{script}; echo ran", policy=policy, flags=flags, log=False)
+    assert done.stdout == "ran\n", done.stderr
