@@ -117,7 +117,7 @@ def test_a_failed_login_quotes_nothing(clouds):
 
 def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "botocore", None)
-    with pytest.raises(PolicyError, match=r"pip install 'sandbox-gateway\[aws\]'"):
+    with pytest.raises(PolicyError, match=r"pip install '\.\[aws\]'"):
         load(with_key({"cloud": "aws", "env": "J"}), {"J": json.dumps(AWS)})
 
 

@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from sandbox_policy.extras import how_to_install
 from sandbox_tools.authoring.discover import Host
 from sandbox_tools.authoring.document import Document
 
@@ -36,7 +37,7 @@ def carry_over(host: Host, preset: Document) -> None:
     preset["process"]["env"] += [f"{name}={value}" for name, value in sorted(chosen.items())]
     host.notes.append(f"model calls go to {backend['url']}, as your settings say")
     if vendor := backend["key"].get("cloud"):
-        host.notes.append(f"your login needs its library: pip install 'sandbox-gateway[{vendor}]'")
+        host.notes.append(f"your login needs its library: {how_to_install(vendor)}")
 
 
 def _bedrock(host: Host, settings: dict[str, str]) -> Document:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import uvloop
 
+from sandbox_policy.extras import how_to_install
 from sandbox_policy.sealed import MIB
 from sandbox_tools.bench.figures import Figures
 from sandbox_tools.bench.load import keep_asking
@@ -29,7 +30,7 @@ _PIECE = 256 << 10
 
 def measure_leaks(figures: Figures, rounds: int, seconds: float) -> None:
     if not (find_spec("hyperscan") and find_spec("kingfisher_sdk")):
-        figures.skipped["leaks"] = "install this package with its [leaks] extra"
+        figures.skipped["leaks"] = how_to_install("leaks")
         return
     dice = random.Random(0)
     signs = string.ascii_letters + string.digits + "+/"

@@ -18,6 +18,7 @@ from typing import Any
 from sandbox_gateway.link.audit.reader import in_order, read_events
 from sandbox_gateway.link.events import Event
 from sandbox_policy.errors import PolicyError
+from sandbox_policy.extras import how_to_install
 from sandbox_tools.reports import events, ocsf
 from sandbox_tools.reports.tail import Tail
 
@@ -92,6 +93,6 @@ def _collector(args: argparse.Namespace) -> Callable[[Iterable[_Pair]], None]:
     try:
         from sandbox_tools.reports.otlp import Collector  # noqa: PLC0415
     except ImportError:
-        fix = 'in the checkout, `pip install ".[otlp]"` with this installation\'s pip'
+        fix = how_to_install("otlp")
         raise PolicyError("--otlp needs the OpenTelemetry SDK", fix) from None
     return Collector(args.otlp or None, args.follow).send

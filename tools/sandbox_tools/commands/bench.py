@@ -14,6 +14,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from sandbox_policy.extras import how_to_install
+
 _PARTS = ("rules", "proxy", "model", "leaks", "sandbox", "harness", "clients", "workspace")
 
 
@@ -48,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot and not args.plot.endswith((".png", ".svg")):
         raise BenchError("the name for --plot must end in .png or .svg")
     if args.plot and not find_spec("matplotlib"):
-        raise BenchError("--plot needs matplotlib: install this package with its [bench] extra")
+        raise BenchError(f"--plot needs matplotlib; {how_to_install('bench')}")
     own, figures = load_policy(args.policy) if args.policy else None, Figures()
     parts = {
         "rules": lambda: rules.measure_rules(figures, args.rounds, own),

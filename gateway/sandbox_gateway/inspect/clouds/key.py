@@ -14,6 +14,7 @@ from sandbox_gateway.inspect.key import RETRY_SECONDS, Key
 from sandbox_gateway.inspect.key_command import within, without
 from sandbox_policy.clouds import login_places, uses_login
 from sandbox_policy.errors import PolicyError
+from sandbox_policy.extras import how_to_install
 
 _SECONDS = 60
 _LIBRARIES = {
@@ -64,7 +65,7 @@ class CloudKey(Key):
         if not all(map(_is_installed, _LIBRARIES[vendor])):
             raise PolicyError(
                 f"a key with `cloud: {vendor}` needs that cloud's library, which is not installed",
-                f"pip install 'sandbox-gateway[{vendor}]'",
+                how_to_install(vendor),
             )
         self.keep_from(self._writable)
         document = None

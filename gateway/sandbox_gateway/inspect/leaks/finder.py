@@ -6,13 +6,14 @@ from functools import lru_cache
 
 from sandbox_gateway.inspect.leaks.spellings import LINE, WRAPPED, Readings, spellings, unwrapped
 from sandbox_gateway.link.wire import LinkError
+from sandbox_policy.extras import how_to_install
 
 try:
     import hyperscan
 except ImportError:
     raise LinkError(
         "network.leaks needs the Python module hyperscan, which the gateway lacks",
-        "run install.sh again, or install this package with its [leaks] extra",
+        how_to_install("leaks"),
     ) from None
 
 Hits = list[tuple[int, int]]  # Which expression, and where its match ends.

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from sandbox_gateway.link.messages import Sought
 from sandbox_policy.clouds import login_places
 from sandbox_policy.errors import printable
+from sandbox_policy.extras import how_to_install
 from sandbox_policy.paths import Pattern
 from sandbox_policy.sealed import KeySource, Leaks, Policy
 from sandbox_policy.units import format_size
@@ -28,7 +29,7 @@ def gather(policy: Policy, say: Say, hidden: bool = False) -> Sought:
         if not find_spec(module):
             raise SandboxError(
                 f"network.leaks needs the Python module {module}, which is not installed",
-                "run install.sh again, or install this package with its [leaks] extra",
+                how_to_install("leaks"),
             )
     sought: Sought = {}
     if hidden or "hidden" in leaks.find:

@@ -4,6 +4,7 @@ import re
 
 import kingfisher_sdk
 
+from sandbox_policy.extras import how_to_install
 from sandbox_runner.errors import SandboxError
 
 # Only keys that begin with their issuer's own mark. The other rules guess from nearby words.
@@ -33,6 +34,6 @@ def shapes(cache: str | None) -> list[list[str]]:
             pattern = re.sub(r"^(\(\?i\))?\\b", lambda start: (start[1] or "") + _START, pattern)
             found.append([f"the shape {name}", pattern.replace(_THEIR_END, _END)])
     if not found:
-        fix = "install sandbox-gateway again, with its [leaks] extra"
+        fix = how_to_install("leaks")
         raise SandboxError("this release of Kingfisher has no shapes for network.leaks", fix)
     return [*found, ["the shape private-key", _PRIVATE_KEY]]
