@@ -9,7 +9,7 @@ import resource
 import signal
 import sys
 
-from fuzz import files  # noqa: F401
+from fuzz import files, patterns, streams, trees  # noqa: F401
 from fuzz.targets import TARGETS
 
 name, count = sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 300

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["sandbox_gateway", "sandbox_policy", "sandbox_tools"]):
-    from fuzz import files  # noqa: F401
+OURS = ["sandbox_gateway", "sandbox_policy", "sandbox_runner", "sandbox_tools"]
+with atheris.instrument_imports(include=OURS):
+    from fuzz import files, patterns, streams, trees  # noqa: F401
     from fuzz.targets import TARGETS
 
 name, seconds, folder = sys.argv[1], float(sys.argv[2]), Path(sys.argv[3])

@@ -44,7 +44,7 @@ def target(*seeds):
     return register
 
 
-def _pieces(data):
+def pieces(data):
     """The first byte says how the rest is cut up."""
     size = (data[0] or 4096) if data else 1
     return [data[at : at + size] for at in range(1, len(data), size)]
@@ -68,7 +68,7 @@ def _only_allowed_requests_left(wired):
 )
 def http1_requests(data):
     wired = Wired()
-    for piece in _pieces(data):
+    for piece in pieces(data):
         wired.feed(piece)
         wired.settle(OK)
     wired.close()
@@ -105,7 +105,7 @@ def header_fields(data):
 def http1_replies(data):
     wired = Wired()
     wired.feed(b"GET /ok HTTP/1.1\r\nHost: h\r\n\r\n")
-    for piece in _pieces(data):
+    for piece in pieces(data):
         wired.upstreams[0].data_received(piece)
     wired.upstreams[0].connection_lost(None)
     wired.close()
@@ -261,7 +261,7 @@ def json_calls(data):
 def usage_streams(data):
     for api in ("anthropic", "openai", "gemini"):
         meter = Meter(api, 1024)
-        for piece in _pieces(data):
+        for piece in pieces(data):
             meter.feed(piece)
         meter.end()
 
@@ -279,7 +279,7 @@ def stray_packets(data):
 def link_messages(data):
     inbox = wire.Inbox(4096)
     with suppress(wire.LinkError):
-        for piece in _pieces(data):
+        for piece in pieces(data):
             inbox.feed(piece)
             while (message := inbox.next()) is not None:
                 assert isinstance(message, dict)

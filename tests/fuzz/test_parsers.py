@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fuzz import files  # noqa: F401
+from fuzz import files, patterns, streams, trees  # noqa: F401
 from fuzz.targets import TARGETS
 
 WORDS = [b"\r\n", b"\n", b"\r", b"\0", b" ", b"\t", b":", b"%", b"/", b"..", b";", b"\xff", b"0"]
@@ -32,7 +32,7 @@ def mutate(chance, data, seeds):
 def test_mutated_seeds(name):
     function, seeds = TARGETS[name]
     chance = random.Random(name)
-    for _ in range(600):
+    for _ in range(40 if function.__module__ == trees.__name__ else 600):  # Those wait for a disk.
         data = chance.choice(seeds)
         for _ in range(chance.randrange(4)):
             data = mutate(chance, data, seeds)
