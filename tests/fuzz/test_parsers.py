@@ -40,6 +40,7 @@ def test_mutated_seeds(name):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(600)  # A target that is fed byte by byte takes a minute of CPU time.
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_piece_repeated_to_64_kib_stays_within_the_caps(name):
     """Guided inputs are short, and work that grows with the square shows only in long ones."""
