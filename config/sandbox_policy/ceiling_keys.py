@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from sandbox_policy import sealed
 from sandbox_policy.canonical import join_authority
-from sandbox_policy.clouds import login_places
+from sandbox_policy.logins import login_places
 from sandbox_policy.paths import Pattern, sealed_entry
 from sandbox_policy.sealed import Backend, Credential, Leaks, Policy
 

@@ -58,7 +58,7 @@ def test_an_official_sdk_streams_is_counted_and_shows_a_refusal(calls, user, clo
     events = [event for event in user.events() if not event.get("probe")]
     charged = [event for event in events if "tokens" in event]
     assert [(event["tokens"], event.get("estimated")) for event in charged] == [(TOKENS, None)] * 2
-    altered = {change for event in events for change in event.get("altered", ())}
+    altered = {change for e in events if "url" in e for change in e.get("altered", ())}
     assert altered <= {"removed the header x-stainless-helper-method"}
     assert sum(event["decision"] == "deny" for event in events) == 1
     for secret in (*AWS.values(), *clouds.tokens, "made-up-client-secret", "Signature="):

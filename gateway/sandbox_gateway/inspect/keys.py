@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from sandbox_gateway.inspect import porter
 from sandbox_gateway.inspect.key import Key
-from sandbox_policy.clouds import login_places, secret_variables
+from sandbox_policy.clouds import secret_variables
 from sandbox_policy.errors import PolicyError
+from sandbox_policy.logins import login_places
 from sandbox_policy.sealed import KeySource, Policy
 
 __all__ = ["Key", "Keys"]

@@ -20,8 +20,8 @@ from sandbox_gateway.sandbox.gateway import Gateway
 from sandbox_gateway.sandbox.member import Member
 from sandbox_gateway.serve.control import serve_run
 from sandbox_gateway.serve.processes import say
-from sandbox_policy.clouds import login_places
 from sandbox_policy.errors import PolicyError
+from sandbox_policy.logins import login_places
 from sandbox_policy.paths import ancestors
 
 BUDGETS_FILE = "budgets"

@@ -38,10 +38,10 @@ from sandbox_gateway.serve.parent_log import ParentLog
 from sandbox_gateway.serve.processes import Job, Processes, say
 from sandbox_gateway.serve.rotation import Chute
 from sandbox_gateway.serve.worker import Post, work
-from sandbox_policy.clouds import login_places
 from sandbox_policy.decider import Decider
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.load.loader import load_policy
+from sandbox_policy.logins import login_places
 from sandbox_policy.sealed import OnViolation, Policy
 
 _ADMIN = "admin listener"

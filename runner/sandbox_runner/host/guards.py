@@ -122,7 +122,7 @@ class Guards:
                 self.hide(key.file, secret=True)
                 self.private.add(paths.resolve(key.file).path)
             if key.cloud:
-                from sandbox_policy.clouds import login_places  # noqa: PLC0415
+                from sandbox_policy.logins import login_places  # noqa: PLC0415
 
                 for path in login_places(key):
                     self.hide(path, secret=True)

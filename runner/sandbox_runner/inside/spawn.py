@@ -116,8 +116,7 @@ def _search(
     paths = [name] if "/" in name else (f"{each or os.curdir}/{name}" for each in directories)
     failure = errno.ENOENT
     for path in paths:
-        # `access` first: it raises nothing, so a miss costs a fraction.
-        if "/" not in name and not (os.access(path, os.F_OK) and os.path.isfile(path)):
+        if "/" not in name and not os.path.isfile(path):
             continue
         try:
             return run(path, list(argv))

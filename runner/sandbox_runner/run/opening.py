@@ -24,6 +24,7 @@ def opening(
     keys = {key.env for key in policy.keys}
     variables = (*os.environ.items(), *policy.process.values)
     secrets = {value for name, value in variables if name in keys or _SECRET_NAME(name)}
+    secrets = {value for value in secrets if not value.startswith("sandbox-placeholder-")}
     sealed = whole = to_json(policy)
     if sought or keys or policy.process.values or policy.ceilings:
         from sandbox_runner.run import withholding  # noqa: PLC0415

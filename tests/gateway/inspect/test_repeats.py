@@ -15,12 +15,13 @@ import pytest
 from sandbox_gateway.http.messages import Refusal
 from sandbox_gateway.inspect import document, features, pinning, repeats, scrub, usage
 from sandbox_gateway.inspect.cost import Stored
-from sandbox_policy.endpoints import FEATURES
+from sandbox_policy import apis
 from sandbox_policy.sealed import Backend
 from sandbox_tools.bench.conversations import turns
 from support.exits import ARGUMENTS, EXITS, HONEST, INLINE, SCHEMA, URL
 
 COMMIT = "2aa44ec39667b2c4ca67437712e02ec7c905ed89"
+FEATURES = {api: apis.FEATURES[api] for api in ("anthropic", "openai", "gemini")}
 ROUTES = [
     ("anthropic", "messages", "messages"),
     ("openai", "chat", "messages"),

@@ -221,7 +221,8 @@ def test_tokens_in_gits_config_are_masked(user):
     git(user, "config", "include.path", "more")
     lay(user.work, {".git/more": f"[github]\ntoken = {SECRET}\n"})
     before = listing(user.work)[".git/config"]
-    done = user.sh(f"grep -r {SECRET} .; git remote get-url origin; git commit -qm x --allow-empty")
+    half = SECRET[:-3]  # The log has the command.
+    done = user.sh(f"grep -r {half} .; git remote get-url origin; git commit -qm x --allow-empty")
     assert (done.returncode, done.stdout) == (0, "https://git.example.com/o/r\n"), done.stderr
     assert SECRET.encode() in before == listing(user.work)[".git/config"]
 

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 
 from sandbox_gateway.inspect.key import RETRY_SECONDS, Key
 from sandbox_gateway.inspect.key_command import within, without
-from sandbox_policy.clouds import login_places, uses_login
+from sandbox_policy.clouds import uses_login
 from sandbox_policy.errors import PolicyError
 from sandbox_policy.extras import how_to_install
+from sandbox_policy.logins import login_places
 
 _SECONDS = 60
 _LIBRARIES = {

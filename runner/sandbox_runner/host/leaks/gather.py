@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 
 from sandbox_gateway.link.messages import Sought
-from sandbox_policy.clouds import login_places
 from sandbox_policy.errors import printable
 from sandbox_policy.extras import how_to_install
+from sandbox_policy.logins import login_places
 from sandbox_policy.paths import Pattern
 from sandbox_policy.sealed import KeySource, Leaks, Policy
 from sandbox_policy.units import format_size
