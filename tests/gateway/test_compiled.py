@@ -20,7 +20,11 @@ MODULES = {
 SUITES = [
     f"tests/gateway/{name}" for name in ("link", "http", "inspect", "proxy", "sandbox", "serve")
 ]
-SUITES += ["tests/config", "tests/fuzz"]
+SUITES += ["tests/gateway/group", "tests/config", "tests/fuzz"]
+DATA_PATH = [f"tests/gateway/{name}" for name in ("link", "http", "proxy", "sandbox")]
+DATA_PATH += [f"tests/gateway/inspect/test_{name}.py" for name in ("credentials", "pinning")]
+DATA_PATH += [f"tests/gateway/serve/test_{name}.py" for name in ("leaks", "link")]
+DATA_PATH += ["tests/config/test_trie.py"]
 
 
 def taken_for_granted(files):
@@ -75,11 +79,18 @@ def test_no_compiled_module_relies_on_a_stale_type(tmp_path):
 
 
 @pytest.mark.timeout(900)
-def test_the_gateways_tests_pass_on_the_compiled_wheel(tmp_path):
+@pytest.mark.parametrize(
+    "suites",
+    [
+        pytest.param(DATA_PATH, id="data path"),
+        pytest.param(SUITES, id="all", marks=pytest.mark.long),
+    ],
+)
+def test_the_gateways_tests_pass_on_the_compiled_wheel(tmp_path, suites):
     prefix = tmp_path / "venv"
     install(build_wheel(copy_source(tmp_path / "source"), compiled=True), prefix)
     python = prefix / "bin/python"
     show = "".join(f"import {name}; print({name}.__file__)\n" for name in MODULES)
     files = call(python, "-I", "-c", show).split()
     assert [file.rpartition(".")[2] for file in files] == ["so"] * len(MODULES)
-    call(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *SUITES, cwd=CHECKOUT)
+    call(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *suites, cwd=CHECKOUT)
