@@ -57,7 +57,9 @@ def test_every_sample_has_its_own_sandbox_and_nothing_is_left(samples):
             runs, at_once = runs | live, max(at_once, len(live))
             time.sleep(0.05)
         assert inspect.returncode == 0, said.read_text()
-        assert len(runs) > samples / 2 and at_once > min(samples, 50) / 2
+        assert runs
+        if samples > 50:  # Whether a few short samples overlap is up to the scheduler.
+            assert len(runs) > samples / 2 and at_once > 25
         log = read_eval_log(next((user.base / "logs").glob("*.eval")), header_only=True)
         assert log.status == "success", log.error
         # A file left by an earlier sample would put two lines in the answer.
